@@ -1,0 +1,12 @@
+// Names the kernels of one instruction set.
+#include "cpu/kernels.h"
+
+#define PDS_QUOTE(name) #name
+#define PDS_NAME(name) PDS_QUOTE(name)
+
+namespace pydevsync::cpu::PDS_ISA {
+
+extern const LossKernels kAlong, kAcross;
+extern const Kernels kKernels{PDS_NAME(PDS_ISA), kAlong, kAcross};
+
+}  // namespace pydevsync::cpu::PDS_ISA

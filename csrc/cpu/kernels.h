@@ -1,0 +1,28 @@
+// The single-threaded kernels, of which there is one set per instruction set.
+#pragma once
+
+#include "common/loss.h"
+
+namespace pydevsync::cpu {
+
+// The classes [begin, end) of the rows [first_row, end_row).
+struct Tile {
+  int64_t first_row;
+  int64_t end_row;
+  int64_t begin;
+  int64_t end;
+};
+
+struct LossKernels {
+  // Writes stats[row] for each row of the tile.
+  void (*stats)(const LossProblem&, Tile, void* stats);
+  void (*gradient)(const GradientProblem&, Tile);
+};
+
+struct Kernels {
+  const char* name;
+  const LossKernels& along;   // a vector holds neighbouring classes of one row
+  const LossKernels& across;  // a vector holds one class of neighbouring rows
+};
+
+}  // namespace pydevsync::cpu

@@ -1,0 +1,104 @@
+// Cuts the loss into tiles and shares them among the threads.
+#include "cpu/loss.h"
+
+#include "cpu/host.h"
+
+namespace pydevsync::cpu {
+namespace {
+
+// Elements that are worth waking a thread for.
+constexpr int64_t kGrain = 16384;
+
+struct Plan {
+  const LossKernels& kernels;
+  int64_t band;   // rows in a tile
+  int64_t span;   // classes in a tile
+  int64_t parts;  // tiles along a row
+};
+
+// The plan depends on the shape and strides alone, and with it the order of every sum.
+Plan plan_for(const Kernels& kernels, const LossProblem& p) {
+  const bool rows_are_nearer = p.logits.step != 1 && p.logits.strides[0] < p.logits.step;
+  const bool across = p.rows.sizes[0] >= 8 && (p.classes < 32 || rows_are_nearer);
+  const int64_t band = across ? 256 : 1;
+  // With few rows, the threads share each row.
+  const bool few = p.rows.count < 64 * band;
+  const int64_t span = !few ? int64_t{1} << 20 : across ? 1024 : kGrain;
+  return {across ? kernels.across : kernels.along, band, span,
+          greater<int64_t>(1, ceil_div(p.classes, span))};
+}
+
+// Calls body(part, tile) on tiles that cover the problem.
+template <typename Body>
+void for_each_tile(const LossProblem& p, const Plan& plan, const Body& body) {
+  const int64_t bands = ceil_div(p.rows.count, plan.band);
+  const int64_t elements = plan.band * greater<int64_t>(1, lesser(plan.span, p.classes));
+  parallel_for(bands * plan.parts, ceil_div(kGrain, elements), [&](int64_t first, int64_t end) {
+    if (plan.parts == 1) {
+      return body(0, Tile{first * plan.band, lesser(end * plan.band, p.rows.count), 0, p.classes});
+    }
+    for (int64_t task = first; task < end; ++task) {
+      const int64_t row = task / plan.parts * plan.band, part = task % plan.parts;
+      body(part, Tile{row, lesser(row + plan.band, p.rows.count), part * plan.span,
+                      lesser((part + 1) * plan.span, p.classes)});
+    }
+  });
+}
+
+template <typename A>
+void row_stats_in(const Plan& plan, const LossProblem& p, RowStats<A>* stats) {
+  const int64_t rows = p.rows.count;
+  std::vector<RowStats<A>> parts(plan.parts > 1 ? plan.parts * rows : 0);
+  RowStats<A>* out = plan.parts > 1 ? parts.data() : stats;
+  for_each_tile(p, plan,
+                [&](int64_t part, Tile tile) { plan.kernels.stats(p, tile, out + part * rows); });
+  for (int64_t row = 0; plan.parts > 1 && row < rows; ++row) {
+    stats[row] = merge_parts<A>(out, plan.parts, rows, row);
+  }
+}
+
+template <typename A>
+void finish_rows_in(const FinishProblem& p) {
+  constexpr int64_t kBand = 2048;
+  std::vector<Totals> bands(ceil_div(p.rows, kBand));
+  parallel_for(bands.size(), 1, [&](int64_t first, int64_t end) {
+    for (int64_t band = first; band < end; ++band) {
+      Totals totals{};
+      for (int64_t row = band * kBand; row < lesser(p.rows, (band + 1) * kBand); ++row) {
+        totals.merge(finish_row<A>(p, row));
+      }
+      bands[band] = totals;
+    }
+  });
+  Totals totals{};
+  for (const Totals& band : bands) totals.merge(band);
+  store_totals<A>(p, totals);
+}
+
+}  // namespace
+
+void row_stats(const Kernels& kernels, const LossProblem& p, void* stats) {
+  with_type(p.logits.dtype, [&](auto type) {
+    row_stats_in(plan_for(kernels, p), p, static_cast<RowStats<Wide<decltype(type)>>*>(stats));
+  });
+}
+
+void finish_rows(const FinishProblem& p) {
+  p.dtype == DType::kFloat64 ? finish_rows_in<double>(p) : finish_rows_in<float>(p);
+}
+
+void row_gradient(const Kernels& kernels, const GradientProblem& p) {
+  const Plan plan = plan_for(kernels, p.loss);
+  for_each_tile(p.loss, plan, [&](int64_t, Tile tile) { plan.kernels.gradient(p, tile); });
+}
+
+int64_t first_bad_label(const int64_t* labels, int64_t count, int64_t classes,
+                        int64_t ignore_index) {
+  for (int64_t i = 0; i < count; ++i) {
+    const bool outside = static_cast<uint64_t>(labels[i]) >= static_cast<uint64_t>(classes);
+    if (outside & (labels[i] != ignore_index)) return i;
+  }
+  return -1;
+}
+
+}  // namespace pydevsync::cpu

@@ -1,0 +1,17 @@
+// Cross-entropy on the CPU. The bits of a result do not depend on the number of threads.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace pydevsync::cpu {
+
+// Writes RowStats[rows].
+void row_stats(const Kernels& kernels, const LossProblem& p, void* stats);
+void finish_rows(const FinishProblem& p);
+void row_gradient(const Kernels& kernels, const GradientProblem& p);
+
+// The index of the first label that is neither a class nor ignored, or -1.
+int64_t first_bad_label(const int64_t* labels, int64_t count, int64_t classes,
+                        int64_t ignore_index);
+
+}  // namespace pydevsync::cpu

@@ -1,0 +1,45 @@
+// pydevsync._cpu. A kernel's first argument is an index into instruction_sets().
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "common/arguments.h"
+#include "cpu/host.h"
+#include "cpu/loss.h"
+
+namespace py = pybind11;
+using namespace pydevsync;
+using namespace pydevsync::cpu;
+
+PYBIND11_MODULE(_cpu, m) {
+  const py::call_guard<py::gil_scoped_release> no_gil;
+  m.attr("build_id") = PDS_BUILD_ID;
+
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  m.def("use_thread_pool", [](Address parallel_for, Address thread_count) {
+    thread_pool = {reinterpret_cast<decltype(ThreadPool::parallel_for)>(parallel_for),
+                   reinterpret_cast<decltype(ThreadPool::thread_count)>(thread_count)};
+  });
+  m.def("advise_huge_pages",
+        [](Address data, size_t bytes) { advise_huge_pages(pointer(data), bytes); });
+
+  m.def("first_bad_label", [](Address labels, int64_t count, int64_t classes, int64_t ignored) {
+    return first_bad_label(pointer<int64_t>(labels), count, classes, ignored);
+  });
+  m.def(
+      "row_stats",
+      [](size_t set, const LossArgs& loss, Address stats) {
+        row_stats(*usable_kernels().at(set), loss_problem(loss), pointer(stats));
+      },
+      no_gil);
+  m.def("finish_rows", [](const FinishArgs& args) { finish_rows(finish_problem(args)); }, no_gil);
+  m.def(
+      "row_gradient",
+      [](size_t set, const LossArgs& loss, const GradientArgs& args) {
+        row_gradient(*usable_kernels().at(set), gradient_problem(loss, args));
+      },
+      no_gil);
+}

@@ -1,0 +1,254 @@
+// One vector type, on the vector extensions of GCC and Clang. Files that include this are
+// compiled once per instruction set, each time into the namespace PDS_ISA.
+#pragma once
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__SSE2__)
+#include <xmmintrin.h>
+#endif
+
+#include "common/dtypes.h"
+
+#define PDS_LAMBDA __attribute__((always_inline))
+
+namespace pydevsync::cpu::PDS_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <typename T, int kCount>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+
+template <typename A>
+constexpr int kLanes = kVectorBytes / sizeof(A);
+template <typename A>
+using Vec = typename VectorOf<A, kLanes<A>>::type;
+template <typename A>
+using Bits = Vec<std::conditional_t<sizeof(A) == 8, uint64_t, uint32_t>>;
+using Halves = VectorOf<uint16_t, kLanes<float>>::type;
+
+template <typename A>
+PDS_INLINE Vec<A> splat(A x) {
+  return x - Vec<A>{};
+}
+
+// The build turns contraction off, so these are the only fused operations.
+PDS_INLINE Vec<float> multiply_add(Vec<float> a, Vec<float> b, Vec<float> c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+PDS_INLINE Vec<double> multiply_add(Vec<double> a, Vec<double> b, Vec<double> c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_pd(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Returns `a` in lanes where either is NaN.
+PDS_INLINE Vec<float> max_of(Vec<float> a, Vec<float> b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, b, a);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(b, a);
+#elif defined(__SSE2__)
+  return _mm_max_ps(b, a);
+#else
+  return b > a ? b : a;
+#endif
+}
+
+PDS_INLINE Vec<double> max_of(Vec<double> a, Vec<double> b) { return b > a ? b : a; }
+
+// Combines the lanes of `v` pairwise, always in the same order.
+template <typename A, int kCount = kLanes<A>, typename Combine>
+PDS_INLINE A fold(typename VectorOf<A, kCount>::type v, Combine combine) {
+  if constexpr (kCount == 2) {
+    return combine(v[0], v[1]);
+  } else {
+    typename VectorOf<A, kCount / 2>::type halves[2];
+    memcpy(halves, &v, sizeof(v));
+    return fold<A, kCount / 2>(combine(halves[0], halves[1]), combine);
+  }
+}
+
+template <typename A>
+PDS_INLINE A sum_of_lanes(Vec<A> v) {
+  return fold<A>(v, [](auto a, auto b) PDS_LAMBDA { return a + b; });
+}
+
+template <typename A>
+PDS_INLINE A max_of_lanes(Vec<A> v) {
+  return fold<A>(v, [](auto a, auto b) PDS_LAMBDA { return b > a ? b : a; });
+}
+
+// How many lanes of a vector are in use: `Whole`, or an int for the tail of an array.
+struct Whole {};
+
+template <typename A>
+PDS_INLINE Vec<A> first_lanes(Vec<A> v, Whole, A) {
+  return v;
+}
+
+template <typename A>
+PDS_INLINE Vec<A> first_lanes(Vec<A> v, int count, A rest) {
+  Vec<A> lane;
+  for (int i = 0; i < kLanes<A>; ++i) lane[i] = static_cast<A>(i);
+  return lane < static_cast<A>(count) ? v : splat(rest);
+}
+
+template <typename Raw, typename T>
+PDS_INLINE Raw load_raw(const T* from, Whole) {
+  Raw raw;
+  memcpy(&raw, from, sizeof(raw));
+  return raw;
+}
+
+template <typename Raw, typename T>
+PDS_INLINE Raw load_raw(const T* from, int count) {
+#if defined(__AVX512F__)
+  const uint64_t mask = (uint64_t{1} << count * sizeof(T)) - 1;
+  if constexpr (sizeof(Raw) == 64) {
+    return bit_cast<Raw>(_mm512_maskz_loadu_epi8(mask, from));
+  } else {
+    return bit_cast<Raw>(_mm256_maskz_loadu_epi8(static_cast<uint32_t>(mask), from));
+  }
+#else
+  Raw raw{};
+  memcpy(&raw, from, count * sizeof(T));
+  return raw;
+#endif
+}
+
+template <typename Raw, typename T>
+PDS_INLINE void store_raw(T* to, Raw raw, Whole) {
+  memcpy(to, &raw, sizeof(raw));
+}
+
+template <typename Raw, typename T>
+PDS_INLINE void store_raw(T* to, Raw raw, int count) {
+#if defined(__AVX512F__)
+  const uint64_t mask = (uint64_t{1} << count * sizeof(T)) - 1;
+  if constexpr (sizeof(Raw) == 64) {
+    _mm512_mask_storeu_epi8(to, mask, bit_cast<__m512i>(raw));
+  } else {
+    _mm256_mask_storeu_epi8(to, static_cast<uint32_t>(mask), bit_cast<__m256i>(raw));
+  }
+#else
+  memcpy(to, &raw, count * sizeof(T));
+#endif
+}
+
+PDS_INLINE Vec<float> widen_lanes(BFloat16, Halves raw) {
+#if defined(__AVX512F__)
+  const auto wide = _mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(raw));
+#elif defined(__AVX2__)
+  const auto wide = _mm256_cvtepu16_epi32(bit_cast<__m128i>(raw));
+#else
+  const auto wide = __builtin_convertvector(raw, Bits<float>);
+#endif
+  return bit_cast<Vec<float>>(bit_cast<Bits<float>>(wide) << 16);
+}
+
+PDS_INLINE Vec<float> widen_lanes(Float16, Halves raw) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, bit_cast<__m256i>(raw));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(bit_cast<__m128i>(raw));
+#else
+  Vec<float> v;
+  for (int i = 0; i < kLanes<float>; ++i) v[i] = widen(Float16{raw[i]});
+  return v;
+#endif
+}
+
+PDS_INLINE Halves narrow_lanes(BFloat16, Vec<float> v) {
+  const auto bits = bit_cast<Bits<float>>(v);
+  const Bits<float> rounded = v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+#if defined(__AVX512F__)
+  return bit_cast<Halves>(_mm512_maskz_cvtepi32_epi16(0xffff, bit_cast<__m512i>(rounded)));
+#elif defined(__AVX2__)
+  const auto both = bit_cast<__m256i>(rounded);
+  return bit_cast<Halves>(
+      _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+#else
+  return __builtin_convertvector(rounded, Halves);
+#endif
+}
+
+PDS_INLINE Halves narrow_lanes(Float16, Vec<float> v) {
+#if defined(__AVX512F__)
+  return bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return bit_cast<Halves>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#else
+  Halves raw;
+  for (int i = 0; i < kLanes<float>; ++i) raw[i] = narrow<Float16>(v[i]).bits;
+  return raw;
+#endif
+}
+
+// Loads and widens, from any alignment. Lanes past `count` are zero, and are not read.
+template <typename T, typename Count = Whole>
+PDS_INLINE Vec<Wide<T>> load(const T* from, Count count = {}) {
+  if constexpr (sizeof(T) == 2) {
+    return widen_lanes(T{}, load_raw<Halves>(from, count));
+  } else {
+    return load_raw<Vec<T>>(from, count);
+  }
+}
+
+template <typename T, typename Count = Whole>
+PDS_INLINE void store(T* to, Vec<Wide<T>> v, Count count = {}) {
+  if constexpr (sizeof(T) == 2) {
+    store_raw(to, narrow_lanes(T{}, v), count);
+  } else {
+    store_raw(to, v, count);
+  }
+}
+
+constexpr int kChains = 4;
+
+// Calls body(index, count, chain) for each vector of an array of `size` values of type A.
+// Neighbouring vectors get different chains, for sums that need not wait for each other.
+template <typename A, typename Body>
+PDS_INLINE void for_each_vector(int64_t size, Body body) {
+  int64_t i = 0;
+  for (; i + kChains * kLanes<A> <= size; i += kChains * kLanes<A>) {
+#pragma GCC unroll 4
+    for (int chain = 0; chain < kChains; ++chain) body(i + chain * kLanes<A>, Whole{}, chain);
+  }
+  for (; i + kLanes<A> <= size; i += kLanes<A>) body(i, Whole{}, 0);
+  if (i < size) body(i, static_cast<int>(size - i), 1);
+}
+
+// While this lives, results below the smallest normal number are zero. On x86 each would
+// otherwise cost over a hundred cycles, and confident logits give rows full of them.
+class FlushSubnormals {
+#if defined(__SSE2__)
+ public:
+  PDS_INLINE FlushSubnormals() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON); }
+  PDS_INLINE ~FlushSubnormals() { _mm_setcsr(previous_); }
+
+ private:
+  const unsigned previous_ = _mm_getcsr();
+#endif
+};
+
+}  // namespace pydevsync::cpu::PDS_ISA

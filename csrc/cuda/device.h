@@ -1,0 +1,70 @@
+// Everything that the kernels use beyond plain C++. csrc/emulator/device.h is its twin on the host.
+#pragma once
+
+#ifdef PDS_EMULATOR
+#include "emulator/device.h"
+#else
+
+#include <cuda_runtime.h>
+
+#include "common/dtypes.h"
+
+namespace pydevsync::cuda {
+
+#ifdef __CUDACC__
+#define PDS_DEVICE __device__ __forceinline__
+
+// The value of the lane whose index differs from ours by `mask`. All 32 lanes must call it.
+template <typename T>
+PDS_DEVICE T shuffle_xor(T value, int mask) {
+  struct Words {
+    uint32_t at[sizeof(T) / 4];
+  };
+  Words words = bit_cast<Words>(value);
+#pragma unroll
+  for (uint32_t& word : words.at) word = __shfl_xor_sync(0xffffffffu, word, mask);
+  return bit_cast<T>(words);
+}
+
+// e^x for x <= 0 on the special-function unit, within (2 + 1.5 |x|) units in the last place.
+// In 16 bits the exact expf would make the kernels wait for arithmetic instead of memory.
+PDS_DEVICE float exp_nonpositive(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634f));
+  return result;
+}
+
+// A product that the compiler may not fuse with a later subtraction.
+PDS_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+PDS_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
+// Accesses to the bulk data in global memory. A 16-byte value moves in one instruction.
+template <typename T>
+PDS_DEVICE T load(const T* from) {
+  if constexpr (alignof(T) == 16) {
+    return bit_cast<T>(*reinterpret_cast<const uint4*>(from));
+  } else {
+    return *from;
+  }
+}
+
+template <typename T>
+PDS_DEVICE void store(T* to, T value) {
+  if constexpr (alignof(T) == 16) {
+    *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(value);
+  } else {
+    *to = value;
+  }
+}
+#endif
+
+template <typename Args>
+cudaError_t launch_kernel(void (*kernel)(Args), unsigned blocks, unsigned threads,
+                          cudaStream_t stream, Args args) {
+  void* pointers[] = {&args};
+  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, threads, pointers, 0,
+                          stream);
+}
+
+}  // namespace pydevsync::cuda
+#endif

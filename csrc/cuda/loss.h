@@ -1,0 +1,19 @@
+// Cross-entropy on a GPU. Nothing here allocates, waits or uses atomics, so a result has the same
+// bits on every run and every call can be captured in a graph.
+#pragma once
+
+#include "common/loss.h"
+#include "cuda/runtime.h"
+
+namespace pydevsync::cuda {
+
+// Writes RowStats[rows]. `scratch` holds stats_scratch_bytes(p).
+int64_t stats_scratch_bytes(const LossProblem& p);
+void row_stats(Place place, const LossProblem& p, void* stats, void* scratch);
+
+int64_t finish_scratch_bytes(int64_t rows);
+void finish_rows(Place place, const FinishProblem& p, void* scratch);
+
+void row_gradient(Place place, const GradientProblem& p);
+
+}  // namespace pydevsync::cuda

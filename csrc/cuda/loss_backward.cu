@@ -1,0 +1,120 @@
+// The gradient of the logits, rebuilt from the two numbers saved for each row.
+//
+// Every element is read and then written by one thread, the label's included, so writing over the
+// logits has no race. Packs follow the alignment of the output; logits that are aligned otherwise
+// (a slice of a wider tensor) are loaded singly and still stored as packs.
+//
+// Cost: one read and one write of the logits' size. An ignored row is only written.
+#include "cuda/loss.h"
+#include "cuda/loss_rows.h"
+
+namespace pydevsync::cuda {
+namespace {
+
+// Loads in flight per thread.
+constexpr int kUnroll = 4;
+
+template <typename A>
+struct GradientArgs {
+  GradientProblem g;
+  LossFactors<A> factors;
+  RowPlan plan;
+};
+
+template <typename T, bool kGeneral, typename A = Wide<T>>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kGeneral>)
+    gradient_kernel(const __grid_constant__ GradientArgs<A> args) {
+  const GradientProblem& g = args.g;
+  const LossProblem& p = g.loss;
+  const RowShare share(p, args.plan);
+  if (share.row >= p.rows.count) return;
+  const Elements<A, kGeneral> elements(p, args.factors, share);
+  const int64_t step = p.logits.step, out_step = g.out.step;
+  const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, share.row) +
+               share.begin * step;
+  T* out =
+      static_cast<T*>(g.out.data) + offset_of(p.rows, g.out, share.row) + share.begin * out_step;
+
+  const bool counted = !p.ignores(share.row);
+  const SavedRow<A> saved = static_cast<const SavedRow<A>*>(g.saved)[share.row];
+  const A upstream = g.upstream_of<A>(share.row);
+  const int64_t label = p.label_in(share.row, share.begin, share.begin + share.size);
+  const int own = label < 0 ? -1 : static_cast<int>(label - share.begin);
+  const A own_mass = label < 0 ? 0 : args.factors.keep * p.weight_of<A>(label);
+
+  // The subtraction comes before any rounding to 16 bits, which matters as a probability nears 1.
+  const auto gradient = [&](T logit, int c) {
+    A slope;
+    const A z = elements.transform(widen(logit), slope);
+    const A q = elements.mass(c) + (c == own ? own_mass : 0);
+    return narrow<T>((saved.gain * exp_nonpositive(z - saved.max) - q) * (slope * upstream));
+  };
+
+  const int head = out_step == 1 ? lesser(to_boundary(out), share.size) : share.size;
+  const int tail = head + (share.size - head) / kPack<T> * kPack<T>;
+  const int stride = share.group * kPack<T>;
+  int c = head + share.lane * kPack<T>;
+  const auto finish_pack = [&](Pack<T> pack, int first) {
+#pragma unroll
+    for (int i = 0; i < kPack<T>; ++i) pack.at[i] = gradient(pack.at[i], first + i);
+    store_pack(out + first, pack);
+  };
+  if (!counted) {
+    for (; c < tail; c += stride) store_pack(out + c, Pack<T>{});
+  } else if (step == 1 && to_boundary(x) == to_boundary(out)) {
+    for (; c < tail; c += kUnroll * stride) {
+      Pack<T> packs[kUnroll];
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        if (c + u * stride < tail) packs[u] = load_pack(x + c + u * stride);
+      }
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        if (c + u * stride < tail) finish_pack(packs[u], c + u * stride);
+      }
+    }
+  } else {
+#pragma unroll 1
+    for (; c < tail; c += stride) {
+      Pack<T> pack;
+#pragma unroll
+      for (int i = 0; i < kPack<T>; ++i) pack.at[i] = load(x + (c + i) * step);
+      finish_pack(pack, c);
+    }
+  }
+
+  // The elements before and after the packs, which is all of them if the output is strided.
+  const int singles = head + (share.size - tail);
+#pragma unroll 1
+  for (int first = share.lane; first < singles; first += kUnroll * share.group) {
+    T logits[kUnroll];
+    int index[kUnroll];
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      const int single = first + u * share.group;
+      index[u] = single < head ? single : single - head + tail;
+      if (counted && index[u] < share.size) logits[u] = load(x + index[u] * step);
+    }
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      if (index[u] >= share.size) break;
+      store(out + index[u] * out_step, counted ? gradient(logits[u], index[u]) : T{});
+    }
+  }
+}
+
+}  // namespace
+
+void row_gradient(Place place, const GradientProblem& g) {
+  const DeviceGuard guard(place.device);
+  // Nothing is merged here, so rows are split freely, and the last wave of blocks is short.
+  const RowPlan plan = plan_rows(g.loss, 2 * kUnroll, int64_t{1} << 20, 1024);
+  with_type(g.out.dtype, [&](auto type) {
+    using T = decltype(type);
+    launch(needs_general_kernel(g.loss) ? gradient_kernel<T, true> : gradient_kernel<T, false>,
+           plan.blocks(g.loss), place.stream,
+           GradientArgs<Wide<T>>{g, LossFactors<Wide<T>>(g.loss), plan});
+  });
+}
+
+}  // namespace pydevsync::cuda

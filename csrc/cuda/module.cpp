@@ -1,0 +1,49 @@
+// pydevsync._cuda, and the emulator's module. A kernel's first argument is (device, stream handle).
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "common/arguments.h"
+#include "cuda/loss.h"
+
+namespace py = pybind11;
+using namespace pydevsync;
+using namespace pydevsync::cuda;
+
+namespace {
+
+using PlaceArgs = std::tuple<int, Address>;
+
+Place place_of(const PlaceArgs& args) {
+  return {std::get<0>(args), reinterpret_cast<cudaStream_t>(std::get<1>(args))};
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cuda, m) {
+  // A launch blocks when the device's queue is full.
+  const py::call_guard<py::gil_scoped_release> no_gil;
+  m.attr("build_id") = PDS_BUILD_ID;
+  m.def("why_unusable", why_unusable, no_gil);
+
+  m.def("stats_scratch_bytes",
+        [](const LossArgs& loss) { return stats_scratch_bytes(loss_problem(loss)); });
+  m.def(
+      "row_stats",
+      [](const PlaceArgs& place, const LossArgs& loss, Address stats, Address scratch) {
+        row_stats(place_of(place), loss_problem(loss), pointer(stats), pointer(scratch));
+      },
+      no_gil);
+  m.def("finish_scratch_bytes", finish_scratch_bytes);
+  m.def(
+      "finish_rows",
+      [](const PlaceArgs& place, const FinishArgs& args, Address scratch) {
+        finish_rows(place_of(place), finish_problem(args), pointer(scratch));
+      },
+      no_gil);
+  m.def(
+      "row_gradient",
+      [](const PlaceArgs& place, const LossArgs& loss, const GradientArgs& args) {
+        row_gradient(place_of(place), gradient_problem(loss, args));
+      },
+      no_gil);
+}

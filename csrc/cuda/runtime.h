@@ -1,0 +1,48 @@
+// Errors, the current device, and launching.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/device.h"
+
+namespace pydevsync::cuda {
+
+constexpr int kThreads = 256;
+
+// A device, and torch's current stream on it for the calling thread.
+struct Place {
+  int device;
+  cudaStream_t stream;
+};
+
+// Throws std::runtime_error, and clears the thread's last error.
+void check(cudaError_t status, const char* action);
+
+// Makes a device current, and afterwards restores the driver's context, even a null one.
+// Restoring with cudaSetDevice would create a context on GPU 0 from a fresh thread.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  void* previous_;
+};
+
+// Queues `blocks` blocks of kThreads threads. The stream's device must be current.
+template <typename Args>
+void launch(void (*kernel)(Args), int64_t blocks, cudaStream_t stream, const Args& args) {
+  static_assert(sizeof(Args) <= 4096, "larger arguments need CUDA 12.1 and driver 530");
+  if (blocks > INT32_MAX) throw std::length_error("a launch needs more than 2^31 - 1 blocks");
+  if (blocks == 0) return;
+  check(launch_kernel(kernel, static_cast<unsigned>(blocks), kThreads, stream, args),
+        "launching a kernel");
+}
+
+// Why the kernels cannot run on this device, or "" if they can. It queues no work.
+std::string why_unusable(int device);
+
+}  // namespace pydevsync::cuda

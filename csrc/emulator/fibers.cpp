@@ -1,0 +1,152 @@
+#include "emulator/fibers.h"
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/common_interface_defs.h>
+#else
+#define __sanitizer_start_switch_fiber(...)
+#define __sanitizer_finish_switch_fiber(...)
+#endif
+
+namespace pydevsync::emulator {
+namespace {
+
+enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
+
+// A stack, and the place to resume on it.
+struct Context {
+  void* resume_at[5];
+  const void* stack;
+  size_t stack_bytes;
+};
+
+struct Fiber {
+  Context context;
+  State state;
+  const void* offered;  // the operands of a pending shuffle
+  void* wanted;
+  size_t bytes;
+  int mask;
+};
+
+constexpr size_t kStackBytes = 64 << 10;
+Context scheduler;
+std::vector<std::unique_ptr<Fiber>> fibers;
+const std::function<void()>* current_kernel;
+
+// swapcontext makes a system call on each switch, so it only starts a fiber; these builtins, which
+// are many times quicker, do the rest.
+__attribute__((noinline, no_sanitize("address"))) void jump(Context& to) {
+  __builtin_longjmp(to.resume_at, 1);
+}
+
+__attribute__((noinline, no_sanitize("address"))) void switch_context(Context& from, Context& to,
+                                                                      ucontext_t* start = nullptr) {
+  [[maybe_unused]] void* fake_stack = nullptr;
+  if (__builtin_setjmp(from.resume_at) == 0) {
+    __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
+    start ? static_cast<void>(setcontext(start)) : jump(to);
+  }
+  __sanitizer_finish_switch_fiber(fake_stack, &to.stack, &to.stack_bytes);
+}
+
+void yield(State state) {
+  Fiber& fiber = *fibers[threadIdx.x];
+  fiber.state = state;
+  switch_context(fiber.context, scheduler);
+}
+
+void fiber_main() {
+  __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);
+  for (;;) {
+    yield(State::kDone);
+    (*current_kernel)();
+  }
+}
+
+void add_fiber() {
+  threadIdx.x = fibers.size();
+  Fiber& fiber = *fibers.emplace_back(std::make_unique<Fiber>());
+  ucontext_t start;
+  getcontext(&start);
+  fiber.context.stack = start.uc_stack.ss_sp = new char[kStackBytes];
+  fiber.context.stack_bytes = start.uc_stack.ss_size = kStackBytes;
+  makecontext(&start, fiber_main, 0);
+  switch_context(scheduler, fiber.context, &start);
+}
+
+std::vector<unsigned> turns(unsigned count) {
+  static std::mt19937 random;
+  std::vector<unsigned> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  if (order == Order::kBackward) std::reverse(indices.begin(), indices.end());
+  if (order == Order::kShuffled) std::shuffle(indices.begin(), indices.end(), random);
+  return indices;
+}
+
+// Runs a warp until each of its threads is done or at the barrier.
+bool run_warp(unsigned first, const std::vector<unsigned>& lanes) {
+  for (;;) {
+    unsigned shuffling = 0;
+    for (const unsigned lane : lanes) {
+      Fiber& fiber = *fibers[threadIdx.x = first + lane];
+      if (fiber.state == State::kReady) switch_context(scheduler, fiber.context);
+      shuffling += fiber.state == State::kAtShuffle;
+    }
+    if (shuffling != 32) return shuffling == 0;
+    for (const unsigned lane : lanes) {
+      Fiber& fiber = *fibers[first + lane];
+      std::memcpy(fiber.wanted, fibers[first + (lane ^ fiber.mask)]->offered, fiber.bytes);
+      fiber.state = State::kReady;
+    }
+  }
+}
+
+bool run_block(unsigned threads) {
+  const std::vector<unsigned> lanes = turns(32);
+  for (;;) {
+    for (unsigned thread = 0; thread < threads; ++thread) fibers[thread]->state = State::kReady;
+    for (const unsigned warp : turns(threads / 32)) {
+      if (!run_warp(warp * 32, lanes)) return false;
+    }
+    const auto waiting = std::count_if(fibers.begin(), fibers.begin() + threads, [](auto& fiber) {
+      return fiber->state == State::kAtBarrier;
+    });
+    if (waiting != threads) return waiting == 0;
+  }
+}
+
+}  // namespace
+
+bool run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+  while (fibers.size() < threads) add_fiber();
+  current_kernel = &kernel;
+  for (const unsigned block : turns(blocks)) {
+    blockIdx.x = block;
+    if (run_block(threads)) continue;
+    fibers.clear();  // they are stuck inside the kernel
+    return false;
+  }
+  return true;
+}
+
+void block_barrier() { yield(State::kAtBarrier); }
+
+void shuffle_xor(const void* mine, void* theirs, size_t bytes, int mask) {
+  Fiber& fiber = *fibers[threadIdx.x];
+  fiber.offered = mine;
+  fiber.wanted = theirs;
+  fiber.bytes = bytes;
+  fiber.mask = mask;
+  yield(State::kAtShuffle);
+}
+
+}  // namespace pydevsync::emulator

@@ -1,0 +1,216 @@
+#include "emulator/runtime.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "emulator/fibers.h"
+#include "machine.h"
+
+using namespace pydevsync::testing;
+
+struct EmulatedEvent {
+  int device;
+};
+
+namespace {
+
+Machine* machine;
+thread_local int context = -1;  // the current device; a new thread has none
+thread_local cudaError_t last_error = cudaSuccess;
+std::atomic<uint32_t> devices_used{0};
+std::atomic<int> queueing_calls{0}, calls_until_failure{-1}, failure{0};
+
+cudaError_t fail(cudaError_t status) { return last_error = status; }
+
+// As in CUDA, a call with no context makes one on device 0.
+int current_device() {
+  context = std::max(context, 0);
+  devices_used |= 1u << context;
+  return context;
+}
+
+// Runs one call of the runtime, unless a test has chosen it to fail.
+template <typename Body>
+cudaError_t call(Body body) {
+  if (calls_until_failure >= 0 && calls_until_failure-- == 0) {
+    return fail(static_cast<cudaError_t>(failure.load()));
+  }
+  const cudaError_t status = body();
+  return status == cudaSuccess ? status : fail(status);
+}
+
+Stream stream_of(cudaStream_t handle) {
+  const auto bits = reinterpret_cast<intptr_t>(handle);
+  return bits ? Stream{static_cast<int>(bits & 0xff) - 1, bits >> 8} : Stream{current_device(), 0};
+}
+
+// What the running kernel has done to one allocation.
+struct Footprint {
+  Allocation block;
+  bool works[2];  // for reading and for writing
+  const char* first[2];
+  const char* end[2];
+};
+
+std::vector<Footprint> footprints;
+cudaError_t kernel_status;
+
+}  // namespace
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+
+const char* cudaGetErrorString(cudaError_t status) {
+  switch (status) {
+    case cudaErrorInvalidResourceHandle:
+      return "invalid resource handle";
+    case cudaErrorIllegalAddress:
+      return "an illegal memory access was encountered";
+    case cudaErrorMisalignedAddress:
+      return "misaligned address";
+    case cudaErrorLaunchFailure:
+      return "threads wait at a barrier or shuffle that others never reach";
+    default:
+      return "injected error";
+  }
+}
+
+cudaError_t cudaSetDevice(int device) {
+  return call([&] {
+    context = device;
+    current_device();
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) {
+  return call([] { return cudaSuccess; });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return call([&] {
+    *event = new EmulatedEvent{current_device()};
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return call([&] {
+    if (event->device != stream_of(stream).device) return cudaErrorInvalidResourceHandle;
+    ++queueing_calls;
+    machine->record(event, stream_of(stream));
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  return call([&] {
+    ++queueing_calls;
+    const Stream waiter = stream_of(stream);
+    machine->wait(&waiter, event);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int from_device,
+                                size_t bytes, cudaStream_t stream) {
+  return call([&] {
+    if (machine->find(to).device != to_device || machine->find(from).device != from_device) {
+      return cudaErrorIllegalAddress;
+    }
+    ++queueing_calls;
+    const Range written{static_cast<char*>(to), bytes};
+    machine->access(stream_of(stream), {static_cast<const char*>(from), bytes}, false);
+    machine->access(stream_of(stream), written, true);
+    std::memcpy(to, from, bytes);
+    if (from_device != to_device) machine->copied(from_device, to_device, written, bytes);
+    return cudaSuccess;
+  });
+}
+
+int cuCtxGetCurrent(void** out) {
+  *out = reinterpret_cast<void*>(intptr_t{context} + 1);
+  return 0;
+}
+
+int cuCtxSetCurrent(void* handle) {
+  context = static_cast<int>(reinterpret_cast<intptr_t>(handle)) - 1;
+  return 0;
+}
+
+namespace pydevsync::emulator {
+
+cudaError_t launch(unsigned blocks, unsigned threads, cudaStream_t handle,
+                   const std::function<void()>& kernel) {
+  static std::mutex one_grid_at_a_time;
+  return call([&] {
+    const Stream stream = stream_of(handle);
+    if (stream.device != current_device()) return cudaErrorInvalidResourceHandle;
+    ++queueing_calls;
+    const std::lock_guard lock(one_grid_at_a_time);
+    footprints.clear();
+    kernel_status = cudaSuccess;
+    if (!run_grid(blocks, threads, kernel)) return cudaErrorLaunchFailure;
+    for (const Footprint& use : footprints) {
+      for (const bool write : {false, true}) {
+        if (!use.end[write]) continue;
+        const size_t bytes = use.end[write] - use.first[write];
+        machine->access(stream, {use.first[write], bytes}, write);
+      }
+    }
+    return kernel_status;
+  });
+}
+
+bool access(const void* address, size_t bytes, size_t alignment, bool write) {
+  const char* first = static_cast<const char*>(address);
+  if (reinterpret_cast<uintptr_t>(address) % alignment) kernel_status = cudaErrorMisalignedAddress;
+  const auto holds = [&](const Footprint& use) {
+    const Range range = use.block.range;
+    return range.data <= first && first + bytes <= range.data + range.bytes;
+  };
+  auto use = std::find_if(footprints.rbegin(), footprints.rend(), holds);
+  if (use == footprints.rend()) {
+    const Allocation block = machine->find(address);
+    const int owner = block.device;
+    const bool local = owner == context || owner == kHost;
+    if (!holds({block, {}, {}, {}}) || !(local || machine->peer_enabled(context, owner))) {
+      kernel_status = cudaErrorIllegalAddress;
+      return true;  // so that AddressSanitizer sees the access too
+    }
+    const bool reads = local || !machine->peer_faulty(owner, context);
+    const bool writes = local || !machine->peer_faulty(context, owner);
+    footprints.push_back({block, {reads, writes}, {}, {}});
+    use = footprints.rbegin();
+  }
+  use->first[write] = use->end[write] ? std::min(use->first[write], first) : first;
+  use->end[write] = std::max(use->end[write], first + bytes);
+  return use->works[write];
+}
+
+}  // namespace pydevsync::emulator
+
+// The controls that tests/emulator.py calls.
+extern "C" {
+#pragma GCC visibility push(default)
+
+void pds_attach(Machine* model) { machine = model; }
+void pds_set_order(int order) { pydevsync::emulator::order = pydevsync::emulator::Order{order}; }
+int pds_current_context() { return context; }
+int pds_last_error() { return last_error; }
+
+// Both count from the previous call. The second counts records, waits, copies and launches.
+uint32_t pds_take_devices_used() { return devices_used.exchange(0); }
+int pds_take_queueing_calls() { return queueing_calls.exchange(0); }
+
+// Makes the call after the next `calls` return `status`. Returns whether the last one happened.
+int pds_fail_after(int calls, int status) {
+  failure = status;
+  return calls_until_failure.exchange(calls) < 0;
+}
+
+#pragma GCC visibility pop
+}
