@@ -1,0 +1,50 @@
+"""The CPU back end: pydevsync._cpu, in one of its instruction sets."""
+
+import ctypes
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from pydevsync._backends import memory
+from pydevsync._backends.native import Arguments, NativeBackend
+
+# Below this, an output holds at most one whole huge page.
+_HUGE_PAGE_BYTES = 4 << 20
+
+
+def use_torch_threads(module: ModuleType) -> None:
+    """Hand the module torch's thread pool, which torch exports through its stable C interface."""
+    exports = ctypes.CDLL(torch._C.__file__)
+    functions = exports.torch_parallel_for, exports.torch_get_num_threads
+    module.use_thread_pool(
+        *(ctypes.cast(function, ctypes.c_void_p).value for function in functions)
+    )
+
+
+class CpuBackend(NativeBackend):
+    def __init__(self, module: ModuleType, instruction_set: str) -> None:
+        self.name = instruction_set
+        self._module = module
+        self._set = module.instruction_sets().index(instruction_set)
+
+    def empty_like(self, tensor: Tensor) -> Tensor:
+        out = torch.empty_like(tensor)
+        if out.nbytes >= _HUGE_PAGE_BYTES:
+            self._module.advise_huge_pages(memory.address(out, out.device), out.nbytes)
+        return out
+
+    def first_bad_label(self, labels: Tensor, classes: int, ignore_index: int) -> int:
+        """The flat index of the first label that is neither a class nor ignored, or -1."""
+        count = labels.numel()
+        address = memory.array(labels, labels.device, torch.int64, count)
+        return self._module.first_bad_label(address, count, classes, ignore_index)
+
+    def _run_stats(self, device: torch.device, loss: Arguments, stats: int) -> None:
+        self._module.row_stats(self._set, loss, stats)
+
+    def _run_finish(self, device: torch.device, rows: int, finish: Arguments) -> None:
+        self._module.finish_rows(finish)
+
+    def _run_gradient(self, device: torch.device, loss: Arguments, gradient: Arguments) -> None:
+        self._module.row_gradient(self._set, loss, gradient)

@@ -1,0 +1,27 @@
+"""The package's exceptions, and how its messages name a tensor."""
+
+import torch
+
+
+class BackendUnavailable(RuntimeError):
+    """Native kernels that should have run cannot, and ``PYDEVSYNC_STRICT=1`` forbids going on."""
+
+    __module__ = "pydevsync"
+
+
+class DeviceMismatch(RuntimeError):
+    """Operands are on devices that cannot be brought together safely."""
+
+    __module__ = "pydevsync"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(value: object) -> str:
+    """For example ``float32 (4, 7) on cuda:1``, or ``a list``."""
+    if isinstance(value, torch.Tensor):
+        shape = "nested" if value.is_nested else tuple(value.shape)
+        return f"{dtype_name(value.dtype)} {shape} on {value.device}"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -1,0 +1,24 @@
+"""Every environment variable that the installed package reads. docs/settings.md explains them."""
+
+import os
+
+KERNEL_CHOICES = ("auto", "reference", "portable", "avx2", "avx512")
+
+
+def _choice(name: str, choices: tuple[str, ...], default: str) -> str:
+    value = os.environ.get(name) or default
+    if value not in choices:
+        raise ValueError(
+            f"pydevsync: {name} is {value!r}, but must be one of {', '.join(choices)}."
+        )
+    return value
+
+
+def strict() -> bool:
+    """Whether falling back from native kernels is an error."""
+    return _choice("PYDEVSYNC_STRICT", ("0", "1"), "0") == "1"
+
+
+def kernels() -> str:
+    """The CPU instruction set to use, or ``"reference"`` for plain torch on every device."""
+    return _choice("PYDEVSYNC_KERNELS", KERNEL_CHOICES, "auto")

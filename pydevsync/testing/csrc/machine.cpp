@@ -1,0 +1,309 @@
+#include "machine.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace pydevsync::testing {
+namespace {
+
+using Key = std::pair<int, int64_t>;
+// For each stream, how much of its work is known to have ended.
+using Clock = std::map<Key, int64_t>;
+
+Key key_of(Stream stream) { return {stream.device, stream.id}; }
+
+std::string name_of(Key key) {
+  return "stream " + std::to_string(key.second) + " of device " + std::to_string(key.first);
+}
+
+void merge(Clock& into, const Clock& other) {
+  for (const auto& [key, time] : other) into[key] = std::max(into[key], time);
+}
+
+bool overlap(Range a, Range b) { return a.data < b.data + b.bytes && b.data < a.data + a.bytes; }
+
+bool covers(Range a, Range b) { return a.data <= b.data && b.data + b.bytes <= a.data + a.bytes; }
+
+struct Access {
+  Key stream;
+  int64_t time;
+  Range range;
+  bool write;
+
+  bool ended_by(const Clock& clock) const {
+    const auto known = clock.find(stream);
+    return known != clock.end() && known->second >= time;
+  }
+};
+
+// A copy with pinned memory that the host has not waited for, and the bytes that it carries.
+struct InFlight {
+  Access access;
+  std::string bytes;
+};
+
+struct Block {
+  size_t bytes;
+  Stream owner;
+  std::vector<Access> accesses;
+  std::set<Key> kept_for;
+};
+
+enum class Fault : int { kNone = 0, kZeros = 1, kGarbage = 2, kFirstTime = 3, kNoPeerAccess = 4 };
+
+struct Counters {
+  int64_t copies, bytes, direct_copies, host_waits, waits;
+};
+
+struct Model final : Machine {
+  std::recursive_mutex mutex;
+  std::map<const char*, Block> blocks;
+  std::map<Key, Clock> clocks;
+  std::map<const void*, Clock> events;
+  Clock host;
+  std::vector<InFlight> in_flight;
+  bool checking = false;
+  int64_t wait_to_drop = -1;
+  std::string violations;
+  Counters counters{};
+  Fault faults[kMaxDevices][kMaxDevices] = {};
+  bool mapped[kMaxDevices][kMaxDevices] = {};
+
+  auto block_at(const void* address) {
+    const char* byte = static_cast<const char*>(address);
+    auto block = blocks.upper_bound(byte);
+    if (block == blocks.begin()) return blocks.end();
+    --block;
+    return byte < block->first + block->second.bytes ? block : blocks.end();
+  }
+
+  // Whatever is queued now comes after all that the host has waited for.
+  Clock& clock_of(Stream stream) {
+    Clock& clock = clocks[key_of(stream)];
+    merge(clock, host);
+    return clock;
+  }
+
+  void report(const std::string& text) {
+    if (violations.size() < 4096) violations += text + "\n";
+  }
+
+  // Ends the copies that `done` selects.
+  template <typename Done>
+  void land(Done done) {
+    std::erase_if(in_flight, [&](const InFlight& copy) {
+      if (!done(copy.access)) return false;
+      char* data = const_cast<char*>(copy.access.range.data);
+      if (copy.access.write) {
+        std::memcpy(data, copy.bytes.data(), copy.bytes.size());
+      } else if (std::memcmp(data, copy.bytes.data(), copy.bytes.size()) != 0) {
+        report("pinned memory changed before its upload on " + name_of(copy.access.stream) +
+               " ended");
+      }
+      return true;
+    });
+  }
+
+  void catch_up(const Stream* waiter, const Clock& clock) {
+    if (!waiter) ++counters.host_waits;
+    if (!checking) return;
+    merge(waiter ? clock_of(*waiter) : host, clock);
+    if (!waiter) land([&](const Access& copy) { return copy.ended_by(host); });
+  }
+
+  bool drops_this_wait() { return counters.waits++ == wait_to_drop; }
+
+  void allocated(Range range, Stream stream) override {
+    const std::lock_guard lock(mutex);
+    blocks[range.data] = {range.bytes, stream, {}, {}};
+    // A caching allocator hands out memory whose previous owner may still be running.
+    if (stream.device != kHost) access(stream, range, true);
+  }
+
+  void freed(const void* data) override {
+    const std::lock_guard lock(mutex);
+    const auto found = block_at(data);
+    const Block& block = found->second;
+    land([&](const Access& copy) { return overlap(copy.range, {found->first, block.bytes}); });
+    for (const Access& use : block.accesses) {
+      if (block.owner.device == kHost || block.kept_for.count(use.stream)) continue;
+      if (use.ended_by(clock_of(block.owner))) continue;
+      report("memory of " + name_of(key_of(block.owner)) + " was freed while " +
+             name_of(use.stream) + " may still use it");
+    }
+    blocks.erase(found);
+  }
+
+  Allocation find(const void* address) override {
+    const std::lock_guard lock(mutex);
+    const auto block = block_at(address);
+    if (block == blocks.end()) return {};
+    return {{block->first, block->second.bytes}, block->second.owner.device};
+  }
+
+  void keep_for(const void* address, Stream stream) override {
+    const std::lock_guard lock(mutex);
+    const auto block = block_at(address);
+    if (block != blocks.end()) block->second.kept_for.insert(key_of(stream));
+  }
+
+  void access(Stream stream, Range range, bool write) override {
+    const std::lock_guard lock(mutex);
+    if (!checking || !range.bytes) return;
+    const auto block = block_at(range.data);
+    if (block == blocks.end()) return;
+    Clock& clock = clock_of(stream);
+    const Access now{key_of(stream), ++clock[key_of(stream)], range, write};
+    std::erase_if(block->second.accesses, [&](const Access& old) {
+      if (!overlap(old.range, range)) return false;
+      if (old.ended_by(clock)) return covers(range, old.range) && (write || !old.write);
+      if (old.write || write) {
+        report(name_of(now.stream) + (write ? " writes" : " reads") + " memory that " +
+               name_of(old.stream) + " may still be " + (old.write ? "writing" : "reading"));
+      }
+      return false;
+    });
+    block->second.accesses.push_back(now);
+    land([&](const Access& copy) { return overlap(copy.range, range) && (write || copy.write); });
+  }
+
+  void record(const void* event, Stream stream) override {
+    const std::lock_guard lock(mutex);
+    if (checking) events[event] = clock_of(stream);
+  }
+
+  void forget(const void* event) override {
+    const std::lock_guard lock(mutex);
+    events.erase(event);
+  }
+
+  void wait(const Stream* stream, const void* event) override {
+    const std::lock_guard lock(mutex);
+    const auto recorded = events.find(event);
+    if (!drops_this_wait()) catch_up(stream, recorded == events.end() ? Clock{} : recorded->second);
+  }
+
+  void synchronize(Stream stream) override {
+    const std::lock_guard lock(mutex);
+    if (!drops_this_wait()) join(nullptr, stream);
+  }
+
+  void synchronize_device(int device) override {
+    const std::lock_guard lock(mutex);
+    Clock all;
+    for (const auto& [key, clock] : clocks) {
+      if (key.first == device) merge(all, clock);
+    }
+    if (!drops_this_wait()) catch_up(nullptr, all);
+  }
+
+  void join(const Stream* waiter, Stream other) override {
+    const std::lock_guard lock(mutex);
+    catch_up(waiter, checking ? clock_of(other) : Clock{});
+  }
+
+  void copied(int from, int to, Range written, size_t bytes) override {
+    const std::lock_guard lock(mutex);
+    ++counters.copies;
+    counters.bytes += bytes;
+    if (from == kHost || to == kHost) return;
+    ++counters.direct_copies;
+    if (!peer_faulty(from, to)) return;
+    Fault& fault = faults[from][to];
+    char* data = const_cast<char*>(written.data);
+    for (size_t i = 0; i < written.bytes; ++i) data[i] = fault == Fault::kGarbage ? i * 37 + 11 : 0;
+    if (fault == Fault::kFirstTime) fault = Fault::kNone;
+  }
+
+  void start(Stream stream, Range pinned, bool write) {
+    access(stream, pinned, write);
+    const Access copy{key_of(stream), clock_of(stream)[key_of(stream)], pinned, write};
+    in_flight.push_back({copy, std::string(pinned.data, pinned.bytes)});
+  }
+
+  void downloaded(Stream stream, Range pinned) override {
+    const std::lock_guard lock(mutex);
+    if (!checking) return;
+    start(stream, pinned, true);
+    std::memset(const_cast<char*>(pinned.data), 0xFF, pinned.bytes);
+  }
+
+  void uploading(Stream stream, Range pinned) override {
+    const std::lock_guard lock(mutex);
+    if (checking) start(stream, pinned, false);
+  }
+
+  void enable_peer(int from, int to) override {
+    const std::lock_guard lock(mutex);
+    mapped[from][to] = faults[from][to] != Fault::kNoPeerAccess;
+  }
+
+  bool peer_enabled(int from, int to) override {
+    const std::lock_guard lock(mutex);
+    return mapped[from][to];
+  }
+
+  bool peer_faulty(int from, int to) override {
+    const std::lock_guard lock(mutex);
+    return faults[from][to] != Fault::kNone && faults[from][to] != Fault::kNoPeerAccess;
+  }
+};
+
+// Never destroyed: tensors may outlive statics.
+Model& model() {
+  static Model* const instance = new Model;
+  return *instance;
+}
+
+}  // namespace
+
+// The controls that _controls.py calls.
+extern "C" {
+
+Machine* pds_machine() { return &model(); }
+
+void pds_counters(Counters* out) {
+  const std::lock_guard lock(model().mutex);
+  *out = model().counters;
+}
+
+// `wait_to_drop` counts from now; a negative one drops none.
+void pds_start_checking(int wait_to_drop) {
+  Model& m = model();
+  const std::lock_guard lock(m.mutex);
+  m.checking = true;
+  m.violations.clear();
+  m.wait_to_drop = wait_to_drop < 0 ? -1 : m.counters.waits + wait_to_drop;
+}
+
+const char* pds_stop_checking() {
+  Model& m = model();
+  const std::lock_guard lock(m.mutex);
+  m.land([](const Access&) { return true; });
+  m.checking = false;
+  m.wait_to_drop = -1;
+  m.clocks.clear();
+  m.events.clear();
+  m.host.clear();
+  for (auto& [data, block] : m.blocks) block.accesses.clear();
+  return m.violations.c_str();
+}
+
+void pds_set_fault(int from, int to, int fault) {
+  const std::lock_guard lock(model().mutex);
+  model().faults[from][to] = static_cast<Fault>(fault);
+  model().mapped[from][to] = false;
+}
+
+int pds_can_access_peer(int from, int to) {
+  const std::lock_guard lock(model().mutex);
+  return model().faults[from][to] != Fault::kNoPeerAccess;
+}
+}
+
+}  // namespace pydevsync::testing
