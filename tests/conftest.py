@@ -1,0 +1,100 @@
+"""Fixtures that let one test run on every back end.
+
+By default the process has virtual devices, and the CUDA kernels run on the emulator. With --gpu it
+has the machine's real GPUs instead; the two cannot share a process.
+"""
+
+import contextlib
+import os
+from typing import NamedTuple
+
+import emulator
+import pytest
+import torch
+
+from pydevsync import _backends
+from pydevsync._backends import loading
+from pydevsync._backends.reference import REFERENCE
+from pydevsync._devices import accelerators
+from pydevsync._loss import cross_entropy
+from pydevsync.testing import enable_virtual_devices
+
+CPU = torch.device("cpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use real GPUs, not virtual devices")
+    parser.addoption("--huge", action="store_true", help="also test past 2^31 elements (10 GB)")
+
+
+def pytest_configure(config):
+    os.environ["PYDEVSYNC_STRICT"] = "1"
+    if not config.getoption("--gpu"):
+        enable_virtual_devices(16)
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu needs a CUDA build of torch and a GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    gpu = config.getoption("--gpu")
+    absent = {"huge": not config.getoption("--huge"), "gpu": not gpu, "virtual": gpu}
+    dropped = {i for i in items if any(absent.get(mark.name) for mark in i.iter_markers())}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+class Setup(NamedTuple):
+    name: str
+    device: torch.device
+
+
+@contextlib.contextmanager
+def using(backend, devices):
+    with pytest.MonkeyPatch.context() as patch:
+        for device in devices:
+            patch.setitem(_backends._chosen, device, backend)
+        yield
+
+
+@pytest.fixture(
+    params=[
+        "reference",
+        "portable",
+        "avx2",
+        "avx512",
+        pytest.param("emulated", marks=pytest.mark.virtual),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def backend(request, monkeypatch):
+    """Each back end, and a device that it serves. Tiny inputs reach it too."""
+    name = request.param
+    monkeypatch.setattr(cross_entropy, "_TINY_ELEMENTS", -1)
+    if name == "cuda":
+        yield Setup(name, accelerators()[-1])
+    elif name == "emulated":
+        with using(emulator.backend(), accelerators()):
+            yield Setup(name, accelerators()[1])
+    elif name == "reference" or name in loading.instruction_sets():
+        with using(REFERENCE if name == "reference" else loading.load_cpu(name), [CPU]):
+            yield Setup(name, CPU)
+    else:
+        pytest.skip(f"this processor has no {name}")
+
+
+@pytest.fixture
+def devices():
+    """Sixteen accelerators. With fewer real GPUs than that, they repeat."""
+    return (accelerators() * 16)[:16]
+
+
+@pytest.fixture
+def emulated():
+    """The CUDA back end, on the emulator, serves the virtual devices."""
+    with using(emulator.backend(), accelerators()):
+        yield emulator.controls()

@@ -1,0 +1,70 @@
+"""Builds csrc/cuda for the host, and attaches it to the virtual devices."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import cmake
+import ninja
+import pybind11
+import torch
+
+from pydevsync._backends.cuda import CudaBackend
+from pydevsync.testing._library import library
+
+ROOT = Path(__file__).resolve().parent.parent
+CMAKE = str(Path(cmake.CMAKE_BIN_DIR) / "cmake")
+ORDERS = {"forward": 0, "backward": 1, "shuffled": 2}
+
+
+def run_cmake(*arguments):
+    done = subprocess.run([CMAKE, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def build(source, folder, *, sanitize=False):
+    """Returns the path of the module."""
+    run_cmake(
+        *("-S", source, "-B", folder, "-G", "Ninja"),
+        f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR) / 'ninja'}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+        "-DPYDEVSYNC_BUILD=emulator",
+        f"-DPYDEVSYNC_SANITIZE={sanitize}",
+    )
+    run_cmake("--build", folder)
+    return str(Path(folder) / f"_cuda{sysconfig.get_config_var('EXT_SUFFIX')}")
+
+
+@functools.cache
+def module_path():
+    # The sanitizer tests name a build of their own.
+    return os.environ.get("EMULATOR_MODULE") or build(ROOT, ROOT / "build" / "emulator")
+
+
+@functools.cache
+def controls():
+    loaded = ctypes.CDLL(module_path())
+    loaded.pds_attach(ctypes.c_void_p(library().pds_machine()))
+    loaded.pds_set_order(ORDERS["shuffled"])
+    return loaded
+
+
+def stream_handle(index):
+    """As csrc/emulator/runtime.h reads it. Like CUDA's, it is 0 for every default stream."""
+    stream = torch.accelerator.current_stream(index).stream_id
+    return stream and stream << 8 | index + 1
+
+
+@functools.cache
+def backend():
+    controls()
+    spec = importlib.util.spec_from_file_location("emulated._cuda", module_path())
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return CudaBackend(module, stream_handle)

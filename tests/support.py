@@ -1,0 +1,96 @@
+"""The float64 references that results are compared with, and small helpers."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+import torch.nn.functional as F
+
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+# Relative error allowed: one rounding in 16 bits, a few dozen in the wide types.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 5e-3, torch.float16: 7e-4}
+
+
+def exact(tensor):
+    """A float64 leaf on the CPU with the same values."""
+    return tensor.detach().cpu().double().requires_grad_()
+
+
+def leaf(*shape, device="cpu", dtype=torch.float32, spread=3.0):
+    return (torch.randn(shape) * spread).to(dtype).to(device).requires_grad_()
+
+
+def exact_loss(
+    logits,
+    target,
+    weight=None,
+    *,
+    ignore_index=-100,
+    reduction="mean",
+    label_smoothing=0.0,
+    class_dim=1,
+    shift=False,
+    logit_scale=1.0,
+    softcap=None,
+    z_loss=0.0,
+    normalizer=None,
+):
+    """What pydevsync.cross_entropy should give, from torch's loss on float64 CPU logits."""
+    target, soft = target.cpu(), target.is_floating_point()
+    weight = None if weight is None else weight.cpu().double()
+    z = logits.movedim(class_dim, -1) * logit_scale
+    z = z if softcap is None else softcap * torch.tanh(z / softcap)
+    target = target.movedim(class_dim, -1).double() if soft else target.long()
+    if shift:
+        z, target = z[..., :-1, :], target[..., 1:, :] if soft else target[..., 1:]
+    shape, z = z.shape[:-1], z.reshape(-1, z.shape[-1])
+    target = target.reshape(z.shape if soft else -1)
+    rows = F.cross_entropy(
+        z, target, weight, None, ignore_index, None, "none", label_smoothing=label_smoothing
+    )
+    counted = torch.ones(len(z), dtype=torch.bool) if soft else target != ignore_index
+    if z_loss:
+        rows = rows + (z_loss * z.logsumexp(-1).square()).where(counted, 0)
+    if reduction == "none":
+        return F.pad(rows.view(shape), (0, 1)) if shift else rows.view(shape)
+    if reduction == "sum":
+        return rows.sum()
+    if normalizer is not None:
+        return rows.sum() / float(normalizer)
+    return rows.sum() / (counted.sum() if soft or weight is None else weight[target[counted]].sum())
+
+
+def assert_near(actual, expected, *, slack=1.0, floor=0.0):
+    """Each value is right to its dtype's precision, or is tiny beside the largest one."""
+    expected = expected.detach().double()
+    finite = expected[expected.isfinite()]
+    scale = max(finite.abs().max().item() if finite.numel() else 0.0, floor)
+    wide = torch.float64 if actual.dtype == torch.float64 else torch.float32
+    torch.testing.assert_close(
+        actual.detach().cpu().double(),
+        expected,
+        rtol=slack * TOLERANCE[actual.dtype],
+        atol=slack * TOLERANCE[wide] * scale / 5 + (6e-8 if actual.dtype == torch.float16 else 0),
+        equal_nan=True,
+    )
+
+
+def backward_both(loss, expected):
+    """With one random upstream gradient, so that a kernel cannot get by on ones."""
+    upstream = (torch.rand(loss.shape) + 0.37).to(loss.dtype)
+    loss.backward(upstream.to(loss.device))
+    expected.backward(upstream.double())
+
+
+def run_python(code, *arguments, cwd=None, timeout=300, **environment):
+    """Runs a script in a new interpreter."""
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        timeout=timeout,
+        env={**os.environ, **environment},
+    )
