@@ -1,0 +1,189 @@
+"""Trees: a tensor, or any nest of containers, as a list of leaves and a shape to put them in."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+from torch import Tensor
+
+from pydevsync._errors import describe
+from pydevsync._tree.kinds import LEAF_TYPES, Attribute, Keys, Kind, kind_of
+
+MAX_DEPTH = 100
+MAX_ITEMS = 10_000_000
+
+
+class Node(NamedTuple):
+    """The shape of a container. That of a leaf is None."""
+
+    value: Any
+    kind: Kind
+    keys: Keys
+    children: "list[Node | None]"
+    flat: bool  # every child is a leaf
+    leaves: int
+    items: int  # leaves and containers, at any depth
+
+
+Shape = Node | None
+
+
+def _step(keys: Keys, index: int) -> str:
+    key = index if keys is None else keys[index]
+    return f".{key}" if isinstance(key, Attribute) else f"[{key!r}]"
+
+
+class _Flattening:
+    def __init__(self, who: str, name: str) -> None:
+        self.who, self.name = who, name
+        self.leaves: list[Any] = []
+        self.trail: list[tuple[Any, Keys, int]] = []
+        # Containers that were met before, and their first leaf. With it a nest that doubles at
+        # each level reaches the limit without being walked.
+        self.seen: dict[int, tuple[Node, int]] = {}
+
+    def refuse(self, problem: str) -> ValueError:
+        steps = [_step(keys, index) for _, keys, index in self.trail]
+        path = "".join(steps[:8]) + "..." * (len(steps) > 8)
+        return ValueError(f"{self.who}: {self.name}{path} {problem}.")
+
+    def visit(self, value: Any) -> Shape:
+        kind = kind_of(type(value))
+        if kind is None:
+            self.leaves.append(value)
+            return None
+        if id(value) in self.seen:
+            node, first = self.seen[id(value)]
+            self.leaves += self.leaves[first : first + node.leaves]
+            return node
+        if any(value is outer for outer, _, _ in self.trail):
+            raise self.refuse("is a container that holds itself")
+        if len(self.trail) == MAX_DEPTH:
+            raise self.refuse(f"is nested more than {MAX_DEPTH} deep")
+        children, keys = kind.open(value)
+        first, items = len(self.leaves), 1 + len(children)
+        shapes: list[Shape] = [None] * len(children)
+        if flat := LEAF_TYPES.issuperset(map(type, children)):
+            self.leaves += children
+        for index, child in () if flat else enumerate(children):
+            if items > MAX_ITEMS:
+                break
+            self.trail.append((value, keys, index))
+            shape = shapes[index] = self.visit(child)
+            self.trail.pop()
+            items += shape.items if shape else 0
+        if items > MAX_ITEMS:
+            raise self.refuse(f"holds more than {MAX_ITEMS:,} items")
+        node = Node(value, kind, keys, shapes, flat, len(self.leaves) - first, items)
+        self.seen[id(value)] = node, first
+        return node
+
+
+def flatten(tree: Any, who: str, name: str) -> tuple[list[Any], Shape]:
+    """``who`` and ``name`` are the function and its argument, for errors."""
+    if isinstance(tree, Tensor):
+        return [tree], None
+    flattening = _Flattening(who, name)
+    shape = flattening.visit(tree)
+    return flattening.leaves, shape
+
+
+def _build(shape: Shape, leaves: Iterator[Any]) -> Any:
+    if shape is None:
+        return next(leaves)
+    if shape.flat:
+        children = list(itertools.islice(leaves, shape.leaves))
+    else:
+        children = [_build(child, leaves) for child in shape.children]
+    return shape.kind.close(shape.value, shape.keys, children)
+
+
+def unflatten(shape: Shape, leaves: Sequence[Any]) -> Any:
+    """New containers throughout."""
+    return _build(shape, iter(leaves))
+
+
+def path_of(shape: Shape, leaf: int) -> str:
+    """Such as ``['inputs'][0].mask``, for the leaf with this index."""
+    path = ""
+    while shape is not None:
+        for index, child in enumerate(shape.children):
+            count = child.leaves if child else 1
+            if leaf < count:
+                path, shape = path + _step(shape.keys, index), child
+                break
+            leaf -= count
+    return path
+
+
+def nodes_of(shape: Shape) -> Iterator[Node]:
+    if shape is not None:
+        yield shape
+        for child in () if shape.flat else shape.children:
+            yield from nodes_of(child)
+
+
+class Mismatch(Exception):
+    """Two trees differ at ``path``."""
+
+    def __init__(self, found: str, wanted: str) -> None:
+        self.path, self.found, self.wanted = "", found, wanted
+
+
+def _contents(value: Any, count: int, keys: Keys) -> str:
+    inside = f"of {count}" if keys is None else f"with the keys {list(keys[:12])}"
+    return f"{describe(value)} {inside}"
+
+
+def _gather_like(shape: Shape, value: Any, leaves: list[Any]) -> None:
+    if shape is None:
+        if kind_of(type(value)):
+            raise Mismatch(describe(value), "no container")
+        return leaves.append(value)
+    if type(value) is not type(shape.value):
+        raise Mismatch(describe(value), describe(shape.value))
+    children, keys = shape.kind.open(value)
+    if keys != shape.keys and set(keys or ()) == set(shape.keys or ()):
+        by_key = dict(zip(keys or (), children, strict=True))
+        children, keys = [by_key[key] for key in shape.keys or ()], shape.keys
+    if keys != shape.keys or len(children) != len(shape.children):
+        wanted = _contents(shape.value, len(shape.children), shape.keys)
+        raise Mismatch(_contents(value, len(children), keys), wanted)
+    if (context := shape.kind.context) and not equal(context(value), context(shape.value)):
+        raise Mismatch(f"described by {context(value)!r}", f"by {context(shape.value)!r}")
+    if shape.flat and LEAF_TYPES.issuperset(map(type, children)):
+        return leaves.extend(children)
+    for index, child in enumerate(children):
+        try:
+            _gather_like(shape.children[index], child, leaves)
+        except Mismatch as mismatch:
+            mismatch.path = _step(keys, index) + mismatch.path
+            raise
+
+
+def flatten_alike(trees: Sequence[Any], who: str, name: str) -> tuple[list[list[Any]], Shape]:
+    """The leaves of each tree, in the order of the first, whose shape all must have."""
+    first, shape = flatten(trees[0], who, f"{name}[0]")
+    rows = [first]
+    for index in range(1, len(trees)):
+        rows.append([])
+        try:
+            _gather_like(shape, trees[index], rows[-1])
+        except Mismatch as at:
+            raise ValueError(
+                f"{who}: {name}[{index}]{at.path} is {at.found}, but {name}[0]{at.path} is "
+                f"{at.wanted}. All must have one structure."
+            ) from None
+    return rows, shape
+
+
+def equal(a: Any, b: Any) -> bool:
+    """Whether two leaves that are not tensors are the same value."""
+    if a is b:
+        return True
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return False
+    if isinstance(a, numpy.ndarray) or isinstance(b, numpy.ndarray):
+        return numpy.array_equal(a, b)
+    return bool(a == b or (a != a and b != b))
