@@ -51,11 +51,13 @@ if(PYDEVSYNC_BUILD STREQUAL "emulator")
   return()
 endif()
 
-add_module(_cpu csrc/cpu/module.cpp "${PYDEVSYNC_CPU_BUILD_ID}" csrc/cpu/host.cpp csrc/cpu/loss.cpp)
+add_module(_cpu csrc/cpu/module.cpp "${PYDEVSYNC_CPU_BUILD_ID}" csrc/cpu/host.cpp csrc/cpu/loss.cpp
+           csrc/cpu/bulk.cpp)
 
 # Only these objects get instruction-set flags; csrc/cpu/host.cpp chooses among them at run time.
 function(add_kernels isa)
-  add_library(${isa} OBJECT csrc/cpu/kernels.cpp csrc/cpu/loss_along.cpp csrc/cpu/loss_across.cpp)
+  add_library(${isa} OBJECT csrc/cpu/kernels.cpp csrc/cpu/loss_along.cpp csrc/cpu/loss_across.cpp
+                            csrc/cpu/bulk_kernels.cpp)
   target_compile_definitions(${isa} PRIVATE PDS_ISA=${isa})
   target_compile_options(${isa} PRIVATE -Wno-psabi ${ARGN})
   target_link_libraries(_cpu PRIVATE ${isa})

@@ -3,6 +3,7 @@
 import torch
 
 DeviceLike = torch.device | str | int
+_LACKED_DTYPES = {"mps": (torch.float64, torch.complex128)}
 
 
 def resolve_device(device: DeviceLike, who: str, name: str = "device") -> torch.device:
@@ -41,6 +42,17 @@ def accelerators() -> list[torch.device]:
     if accelerator is None:
         return []
     return [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())]
+
+
+def current_device() -> torch.device:
+    """The current accelerator, or the CPU if there is none."""
+    if not (present := accelerators()):
+        return torch.device("cpu")
+    return present[torch.accelerator.current_device_index()]
+
+
+def lacked_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+    return _LACKED_DTYPES.get(device.type, ())
 
 
 def _choices() -> str:

@@ -22,3 +22,13 @@ def strict() -> bool:
 def kernels() -> str:
     """The CPU instruction set to use, or ``"reference"`` for plain torch on every device."""
     return _choice("PYDEVSYNC_KERNELS", KERNEL_CHOICES, "auto")
+
+
+def p2p() -> bool:
+    """Whether one accelerator may copy straight to another."""
+    return _choice("PYDEVSYNC_P2P", ("0", "1"), "1") == "1"
+
+
+def peer_kernels() -> bool:
+    """Whether a kernel may touch the memory of another GPU."""
+    return _choice("PYDEVSYNC_PEER_KERNELS", ("0", "1"), "0") == "1"

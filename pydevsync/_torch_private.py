@@ -1,7 +1,8 @@
 """Every use of a private name of torch. The tests cover each on the oldest and newest torch."""
 
+import contextlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,32 @@ def is_transforming() -> bool:
     return (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def is_traced() -> bool:
+    """Whether something follows torch's operations, and would miss a raw kernel."""
+    return (
+        torch.compiler.is_compiling()
+        or is_transforming()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def without_function_modes() -> contextlib.AbstractContextManager[None]:
+    """Tensor subclasses lose their ``__torch_function__`` too."""
+    return torch._C.DisableTorchFunction()
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For work of our own that is no part of the program."""
+    with (
+        without_function_modes(),
+        torch._C._DisableFuncTorch(),
+        torch.utils._python_dispatch._disable_current_modes(),
+    ):
+        yield
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -7,6 +7,7 @@
 namespace pydevsync::cpu::PDS_ISA {
 
 extern const LossKernels kAlong, kAcross;
-extern const Kernels kKernels{PDS_NAME(PDS_ISA), kAlong, kAcross};
+extern const BulkKernels kBulk;
+extern const Kernels kKernels{PDS_NAME(PDS_ISA), kAlong, kAcross, kBulk};
 
 }  // namespace pydevsync::cpu::PDS_ISA

@@ -1,6 +1,7 @@
 // The single-threaded kernels, of which there is one set per instruction set.
 #pragma once
 
+#include "common/bulk.h"
 #include "common/loss.h"
 
 namespace pydevsync::cpu {
@@ -19,10 +20,16 @@ struct LossKernels {
   void (*gradient)(const GradientProblem&, Tile);
 };
 
+struct BulkKernels {
+  void (*cast)(void* to, DType to_dtype, const void* from, DType from_dtype, int64_t count);
+  void (*reduce)(const ReduceJob&, int64_t first, int64_t end);
+};
+
 struct Kernels {
   const char* name;
   const LossKernels& along;   // a vector holds neighbouring classes of one row
   const LossKernels& across;  // a vector holds one class of neighbouring rows
+  const BulkKernels& bulk;
 };
 
 }  // namespace pydevsync::cpu

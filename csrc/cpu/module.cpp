@@ -2,7 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "common/arguments.h"
+#include "common/bulk_arguments.h"
+#include "cpu/bulk.h"
 #include "cpu/host.h"
 #include "cpu/loss.h"
 
@@ -42,4 +43,11 @@ PYBIND11_MODULE(_cpu, m) {
         row_gradient(*usable_kernels().at(set), gradient_problem(loss, args));
       },
       no_gil);
+
+  m.def("copy_many", [](size_t set, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
+    copy_many(*usable_kernels().at(set), copy_jobs(to, from, counts));
+  }, no_gil);
+  m.def("reduce_many", [](size_t set, const ReduceArgs& args) {
+    reduce_many(*usable_kernels().at(set), ReduceTable(args).jobs);
+  }, no_gil);
 }

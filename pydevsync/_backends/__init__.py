@@ -22,6 +22,16 @@ def share_host_memory(device_type: str) -> None:
     _host_memory_types.add(device_type)
 
 
+def takes_pinned_memory(device: torch.device) -> bool:
+    """Whether an accelerator copies to and from pinned memory in stream order."""
+    return device.type in ("cuda", "xpu") or device.type in _host_memory_types
+
+
+def is_capturing() -> bool:
+    """Whether the current stream is being recorded into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def backend_for(device: torch.device) -> Backend:
     """Native kernels where there are any, else plain torch. An accelerator must have its index."""
     return _chosen.get(device) or _chosen.setdefault(device, _choose(device))

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pydevsync._backends import memory
-from pydevsync._backends.native import Arguments, NativeBackend
+from pydevsync._backends.native import NativeBackend
+from pydevsync._backends.native_bulk import Arguments
 
 # Below this, an output holds at most one whole huge page.
 _HUGE_PAGE_BYTES = 4 << 20
@@ -48,3 +49,9 @@ class CpuBackend(NativeBackend):
 
     def _run_gradient(self, device: torch.device, loss: Arguments, gradient: Arguments) -> None:
         self._module.row_gradient(self._set, loss, gradient)
+
+    def _run_copy(self, device: torch.device, copy: Arguments) -> None:
+        self._module.copy_many(self._set, *copy)
+
+    def _run_reduce(self, devices: list[torch.device], table: Arguments) -> None:
+        self._module.reduce_many(self._set, table)

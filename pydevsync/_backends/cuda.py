@@ -4,10 +4,13 @@ from collections.abc import Callable
 from types import ModuleType
 
 import torch
+import torch.cuda.nccl
 from torch import Tensor
 
 from pydevsync._backends import memory
-from pydevsync._backends.native import Arguments, NativeBackend
+from pydevsync._backends.interface import Tensors
+from pydevsync._backends.native import NativeBackend
+from pydevsync._backends.native_bulk import Arguments
 
 
 def _scratch(device: torch.device, size: int) -> tuple[Tensor | None, int]:
@@ -24,6 +27,7 @@ class CudaBackend(NativeBackend):
     def __init__(self, module: ModuleType, current_stream: Callable[[int], int]) -> None:
         self._module = module
         self._current_stream = current_stream
+        self.max_arrays = module.max_arrays
 
     def _place(self, device: torch.device) -> tuple[int, int]:
         return device.index, self._current_stream(device.index)
@@ -38,3 +42,31 @@ class CudaBackend(NativeBackend):
 
     def _run_gradient(self, device: torch.device, loss: Arguments, gradient: Arguments) -> None:
         self._module.row_gradient(self._place(device), loss, gradient)
+
+    def _run_copy(self, device: torch.device, copy: Arguments) -> None:
+        self._module.copy_many(self._place(device), *copy)
+
+    def _run_reduce(self, devices: list[torch.device], table: Arguments) -> None:
+        self._module.reduce_many(list(map(self._place, devices)), table)
+
+    def copy_between(self, targets: Tensors, sources: Tensors) -> None:
+        """One pair of barriers serves all the copies."""
+        if not all(map(memory.lie_alike, targets, sources)):
+            return super().copy_between(targets, sources)
+        places = self._place(targets[0].device), self._place(sources[0].device)
+        sides = [(memory.addresses(ts), memory.codes(ts), []) for ts in (targets, sources)]
+        self._module.copy_between(*places, *sides, memory.counts(sources))
+
+    def can_map_peers(self) -> bool:
+        """Whether torch's copy between two devices leaves all their memory open to kernels."""
+        return torch.cuda.get_allocator_backend() in ("native", "cudaMallocAsync")
+
+    def nccl_takes(self, terms: Tensors) -> bool:
+        """``terms`` are contiguous, and on different devices."""
+        return torch.distributed.is_nccl_available() and torch.cuda.nccl.is_available(terms)
+
+    def nccl_sum(self, outputs: Tensors, terms: Tensors) -> None:
+        """Into one output on the device of some term, or into one beside each term."""
+        if len(outputs) > 1:
+            return torch.cuda.nccl.all_reduce(terms, outputs)
+        torch.cuda.nccl.reduce(terms, outputs[0], memory.devices(terms).index(outputs[0].device))

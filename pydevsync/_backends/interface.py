@@ -1,9 +1,13 @@
 """What a back end computes. reference.py, cpu.py and cuda.py each do it in their own way."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+Tensors = Sequence[Tensor]
+OPS = ("sum", "mean", "max", "min", "prod")
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -20,6 +24,14 @@ class RowSpec(NamedTuple):
     smoothing: float
     scale: float
     softcap: float  # 0 for none
+
+
+class Packet(NamedTuple):
+    """Tensors side by side in one buffer of bytes, each in row-major order."""
+
+    buffer: Tensor
+    offsets: list[int]
+    dtypes: Sequence[torch.dtype]
 
 
 class Backend(Protocol):
@@ -63,3 +75,21 @@ class Backend(Protocol):
         spec: RowSpec,
     ) -> None:
         """Write the gradient to ``out``, which may be ``logits``. ``upstream`` is () or (rows,)."""
+
+    # The rest take lists that are not empty, of tensors that pass ``memory.are_ordinary``.
+    # Tensors that correspond have one shape and any strides. No output overlaps another tensor.
+
+    def copy_many(self, targets: Tensors, sources: Tensors) -> None:
+        """Copy each source to its target, with a cast if their dtypes differ."""
+
+    def copy_between(self, targets: Tensors, sources: Tensors) -> None:
+        """The same without a cast, from this back end's accelerator straight to another."""
+
+    def pack(self, packet: Packet, sources: Tensors) -> None:
+        """Fill the packet."""
+
+    def unpack(self, targets: Tensors, packet: Packet) -> None:
+        """Fill the targets."""
+
+    def reduce_many(self, outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) -> None:
+        """Combine the lists in ``terms`` from first to last, into each list in ``outputs``."""

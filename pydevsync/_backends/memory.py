@@ -3,9 +3,13 @@
 An address keeps nothing alive: the caller holds the tensor until the kernel has been queued.
 """
 
+import operator
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from pydevsync._backends.interface import Tensors
 from pydevsync._errors import describe
 
 # DType in csrc/common/dtypes.h, and kMaxRowDims in csrc/common/views.h.
@@ -13,7 +17,14 @@ DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.floa
 MAX_ROW_DIMS = 8
 
 View = tuple[int, int, tuple[int, ...]]
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Addresses, codes and (index, width, pitch) of slices: SideArgs in csrc/common/bulk_arguments.h.
+Side = tuple[list[int], list[int], list[tuple[int, int, int]]]
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_CODES = {dtype: DTYPE_CODES.get(dtype, -dtype.itemsize) for dtype in _DTYPES}
+_QUANTIZED = {dtype for dtype in _DTYPES if str(dtype).startswith(("torch.qint", "torch.quint"))}
+# A freed tensor's address is its offset from null, and no tensor is this large.
+_LARGEST_OFFSET = 1 << 40
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -53,3 +64,117 @@ def view(tensor: Tensor, like: Tensor) -> View:
     if tensor.shape != like.shape:
         raise RuntimeError(f"pydevsync: {describe(tensor)} does not match {describe(like)}.")
     return address(tensor, like.device), DTYPE_CODES[tensor.dtype], tensor.stride()
+
+
+def has_one_address_each(tensor: Tensor) -> bool:
+    """Whether no two elements share memory, as they do after ``expand``."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True
+
+
+def order_of(tensor: Tensor) -> list[int]:
+    """The dimensions, from outermost to innermost in memory."""
+    return sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+
+
+def lie_alike(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one shape are both without gaps, and in the same order."""
+    if a.is_contiguous() and b.is_contiguous():
+        return True
+    return a.stride() == b.stride() and a.permute(order_of(a)).is_contiguous()
+
+
+# The rest work on whole lists, through map(): a Python loop would cost more than the kernels do.
+
+
+def devices(tensors: Tensors) -> list[torch.device]:
+    return list(map(operator.attrgetter("device"), tensors))
+
+
+def dtypes(tensors: Tensors) -> list[torch.dtype]:
+    return list(map(operator.attrgetter("dtype"), tensors))
+
+
+def shapes(tensors: Tensors) -> list[torch.Size]:
+    return list(map(operator.attrgetter("shape"), tensors))
+
+
+def counts(tensors: Tensors) -> list[int]:
+    return list(map(Tensor.numel, tensors))
+
+
+def sizes_in_bytes(tensors: Tensors) -> list[int]:
+    return list(map(operator.attrgetter("nbytes"), tensors))
+
+
+def codes(tensors: Tensors) -> list[int]:
+    return codes_of(dtypes(tensors))
+
+
+def codes_of(types: Sequence[torch.dtype]) -> list[int]:
+    return list(map(_CODES.__getitem__, types))
+
+
+def any_requires_grad(tensors: Tensors) -> bool:
+    return any(map(operator.attrgetter("requires_grad"), tensors))
+
+
+def are_contiguous(tensors: Tensors) -> bool:
+    return all(map(Tensor.is_contiguous, tensors))
+
+
+def are_plain_types(values: Sequence[object]) -> bool:
+    return _PLAIN_TYPES.issuperset(map(type, values))
+
+
+def are_ordinary(tensors: Tensors) -> bool:
+    """Whether all are plain, and their memory holds their values as they read."""
+    if not (
+        are_plain_types(tensors)
+        and {torch.strided}.issuperset(map(operator.attrgetter("layout"), tensors))
+        and not any(map(operator.attrgetter("is_nested"), tensors))
+        and not any(map(Tensor.is_neg, tensors))
+    ):
+        return False
+    present = set(dtypes(tensors))
+    conjugate = any(dtype.is_complex for dtype in present) and any(map(Tensor.is_conj, tensors))
+    return not conjugate and present.isdisjoint(_QUANTIZED)
+
+
+def addresses(tensors: Tensors) -> list[int]:
+    """Of ordinary tensors."""
+    found = list(map(Tensor.data_ptr, tensors))
+    if min(found) < _LARGEST_OFFSET:
+        furthest = 16 * max(map(Tensor.storage_offset, tensors))
+        for tensor, start in zip(tensors, found, strict=True) if min(found) <= furthest else ():
+            if start <= furthest:
+                address(tensor, tensor.device)
+    return found
+
+
+def _runs(tensor: Tensor) -> tuple[int, int] | None:
+    """The width and pitch, if the tensor is equal runs at equal distances."""
+    levels = [[1, 1]]
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if stride == levels[-1][0] * levels[-1][1]:
+            levels[-1][0] *= size
+        elif size > 1:
+            levels.append([size, stride])
+    return (levels[0][0], levels[1][1]) if len(levels) == 2 and levels[0][0] >= 4 else None
+
+
+def side(tensors: Tensors) -> tuple[Side, list[int]]:
+    """Ordinary tensors as one side of a copy, and the indices of those with other strides."""
+    slices, awkward = [], []
+    for index, tensor in () if are_contiguous(tensors) else enumerate(tensors):
+        if tensor.is_contiguous():
+            continue
+        if runs := _runs(tensor):
+            slices.append((index, *runs))
+        else:
+            awkward.append(index)
+    return (addresses(tensors), codes(tensors), slices), awkward

@@ -2,15 +2,14 @@
 
 import abc
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pydevsync._backends import memory
 from pydevsync._backends.interface import RowSpec, wide_dtype
+from pydevsync._backends.native_bulk import Arguments, NativeBulk
 
-Arguments = tuple[Any, ...]
 _REDUCTION_CODES = {"none": 0, "mean": 1, "sum": 2}
 
 
@@ -26,7 +25,7 @@ def _loss_arguments(
     return logits.shape, view, soft, labels, weights, spec
 
 
-class NativeBackend(abc.ABC):
+class NativeBackend(NativeBulk):
     name: str
 
     @abc.abstractmethod

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pydevsync._backends.interface import RowSpec, wide_dtype
+from pydevsync._backends.reference_bulk import ReferenceBulk
 
 # Temporaries hold about this many elements, however large the logits are.
 _SLICE_ELEMENTS = 1 << 22
@@ -107,7 +108,7 @@ def _slices(
         )
 
 
-class ReferenceBackend:
+class ReferenceBackend(ReferenceBulk):
     name = "reference"
 
     def empty_like(self, tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from pydevsync._devices import DeviceLike
 from pydevsync._loss import operands
 from pydevsync._loss.options import Options, check_options, deliver
 from pydevsync._loss.rows import row_loss
-from pydevsync._transport import move
+from pydevsync._transport.links import move
 
 # Up to this many logits, torch's whole loss takes less time than calling our kernels does.
 _TINY_ELEMENTS = 32_768

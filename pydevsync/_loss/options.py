@@ -10,7 +10,7 @@ from torch import Tensor
 from pydevsync._backends.interface import RowSpec
 from pydevsync._devices import DeviceLike, resolve_device
 from pydevsync._errors import describe
-from pydevsync._transport import move
+from pydevsync._transport.links import move
 
 
 class Options(NamedTuple):

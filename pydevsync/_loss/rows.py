@@ -1,6 +1,5 @@
 """The loss of logits that lie whole on one device, with their classes last."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,21 +38,12 @@ def wants_target_gradient(target: Tensor, weight: Tensor | None) -> bool:
     return learned and torch.is_grad_enabled()
 
 
-def _has_one_address_each(sizes: Sequence[int], strides: Sequence[int]) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(strides, sizes, strict=True)):
-        if size > 1 and stride <= reach:
-            return False
-        reach += stride * (size - 1)
-    return True
-
-
 def may_overwrite(logits: Tensor) -> bool:
     """Whether the gradient can take the logits' place, and any later use of them would raise."""
     return (
         not torch.compiler.is_compiling()
         and not _torch_private.has_saved_tensor_hooks()
-        and _has_one_address_each(logits.shape, logits.stride())
+        and memory.has_one_address_each(logits)
     )
 
 

@@ -1,0 +1,67 @@
+// Casting, and reducing any number of arrays in one pass.
+#include "cpu/kernels.h"
+#include "cpu/lines.h"
+
+namespace pydevsync::cpu::PDS_ISA {
+namespace {
+
+template <typename To, typename From>
+void cast_line(To* to, const From* from, int64_t count) {
+  if constexpr (std::is_same_v<Wide<To>, Wide<From>>) {
+    for_each_vector<Wide<To>>(count, [&](int64_t i, auto lanes, int)
+                                         PDS_LAMBDA { store(to + i, load(from + i, lanes), lanes); });
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i] = convert<To>(from[i]);
+  }
+}
+
+void cast(void* to, DType to_dtype, const void* from, DType from_dtype, int64_t count) {
+  with_type(to_dtype, [&](auto a) {
+    with_type(from_dtype, [&](auto b) {
+      cast_line(static_cast<decltype(a)*>(to), static_cast<const decltype(b)*>(from), count);
+    });
+  });
+}
+
+// Takes `kVectors` vectors of every term, so the totals stay in registers.
+template <typename T, Op kOp, int kVectors, typename Count>
+PDS_INLINE void reduce_vectors(const ReduceJob& job, int64_t at, Count lanes) {
+  using A = Wide<T>;
+  const auto array = [&](int i) PDS_LAMBDA { return reinterpret_cast<T*>(job.arrays[i]) + at; };
+  Vec<A> total[kVectors];
+  for (int v = 0; v < kVectors; ++v) total[v] = load(array(0) + v * kLanes<A>, lanes);
+  for (int term = 1; term < job.terms; ++term) {
+    const T* from = array(term);
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      total[v] = combine<kOp>(total[v], load(from + v * kLanes<A>, lanes));
+    }
+  }
+  if (kOp == Op::kSum && job.op == Op::kMean) {
+    for (Vec<A>& vector : total) vector /= static_cast<A>(job.terms);
+  }
+  for (int output = 0; output < job.outputs; ++output) {
+    T* to = array(job.terms + output);
+    for (int v = 0; v < kVectors; ++v) store(to + v * kLanes<A>, total[v], lanes);
+  }
+}
+
+template <typename T, Op kOp>
+void reduce_stretch(const ReduceJob job, int64_t at, int64_t end) {
+  constexpr int kWidth = kLanes<Wide<T>>;
+  for (; at + 4 * kWidth <= end; at += 4 * kWidth) reduce_vectors<T, kOp, 4>(job, at, Whole{});
+  for (; at + kWidth <= end; at += kWidth) reduce_vectors<T, kOp, 1>(job, at, Whole{});
+  if (at < end) reduce_vectors<T, kOp, 1>(job, at, static_cast<int>(end - at));
+}
+
+void reduce(const ReduceJob& job, int64_t first, int64_t end) {
+  with_type(job.dtype, [&](auto type) {
+    with_op(job.op, [&](auto op) { reduce_stretch<decltype(type), op.value>(job, first, end); });
+  });
+}
+
+}  // namespace
+
+extern const BulkKernels kBulk{cast, reduce};
+
+}  // namespace pydevsync::cpu::PDS_ISA

@@ -1,0 +1,137 @@
+"""The eight collectives. One thread calls each with the trees of all devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pydevsync import _torch_private
+from pydevsync._backends import memory
+from pydevsync._collectives.exchange import exchange
+from pydevsync._collectives.operands import Operands, resolve_devices
+from pydevsync._collectives.plan import Places, Plan
+from pydevsync._devices import DeviceLike
+from pydevsync._transport.copies import copy_all
+
+
+def _run(operands: Operands, targets: Places, **how: Any) -> list[Any]:
+    outputs = exchange(operands.rows, Plan(operands.devices, targets, **how))
+    return [operands.tree(row) for row in outputs]
+
+
+def _terms(who: str, trees: Sequence[Any], op: str) -> Operands:
+    operands = Operands(who, trees)
+    operands.check_alike()
+    operands.check_op(op)
+    return operands
+
+
+def _pieces(who: str, trees: Sequence[Any], name: str, dim: int) -> Operands:
+    operands = Operands(who, trees)
+    operands.check_dim(name, dim)
+    operands.check_alike(dim)
+    return operands
+
+
+def broadcast(tree: Any, devices: Sequence[DeviceLike]) -> list[Any]:
+    """A copy of ``tree`` on each device.
+
+    A tree is a tensor or any nest of them. Like every collective, this is differentiable twice,
+    queues its work on each device's current stream, and returns tensors that share no memory with
+    the inputs or each other. Bad input raises before anything is written, and names the leaf.
+    """
+    operands = Operands("broadcast", [tree], single=True)
+    return _run(operands, operands.to(resolve_devices(devices, "broadcast")))
+
+
+def scatter(
+    tree: Any, devices: Sequence[DeviceLike], *, dim: int = 0, sizes: Sequence[int] | None = None
+) -> list[Any]:
+    """Cut every tensor along ``dim``, and put one piece on each device.
+
+    Args:
+        sizes: One length for each device. By default they differ by at most one, longest first.
+    """
+    operands = Operands("scatter", [tree], single=True)
+    targets = operands.to(resolve_devices(devices, "scatter"))
+    operands.check_dim("dim", dim)
+    return _run(operands, targets, cut=dim, sizes=operands.lengths(dim, len(targets), sizes))
+
+
+def gather(trees: Sequence[Any], device: DeviceLike | None = None, *, dim: int = 0) -> Any:
+    """Concatenate the trees along ``dim``, on ``device`` or else where the first one is."""
+    operands = _pieces("gather", trees, "dim", dim)
+    return _run(operands, operands.to_one(device), join=dim)[0]
+
+
+def reduce(trees: Sequence[Any], device: DeviceLike | None = None, *, op: str = "sum") -> Any:
+    """Combine the trees element by element, on ``device`` or else where the first one is.
+
+    Args:
+        op: ``"sum"``, ``"mean"``, ``"max"``, ``"min"`` or ``"prod"``. 16-bit terms are combined in
+            float32, from first to last.
+    """
+    operands = _terms("reduce", trees, op)
+    return _run(operands, operands.to_one(device), op=op)[0]
+
+
+def all_reduce(trees: Sequence[Any], *, op: str = "sum") -> list[Any]:
+    """The result of :func:`reduce` beside each tree, with the same bits everywhere."""
+    operands = _terms("all_reduce", trees, op)
+    return _run(operands, operands.devices, op=op)
+
+
+def _check_writable(operands: Operands) -> None:
+    learning = torch.is_grad_enabled()
+    for tree, row in enumerate(operands.rows):
+        for leaf, tensor in enumerate(row):
+            if learning and tensor.requires_grad:
+                problem = "requires a gradient. Use all_reduce, or call this under torch.no_grad()"
+            elif _torch_private.is_traced() or not memory.is_plain(tensor):
+                continue
+            elif not (tensor.is_contiguous() or memory.has_one_address_each(tensor)):
+                problem = "has elements that share memory. Use all_reduce, or clone it first"
+            elif tensor.is_inference() and not torch.is_inference_mode_enabled():
+                problem = "was made in inference mode. Use all_reduce, or call this in that mode"
+            else:
+                continue
+            raise ValueError(f"all_reduce_: {operands.about(tree, leaf)}, and {problem}.")
+
+
+def all_reduce_(trees: Sequence[Any], *, op: str = "sum") -> None:
+    """Write the result of :func:`all_reduce` over the trees. It is not differentiable.
+
+    Nothing is written until the whole result exists, so a tensor may be listed twice.
+    """
+    operands = _terms("all_reduce_", trees, op)
+    _check_writable(operands)
+    results = exchange(operands.rows, Plan(operands.devices, operands.devices, op=op))
+    targets = [tensor for row in operands.rows for tensor in row]
+    sources = [tensor for row in results for tensor in row]
+    if _torch_private.is_traced() or not memory.are_ordinary([*targets, *sources]):
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+    else:
+        torch.autograd.graph.increment_version(targets)
+        copy_all([targets], sources)
+
+
+def all_gather(trees: Sequence[Any], *, dim: int = 0) -> list[Any]:
+    """The result of :func:`gather` beside each tree."""
+    operands = _pieces("all_gather", trees, "dim", dim)
+    return _run(operands, operands.devices, join=dim)
+
+
+def reduce_scatter(trees: Sequence[Any], *, dim: int = 0, op: str = "sum") -> list[Any]:
+    """Piece i of the result of :func:`reduce`, cut as :func:`scatter` cuts, beside tree i."""
+    operands = _terms("reduce_scatter", trees, op)
+    operands.check_dim("dim", dim)
+    return _run(operands, operands.devices, cut=dim, sizes=operands.lengths(dim, len(trees)), op=op)
+
+
+def all_to_all(trees: Sequence[Any], *, split_dim: int = 0, cat_dim: int = 0) -> list[Any]:
+    """Cut each tree along ``split_dim``; beside tree i, join every piece i along ``cat_dim``."""
+    operands = _pieces("all_to_all", trees, "cat_dim", cat_dim)
+    operands.check_dim("split_dim", split_dim)
+    sizes = operands.lengths(split_dim, len(trees))
+    return _run(operands, operands.devices, cut=split_dim, sizes=sizes, join=cat_dim)

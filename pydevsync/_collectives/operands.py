@@ -1,0 +1,177 @@
+"""The trees of one call as lists of tensors, and the checks that they fit together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from pydevsync import _tree
+from pydevsync._backends import memory
+from pydevsync._backends.interface import OPS, Tensors
+from pydevsync._collectives.plan import Places
+from pydevsync._devices import DeviceLike, lacked_dtypes, resolve_device
+from pydevsync._errors import DeviceMismatch, describe, dtype_name
+from pydevsync._transport.copies import pick
+
+_META = torch.device("meta")
+
+
+def resolve_devices(devices: Sequence[DeviceLike], who: str) -> list[torch.device]:
+    if isinstance(devices, str) or not isinstance(devices, Sequence):
+        raise TypeError(f"{who}: devices is {devices!r}, but must be a list of devices.")
+    if not devices:
+        raise ValueError(f"{who}: devices is empty, but must name at least one device.")
+    return [resolve_device(device, who, f"devices[{i}]") for i, device in enumerate(devices)]
+
+
+def even_sizes(length: int, parts: int) -> list[int]:
+    """They differ by at most one, longest first."""
+    return [length // parts + (part < length % parts) for part in range(parts)]
+
+
+def check_sizes(sizes: Sequence[int], parts: int, who: str) -> None:
+    fits = isinstance(sizes, Sequence) and len(sizes) == parts
+    if not (fits and all(type(size) is int and size >= 0 for size in sizes)):
+        raise ValueError(
+            f"{who}: sizes is {sizes!r}, but must be {parts} integers, one for each device and "
+            "none below 0."
+        )
+
+
+def without(shape: Sequence[int], dim: int) -> list[int]:
+    return [size for index, size in enumerate(shape) if index != dim % len(shape)]
+
+
+class Operands:
+    """``rows[i]`` are the tensors of tree i, and ``devices[i]`` is where they are."""
+
+    def __init__(self, who: str, trees: Sequence[Any], *, single: bool = False) -> None:
+        self.who, self._single = who, single
+        if single:
+            self._leaves, self._shape = _tree.flatten(trees[0], who, "tree")
+            rows = [self._leaves]
+        else:
+            if not isinstance(trees, (list, tuple)):
+                raise TypeError(
+                    f"{who}: trees is {describe(trees)}, but must be a list with one tree for "
+                    "each device."
+                )
+            if not trees:
+                raise ValueError(f"{who}: trees is empty, but must hold at least one tree.")
+            rows, self._shape = _tree.flatten_alike(trees, who, "trees")
+            self._leaves = rows[0]
+        self._positions: Sequence[int] = range(len(self._leaves))
+        if not all(map(memory.are_plain_types, rows)):
+            self._positions = [i for i, leaf in enumerate(rows[0]) if isinstance(leaf, Tensor)]
+            self._check_other_leaves(rows)
+        self.rows: list[Tensors] = [pick(row, self._positions) for row in rows]
+        self.devices = list(map(memory.devices, self.rows))
+        for index, devices in enumerate(self.devices):
+            if _META in set(devices):
+                raise DeviceMismatch(
+                    f"{who}: {self.name(index, devices.index(_META))} is on the meta device, so "
+                    "it has no values to send. Load or create it on a real device."
+                )
+
+    def _path(self, tree: int, position: int) -> str:
+        return ("tree" if self._single else f"trees[{tree}]") + _tree.path_of(self._shape, position)
+
+    def name(self, tree: int, leaf: int) -> str:
+        return self._path(tree, self._positions[leaf])
+
+    def about(self, tree: int, leaf: int) -> str:
+        return f"{self.name(tree, leaf)} is {describe(self.rows[tree][leaf])}"
+
+    def _check_other_leaves(self, rows: list[list[Any]]) -> None:
+        for tree in range(1, len(rows)):
+            for position, (a, b) in enumerate(zip(rows[0], rows[tree], strict=True)):
+                if not (isinstance(a, Tensor) and isinstance(b, Tensor)) and not _tree.equal(a, b):
+                    shown = [describe(v) if isinstance(v, Tensor) else f"{v!r:.60}" for v in (a, b)]
+                    raise ValueError(
+                        f"{self.who}: {self._path(tree, position)} is {shown[1]}, but "
+                        f"{self._path(0, position)} is {shown[0]}. Only tensors are combined; "
+                        "any other leaf must be the same in every tree."
+                    )
+
+    def check_alike(self, join: int | None = None) -> None:
+        """One dtype and shape for each leaf, apart from its length along ``join``."""
+        dtypes, shapes = memory.dtypes(self.rows[0]), memory.shapes(self.rows[0])
+        for tree, row in enumerate(self.rows[1:], 1):
+            if memory.dtypes(row) == dtypes and memory.shapes(row) == shapes:
+                continue
+            for leaf, (tensor, dtype, shape) in enumerate(zip(row, dtypes, shapes, strict=True)):
+                fits = tensor.shape == shape
+                if join is not None and tensor.dim() == len(shape):
+                    fits = without(tensor.shape, join) == without(shape, join)
+                if not fits or tensor.dtype != dtype:
+                    free = "" if join is None else f", apart from dimension {join}"
+                    raise ValueError(
+                        f"{self.who}: {self.about(tree, leaf)}, but {self.about(0, leaf)}. All "
+                        f"must have one dtype and one shape{free}."
+                    )
+
+    def check_dim(self, name: str, dim: int) -> None:
+        if type(dim) is not int:
+            raise TypeError(f"{self.who}: {name} is {dim!r}, but must be an integer.")
+        if any(type(node.value) is PackedSequence for node in _tree.nodes_of(self._shape)):
+            raise TypeError(
+                f"{self.who}: a PackedSequence cannot be cut or joined, since its rows are "
+                "interleaved. Pad it first, with pad_packed_sequence."
+            )
+        for leaf, tensor in enumerate(self.rows[0]):
+            if not -tensor.dim() <= dim < tensor.dim():
+                fix = "" if tensor.dim() else " Give it one with unsqueeze(0)."
+                raise ValueError(
+                    f"{self.who}: {name} is {dim}, but {self.about(0, leaf)} and has no such "
+                    f"dimension.{fix}"
+                )
+
+    def check_op(self, op: str) -> None:
+        if not isinstance(op, str) or op not in OPS:
+            raise ValueError(f"{self.who}: op is {op!r}, but must be one of {', '.join(OPS)}.")
+        for leaf, dtype in enumerate(memory.dtypes(self.rows[0]) if op != "sum" else ()):
+            if op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
+                problem = "cannot hold a mean. Convert it to a floating dtype, or use op='sum'"
+            elif op in ("max", "min") and dtype.is_complex:
+                problem = f"has no order, so op={op!r} has no meaning"
+            else:
+                continue
+            raise TypeError(f"{self.who}: {self.about(0, leaf)}, which {problem}.")
+
+    def lengths(self, dim: int, parts: int, sizes: Sequence[int] | None = None) -> list[list[Sequence[int]]]:
+        """How to cut each tensor, as ``Plan.sizes``."""
+        if sizes is None:
+            return [[even_sizes(t.shape[dim], parts) for t in row] for row in self.rows]
+        check_sizes(sizes, parts, self.who)
+        for leaf, tensor in enumerate(self.rows[0]):
+            if tensor.shape[dim] != sum(sizes):
+                raise ValueError(
+                    f"{self.who}: sizes {list(sizes)} add up to {sum(sizes)}, but "
+                    f"{self.about(0, leaf)}, with {tensor.shape[dim]} along dimension {dim}."
+                )
+        return [[list(sizes)] * len(row) for row in self.rows]
+
+    def to(self, devices: Sequence[torch.device], dtypes: Sequence[torch.dtype] = ()) -> Places:
+        """Every leaf on each device, as ``Plan.targets``."""
+        for device in filter(lacked_dtypes, devices):
+            for leaf, dtype in enumerate(dtypes or memory.dtypes(self.rows[0])):
+                if dtype in lacked_dtypes(device):
+                    raise TypeError(
+                        f"{self.who}: {self.about(0, leaf)}, but {device} has no "
+                        f"{dtype_name(dtype)}. Cast it, as migrate(..., dtype=torch.float32) does."
+                    )
+        return [[device] * len(self.rows[0]) for device in devices]
+
+    def to_one(self, device: DeviceLike | None) -> Places:
+        return self.devices[:1] if device is None else self.to([resolve_device(device, self.who)])
+
+    def tree(self, tensors: Tensors) -> Any:
+        """The first tree, with these in place of its tensors."""
+        if len(tensors) == len(self._leaves):
+            return _tree.unflatten(self._shape, tensors)
+        leaves = list(self._leaves)
+        for position, tensor in zip(self._positions, tensors, strict=True):
+            leaves[position] = tensor
+        return _tree.unflatten(self._shape, leaves)

@@ -1,0 +1,63 @@
+"""``migrate``: a whole tree to one device."""
+
+from typing import Any
+
+import torch
+
+
+from pydevsync._backends import memory
+from pydevsync._backends.interface import Tensors
+from pydevsync._collectives.exchange import exchange
+from pydevsync._collectives.operands import Operands
+from pydevsync._collectives.plan import Plan
+from pydevsync._devices import DeviceLike, resolve_device
+from pydevsync._transport.copies import pick
+
+
+def _groups(tensors: Tensors, indices: list[int]) -> list[list[int]]:
+    """Those that travel together. One node for two graphs would make backward free them both."""
+    if not (torch.is_grad_enabled() and memory.any_requires_grad(tensors)):
+        return [indices]
+    together = [index for index in indices if tensors[index].is_leaf]
+    return [together, *([index] for index in indices if not tensors[index].is_leaf)]
+
+
+def migrate(
+    tree: Any, device: DeviceLike, *, dtype: torch.dtype | None = None, non_blocking: bool = False
+) -> Any:
+    """``tree`` with every tensor on ``device``. Small tensors travel together.
+
+    Containers are rebuilt with their own types, and other leaves are kept. Memory format and
+    autograd are kept too. A tensor that needs no change is returned as it is, and one that is
+    listed twice moves once.
+
+    Args:
+        dtype: A floating dtype for the floating tensors. Others keep theirs.
+        non_blocking: Do not wait for the upload of a large tensor. If it is pinned, it must then
+            stay unchanged until the upload ends. A result on the CPU is always complete.
+
+    Raises:
+        DeviceMismatch: A tensor is on the meta device.
+        ValueError, TypeError: The device, the dtype or the nest is wrong. Nothing has moved.
+    """
+    device = resolve_device(device, "migrate")
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"migrate: dtype is {dtype!r}, but must be a floating dtype, or None.")
+    operands = Operands("migrate", [tree], single=True)
+    (tensors,), (sources,) = operands.rows, operands.devices
+    present = wanted = memory.dtypes(tensors)
+    if dtype is not None:
+        wanted = [dtype if old.is_floating_point else old for old in present]
+    dtypes = None if dtype is None else wanted
+    plan = Plan([sources], operands.to([device], wanted), dtypes=dtypes, non_blocking=non_blocking)
+
+    places = {id(tensor): index for index, tensor in enumerate(tensors)}
+    moving = [i for i in sorted(places.values()) if sources[i] != device or wanted[i] != present[i]]
+    results = list(tensors)
+    for group in _groups(tensors, moving):
+        (moved,) = exchange([pick(tensors, group)], plan.only(group))
+        for index, tensor in zip(group, moved, strict=True):
+            results[index] = tensor
+    if len(places) < len(tensors):
+        results = [results[places[id(tensor)]] for tensor in tensors]
+    return operands.tree(results)

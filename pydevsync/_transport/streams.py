@@ -1,0 +1,46 @@
+"""Carries the streams of several devices from one thread, or pass, to another."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from pydevsync._backends import takes_pinned_memory
+
+
+def current_streams(devices: Iterable[torch.device]) -> list[torch.Stream]:
+    """Of each device that has streams, once, in order."""
+    return [
+        torch.accelerator.current_stream(device.index)
+        for device in dict.fromkeys(devices)
+        if device.type != "cpu" and takes_pinned_memory(device)
+    ]
+
+
+@contextlib.contextmanager
+def on_streams(streams: Sequence[torch.Stream]) -> Iterator[None]:
+    """Make each one current on its device. The current device may change meanwhile."""
+    with contextlib.ExitStack() as stack:
+        for stream in streams:
+            if stream != torch.accelerator.current_stream(stream.device_index):
+                stack.enter_context(stream)
+        yield
+
+
+@contextlib.contextmanager
+def backward_on(streams: Sequence[torch.Stream]) -> Iterator[None]:
+    """Run a backward pass on the streams that its forward pass used.
+
+    Autograd orders a node with one stream only, that of its first output on an accelerator, which
+    is ``streams[0]``. So the others must wait for it before, and it for them after.
+    """
+    if len(streams) > 1:
+        ready = streams[0].record_event()
+        for stream in streams[1:]:
+            stream.wait_event(ready)
+    try:
+        with on_streams(streams):
+            yield
+    finally:
+        for stream in streams[1:]:
+            streams[0].wait_stream(stream)
