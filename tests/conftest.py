@@ -17,6 +17,7 @@ from pydevsync._backends import loading
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._devices import accelerators
 from pydevsync._loss import cross_entropy
+from pydevsync._transport import copies, health, links, reductions
 from pydevsync.testing import enable_virtual_devices
 
 CPU = torch.device("cpu")
@@ -98,3 +99,20 @@ def emulated():
     """The CUDA back end, on the emulator, serves the virtual devices."""
     with using(emulator.backend(), accelerators()):
         yield emulator.controls()
+
+
+@pytest.fixture
+def unprobed(monkeypatch):
+    """No pair of devices has been probed, and what this test finds is forgotten after it."""
+    monkeypatch.setattr(health, "_faults", {})
+    monkeypatch.setattr(health, "_mapped", {})
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Tensors of a few kilobytes take the routes of large ones."""
+    monkeypatch.setattr(copies, "SMALL_BYTES", 512)
+    monkeypatch.setattr(copies, "_PACKET_BYTES", 1024)
+    monkeypatch.setattr(links, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(reductions, "_LARGE_BYTES", 1024)
+    monkeypatch.setattr(reductions, "_PIECE_BYTES", 2048)

@@ -61,10 +61,20 @@ def stream_handle(index):
     return stream and stream << 8 | index + 1
 
 
+class EmulatedBackend(CudaBackend):
+    """Stands in for the questions that are put to torch.cuda."""
+
+    def can_map_peers(self):
+        return True
+
+    def nccl_takes(self, terms):
+        return False
+
+
 @functools.cache
 def backend():
     controls()
     spec = importlib.util.spec_from_file_location("emulated._cuda", module_path())
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return CudaBackend(module, stream_handle)
+    return EmulatedBackend(module, stream_handle)

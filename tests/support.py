@@ -94,3 +94,24 @@ def run_python(code, *arguments, cwd=None, timeout=300, **environment):
         timeout=timeout,
         env={**os.environ, **environment},
     )
+
+
+def strided(values, how):
+    """The same values, laid out in memory in another way."""
+    if how == "dense" or values.dim() == 0:
+        return values
+    if how == "reversed":
+        order = list(range(values.dim()))[::-1]
+        return values.permute(order).contiguous().permute(order)
+    if how == "offset":
+        return values.new_empty(values.numel() + 1)[1:].view(values.shape).copy_(values)
+    wider = values.new_empty(*values.shape[:-1], 2 * values.shape[-1] + 1)
+    return (wider[..., 1::2] if how == "gaps" else wider[..., : values.shape[-1]]).copy_(values)
+
+
+STRIDES = ["dense", "reversed", "offset", "gaps", "slice"]
+
+
+def assert_same(actual, expected):
+    """Two trees have the same bits, wherever they are."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False, equal_nan=True)

@@ -32,3 +32,7 @@ def test_the_quick_benchmarks(tmp_path):
         cases = json.loads((tmp_path / f"{family}.json").read_text())["cases"]
         assert cases and all(case["contenders"]["pydevsync"]["seconds"] > 0 for case in cases)
         assert "<svg" in (tmp_path / f"{family}.svg").read_text()
+
+
+def test_the_custom_loop():
+    assert "has the weights of the one-device run" in run("examples/custom_loop.py")

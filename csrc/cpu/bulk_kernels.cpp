@@ -8,8 +8,9 @@ namespace {
 template <typename To, typename From>
 void cast_line(To* to, const From* from, int64_t count) {
   if constexpr (std::is_same_v<Wide<To>, Wide<From>>) {
-    for_each_vector<Wide<To>>(count, [&](int64_t i, auto lanes, int)
-                                         PDS_LAMBDA { store(to + i, load(from + i, lanes), lanes); });
+    for_each_vector<Wide<To>>(count, [&](int64_t i, auto lanes, int) PDS_LAMBDA {
+      store(to + i, load(from + i, lanes), lanes);
+    });
   } else {
     for (int64_t i = 0; i < count; ++i) to[i] = convert<To>(from[i]);
   }

@@ -44,10 +44,16 @@ PYBIND11_MODULE(_cpu, m) {
       },
       no_gil);
 
-  m.def("copy_many", [](size_t set, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
-    copy_many(*usable_kernels().at(set), copy_jobs(to, from, counts));
-  }, no_gil);
-  m.def("reduce_many", [](size_t set, const ReduceArgs& args) {
-    reduce_many(*usable_kernels().at(set), ReduceTable(args).jobs);
-  }, no_gil);
+  m.def(
+      "copy_many",
+      [](size_t set, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
+        copy_many(*usable_kernels().at(set), copy_jobs(to, from, counts));
+      },
+      no_gil);
+  m.def(
+      "reduce_many",
+      [](size_t set, const ReduceArgs& args) {
+        reduce_many(*usable_kernels().at(set), ReduceTable(args).jobs);
+      },
+      no_gil);
 }

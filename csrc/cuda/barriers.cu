@@ -20,7 +20,8 @@ class Mark {
       event_ = pool[device_].back();
       pool[device_].pop_back();
     }
-    if (!event_) check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "making an event");
+    if (!event_)
+      check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "making an event");
     check(cudaEventRecord(event_, place.stream), "recording an event");
   }
   Mark(const Mark&) = delete;

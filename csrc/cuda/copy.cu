@@ -113,7 +113,9 @@ void in_units(CopyJob job, Add add) {
   while (unit > 1 && !(allows(job.to, to_size, unit) && allows(job.from, from_size, unit))) {
     unit = casts ? 1 : unit / 2;
   }
-  const auto scaled = [&](Runs runs) { return Runs{runs.data, runs.width / unit, runs.pitch / unit}; };
+  const auto scaled = [&](Runs runs) {
+    return Runs{runs.data, runs.width / unit, runs.pitch / unit};
+  };
   add(UnitJob{scaled(job.to), scaled(job.from), job.count / unit, unit});
   if (const int64_t rest = job.count % unit) {
     const int64_t done = job.count - rest;

@@ -49,19 +49,29 @@ PYBIND11_MODULE(_cuda, m) {
       },
       no_gil);
 
-  m.def("copy_many", [](const PlaceArgs& args, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
-    const Place place = place_of(args);
-    const DeviceGuard guard(place.device);
-    copy_many(place.stream, copy_jobs(to, from, counts));
-  }, no_gil);
-  m.def("copy_between", [](const PlaceArgs& target, const PlaceArgs& source, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
-    copy_between(place_of(target), place_of(source), copy_jobs(to, from, counts));
-  }, no_gil);
+  m.def(
+      "copy_many",
+      [](const PlaceArgs& args, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
+        const Place place = place_of(args);
+        const DeviceGuard guard(place.device);
+        copy_many(place.stream, copy_jobs(to, from, counts));
+      },
+      no_gil);
+  m.def(
+      "copy_between",
+      [](const PlaceArgs& target, const PlaceArgs& source, const SideArgs& to, const SideArgs& from,
+         const Sizes& counts) {
+        copy_between(place_of(target), place_of(source), copy_jobs(to, from, counts));
+      },
+      no_gil);
   m.attr("max_arrays") = kMaxArrays;
   // Runs on the first place. The others are the peers whose memory it touches.
-  m.def("reduce_many", [](const std::vector<PlaceArgs>& involved, const ReduceArgs& args) {
-    std::vector<Place> places;
-    for (const PlaceArgs& place : involved) places.push_back(place_of(place));
-    between_barriers(places, [&] { reduce_many(places[0].stream, ReduceTable(args).jobs); });
-  }, no_gil);
+  m.def(
+      "reduce_many",
+      [](const std::vector<PlaceArgs>& involved, const ReduceArgs& args) {
+        std::vector<Place> places;
+        for (const PlaceArgs& place : involved) places.push_back(place_of(place));
+        between_barriers(places, [&] { reduce_many(places[0].stream, ReduceTable(args).jobs); });
+      },
+      no_gil);
 }

@@ -1,0 +1,1 @@
+"""Reports on the installation, the devices and a model."""

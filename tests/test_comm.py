@@ -1,0 +1,68 @@
+"""pydevsync.comm keeps the behaviour of torch.cuda.comm."""
+
+import pytest
+import torch
+from support import assert_same
+
+from pydevsync import comm
+
+
+def test_broadcast(devices):
+    x = torch.randn(3, dtype=torch.complex64).to(devices[0])
+    copies = comm.broadcast(x, [d.index for d in devices[:3]])
+    assert type(copies) is tuple and copies[0] is x and [c.device for c in copies] == devices[:3]
+    out = [torch.empty_like(x, device=device) for device in devices[1:3]]
+    assert comm.broadcast(x, out=out)[1] is out[1]
+    assert_same([*copies, *out], [x] * 5)
+    rows = comm.broadcast_coalesced([x, x.real.long()], devices[:2])
+    assert rows[0][0] is x and rows[1][1].device == devices[1]
+    assert_same(rows[1], rows[0])
+
+
+def test_reduce_add(devices):
+    terms = [torch.ones(2, device=device) for device in devices[:3]]
+    assert comm.reduce_add(terms[:1]) is terms[0]
+    assert comm.reduce_add(terms).device == devices[0]
+    sums = comm.reduce_add_coalesced([[t, t.long()] for t in terms], devices[2].index)
+    assert type(sums) is tuple and sums[0].device == devices[2]
+    assert_same(sums, (torch.full((2,), 3.0), torch.full((2,), 3)))
+
+
+@pytest.mark.parametrize(("rows", "sizes"), [(5, [2, 2, 1]), (9, [3, 3, 3]), (8, [2] * 4)])
+def test_scatter_follows_chunk(devices, rows, sizes):
+    x = torch.randn(rows, 2).to(devices[0])
+    chunks = comm.scatter(x, devices[:4])
+    assert [len(chunk) for chunk in chunks] == sizes and chunks[0].data_ptr() == x.data_ptr()
+    assert_same(comm.gather(chunks, destination="cpu"), x)
+
+
+def test_sizes_streams_and_out(devices):
+    x = torch.randn(2, 5, dtype=torch.complex64)
+    streams = [None, torch.Stream(devices[1])]
+    chunks = comm.scatter(x, devices[:2], [1, 4], -1, streams)
+    streams[1].synchronize()
+    out = [torch.empty_like(chunk) for chunk in chunks]
+    assert_same(comm.scatter(x, dim=1, out=out), x.split([1, 4], 1))
+    whole = torch.empty_like(x)
+    assert comm.gather(chunks, 1, out=whole) is whole
+    with pytest.warns(FutureWarning):
+        assert_same([whole, comm.gather(out, 1, -1)], [x, x])
+
+
+def test_errors_have_torchs_types(devices):
+    x = torch.ones(4, device=devices[0])
+    for error, bad in [
+        (RuntimeError, lambda: comm.broadcast(x)),
+        (RuntimeError, lambda: comm.broadcast(x, [0], out=[x])),
+        (RuntimeError, lambda: comm.broadcast(x, out=[x[:2]])),
+        (RuntimeError, lambda: comm.scatter(x, [0], out=[x])),
+        (RuntimeError, lambda: comm.scatter(x, [0, 0], [1, 1])),
+        (RuntimeError, lambda: comm.scatter(x, [0, 0], [4])),
+        (RuntimeError, lambda: comm.gather([x], destination=0, out=x)),
+        (RuntimeError, lambda: comm.gather([x, x.view(2, 2)])),
+        (RuntimeError, lambda: comm.reduce_add([x, x], "cpu")),
+        (AssertionError, lambda: comm.reduce_add([x, x.cpu()])),
+        (ValueError, lambda: comm.reduce_add([x, x[:2]])),
+    ]:
+        with pytest.raises(error):
+            bad()

@@ -1,0 +1,194 @@
+"""migrate, and the containers that it keeps."""
+
+import collections
+import dataclasses
+import types
+from collections.abc import Mapping
+
+import pytest
+import torch
+from support import STRIDES, assert_same, leaf, strided
+from tensordict import TensorDict
+from torch.nn.utils.rnn import pack_sequence
+from transformers import BatchEncoding, DynamicCache
+from transformers.modeling_outputs import CausalLMOutput
+
+import pydevsync
+from pydevsync import _devices, _tree
+from pydevsync.testing._controls import traffic
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    value: torch.Tensor
+    doubled: torch.Tensor = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        object.__setattr__(self, "doubled", self.value * 2)
+
+
+class Table(Mapping):
+    def __init__(self, title, **items):
+        self.title, self._items = title, items
+
+    def __getitem__(self, key):
+        return self._items[key]
+
+    def __iter__(self):
+        return iter(self._items)
+
+    def __len__(self):
+        return len(self._items)
+
+
+class Box:
+    def __init__(self, content, label):
+        self.content, self.label = content, label
+
+
+pydevsync.register_tree_type(Box, lambda b: ([b.content], b.label), lambda c, label: Box(*c, label))
+
+
+def cache_of(x):
+    cache = DynamicCache()
+    cache.update(x.view(1, 1, 3, 1), x.view(1, 1, 3, 1), 0)
+    return cache
+
+
+CONTAINERS = {
+    "namedtuple": (lambda x: Pair(x, "s"), lambda c: c.first),
+    "frozen dataclass": (Frozen, lambda c: c.doubled / 2),
+    "defaultdict": (lambda x: collections.defaultdict(list, a=x), lambda c: c["new"] or c["a"]),
+    "OrderedDict": (lambda x: collections.OrderedDict(a=x), lambda c: c["a"]),
+    "Mapping": (lambda x: Table("t", a=x), lambda c: c.title and c["a"]),
+    "proxy": (lambda x: types.MappingProxyType({"a": x}), lambda c: c["a"]),
+    "namespace": (lambda x: types.SimpleNamespace(a=x), lambda c: c.a),
+    "deque": (lambda x: collections.deque([x], 4), lambda c: c[c.maxlen - 4]),
+    "torch.max": (lambda x: x[None].max(0), lambda c: c.values),
+    "BatchEncoding": (lambda x: BatchEncoding({"input_ids": x}), lambda c: c.input_ids),
+    "ModelOutput": (lambda x: CausalLMOutput(logits=x), lambda c: (c.logits + c["logits"]) / 2),
+    "cache": (cache_of, lambda c: c.layers[0].keys.flatten()),
+    "TensorDict": (lambda x: TensorDict({"a": x}, batch_size=[3]), lambda c: c["a"]),
+    "registered": (lambda x: Box(x, "l"), lambda c: c.label and c.content),
+}
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_containers_keep_their_type(devices, kind):
+    (make, read), x = CONTAINERS[kind], torch.randn(3)
+    before = make(x)
+    (after,) = pydevsync.migrate([before], devices[1])
+    assert type(after) is type(before)
+    assert (read(after).device, read(before).device) == (devices[1], x.device)
+    assert_same(read(after), x)
+
+
+def test_identity(devices):
+    x, there, other = torch.randn(3), torch.ones(2, device=devices[0]), object()
+    moved = pydevsync.migrate([x, {"again": x}, there, other, torch.Size([2])], devices[0])
+    assert moved[0] is moved[1]["again"] and moved[2] is there and moved[3] is other
+    assert type(moved[4]) is torch.Size
+
+
+@pytest.mark.parametrize("how", STRIDES)
+@pytest.mark.parametrize("route", ["up", "down", "across"])
+def test_strides_and_dtypes(devices, small_pieces, backend, how, route):
+    source, target = {"up": ("cpu", devices[1]), "down": (devices[1], "cpu"), "across": devices[:2]}[route]
+    dtypes = [torch.bool, torch.uint8, torch.float64, torch.bfloat16, torch.complex64]
+    leaves = [
+        strided(torch.randint(9, shape).to(dtype).to(source), how)
+        for dtype in dtypes
+        for shape in [(), (0, 2), (3, 5), (2, 3, 4, 2), (31, 40)]
+    ]
+    for dtype in (None, torch.float32):
+        moved = pydevsync.migrate(leaves, target, dtype=dtype, non_blocking=True)
+        expected = [t.to(target, dtype if t.is_floating_point() else None) for t in leaves]
+        assert_same(moved, expected)
+        assert [t.stride() for t in moved if t.numel()] == [t.stride() for t in expected if t.numel()]
+
+
+@pytest.mark.virtual
+def test_small_leaves_travel_together_and_arrive_apart(devices):
+    dtypes = [torch.float32, torch.int64, torch.bfloat16] * 80
+    leaves = [torch.ones(7, dtype=dtype, device=devices[0]) for dtype in dtypes]
+    pydevsync.migrate(leaves, devices[1])
+    with traffic() as moved:
+        results = pydevsync.migrate(leaves, devices[1])
+    assert (moved.copies, moved.host_waits) == (1, 0)
+    assert all(t.untyped_storage().nbytes() == t.nbytes for t in results)
+    product = (leaf(7, device=devices[1]) * results[0]).sum()
+    results[3].add_(1)
+    product.backward()
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("length", [64, 1 << 18])
+@pytest.mark.parametrize(("have", "want"), [(torch.float64, torch.float16), (torch.float16, torch.float64)])
+def test_a_cast_is_made_where_it_sends_fewer_bytes(devices, length, have, want):
+    with traffic() as moved:
+        pydevsync.migrate(torch.ones(length, dtype=have), devices[0], dtype=want)
+    assert moved.bytes == 2 * length
+
+
+def test_gradients_go_home_and_separate_graphs_stay_separate(devices):
+    a, b, unused = leaf(3), leaf(3, device=devices[0]), leaf(3)
+    moved = pydevsync.migrate([a.exp(), b.exp(), a, unused], devices[1], dtype=torch.float64)
+    (moved[0] + moved[2]).sum().backward()
+    moved[1].sum().backward()
+    torch.testing.assert_close([a.grad, b.grad, unused.grad], [a.exp() + 1, b.exp(), None])
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(devices):
+    packed = pack_sequence([torch.ones(2, 3), torch.ones(4, 3)], enforce_sorted=False)
+    moved = pydevsync.migrate(packed, devices[0])
+    assert moved.data.device == moved.sorted_indices.device == devices[0]
+    assert moved.batch_sizes.is_cpu
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_conjugate_negated_and_subclass_tensors(devices):
+    z = torch.randn(3, dtype=torch.complex64)
+    leaves = [z.conj(), z.conj().imag, z.real.clone().as_subclass(Tagged), z]
+    moved = pydevsync.migrate(leaves, devices[0])
+    assert type(moved[2]) is Tagged and {t.device for t in moved} == {devices[0]}
+    assert [t.tolist() for t in moved] == [t.tolist() for t in leaves]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_sparse_and_quantized_tensors(device):
+    x = torch.eye(3)
+    leaves = [x.to_sparse(), x.to_sparse_csr(), torch.quantize_per_tensor(x, 0.5, 0, torch.qint8)]
+    for moved in (pydevsync.migrate(leaves, device, dtype=torch.float64), pydevsync.broadcast(leaves, [device])[0]):
+        assert [t.layout for t in moved] == [t.layout for t in leaves]
+        assert [t.tolist() for t in (moved[0].to_dense(), moved[1].to_dense(), moved[2].dequantize())] == [x.tolist()] * 3
+
+
+def test_a_dtype_that_the_target_lacks(devices, monkeypatch):
+    monkeypatch.setitem(_devices._LACKED_DTYPES, devices[0].type, (torch.float64,))
+    tree = {"x": [torch.ones(2).double()]}
+    with pytest.raises(TypeError, match=r"tree\['x'\]\[0\] is float64 .* has no float64"):
+        pydevsync.migrate(tree, devices[0])
+    assert pydevsync.migrate(tree, devices[0], dtype=torch.float32)["x"][0].tolist() == [1, 1]
+
+
+def test_bad_nests_are_refused_at_once():
+    cyclic, deep, doubling = [], torch.ones(1), [torch.ones(1)]
+    cyclic.append({"self": cyclic})
+    for _ in range(_tree.MAX_DEPTH):
+        deep = [deep]
+    for _ in range(60):
+        doubling = [doubling, doubling]
+    pydevsync.migrate(deep, "cpu")
+    for nest, words in [(cyclic, "holds itself"), ([deep], "100 deep"), (doubling, "10,000,000")]:
+        with pytest.raises(ValueError, match=words):
+            pydevsync.migrate(nest, "cpu")
+    with pytest.raises(TypeError, match="floating dtype"):
+        pydevsync.migrate(deep, "cpu", dtype=torch.int32)
+    with pytest.raises(pydevsync.DeviceMismatch, match=r"tree\.second is on the meta"):
+        pydevsync.migrate(Pair(1, torch.ones(1, device="meta")), "cpu")
