@@ -117,7 +117,9 @@ def copy_bandwidth(device: torch.device) -> float:
     """Bytes read plus bytes written per second by torch's copy between two large, used buffers."""
     source = torch.ones(64 << 20, device=device)
     target = source.clone()
-    return 2 * source.nbytes / min(_seconds(lambda: target.copy_(source), device, 1) for _ in range(7))
+    return (
+        2 * source.nbytes / min(_seconds(lambda: target.copy_(source), device, 1) for _ in range(7))
+    )
 
 
 def measure(case: Case, config: Config) -> dict[str, Any]:
@@ -147,7 +149,11 @@ def measure(case: Case, config: Config) -> dict[str, Any]:
             rows[name] = {"skipped": work}
             continue
         low, median, high = statistics.quantiles(samples[name], n=4, method="inclusive")
-        row = rows[name] = {"seconds": median, "spread": (high - low) / median, "ratio": median / ours}
+        row = rows[name] = {
+            "seconds": median,
+            "spread": (high - low) / median,
+            "ratio": median / ours,
+        }
         if name in case.targets:
             row["target"] = case.targets[name]
         if case.reset:

@@ -70,9 +70,13 @@ def main() -> None:
     results: dict[str, list[report.Result]] = {family: [] for family in families}
     for kind in PROCESSES:
         chosen = [f for f in families if hasattr(importlib.import_module(f"families.{f}"), kind)]
-        if not chosen or (kind == "huge_page_cases" and (config.quick or config.device.type != "cpu")):
+        if not chosen or (
+            kind == "huge_page_cases" and (config.quick or config.device.type != "cpu")
+        ):
             continue
-        for family, part in (run_here if kind == "cases" else run_apart)(kind, chosen, config).items():
+        for family, part in (run_here if kind == "cases" else run_apart)(
+            kind, chosen, config
+        ).items():
             results[family] += part
 
     print("\n".join(f"{name}: {value}" for name, value in machine.items()))

@@ -13,7 +13,10 @@ from pydevsync._collectives.functions import (
     scatter,
 )
 from pydevsync._errors import BackendUnavailable, DeviceMismatch
+from pydevsync._integrations.transformers import patch_transformers, unpatch_transformers
 from pydevsync._loss.cross_entropy import CrossEntropyLoss, cross_entropy
+from pydevsync._loss.linear import linear_cross_entropy
+from pydevsync._loss.sharded import sharded_cross_entropy
 from pydevsync._migration import migrate
 from pydevsync._tree.kinds import register_tree_type
 
@@ -29,9 +32,13 @@ __all__ = [
     "comm",
     "cross_entropy",
     "gather",
+    "linear_cross_entropy",
     "migrate",
+    "patch_transformers",
     "reduce",
     "reduce_scatter",
     "register_tree_type",
     "scatter",
+    "sharded_cross_entropy",
+    "unpatch_transformers",
 ]

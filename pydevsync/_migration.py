@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-
 from pydevsync._backends import memory
 from pydevsync._backends.interface import Tensors
 from pydevsync._collectives.exchange import exchange

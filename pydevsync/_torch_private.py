@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils import backend_registration
 
 
 def is_transforming() -> bool:
@@ -56,6 +57,10 @@ def current_cuda_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def cpu_multiplies_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def custom_device_type() -> str | None:
     """The name of the process's out-of-tree back end, if it has one."""
     name = torch._C._get_privateuse1_backend_name()
@@ -63,9 +68,9 @@ def custom_device_type() -> str | None:
 
 
 def register_device_type(name: str, module: types.ModuleType) -> None:
-    torch.utils.rename_privateuse1_backend(name)
+    backend_registration.rename_privateuse1_backend(name)
     torch._register_device_module(name, module)
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 
 
 def bare_backward(leaf: torch.Tensor) -> None:

@@ -9,11 +9,11 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import cmake
 import ninja
 import pybind11
 import torch
 
+import cmake
 from pydevsync._backends.cuda import CudaBackend
 from pydevsync.testing._library import library
 

@@ -115,3 +115,26 @@ STRIDES = ["dense", "reversed", "offset", "gaps", "slice"]
 def assert_same(actual, expected):
     """Two trees have the same bits, wherever they are."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False, equal_nan=True)
+
+
+def random_options(rng, shape, class_dim):
+    """A target and keywords for logits of ``shape``."""
+    classes = shape[class_dim]
+    if rng.random() < 0.3:
+        target = torch.rand(shape)
+    else:
+        target = torch.randint(classes, torch.empty(shape).select(class_dim, 0).shape)
+        target[torch.rand(target.shape) < 0.3] = -100
+        target.view(-1)[-1] = classes - 1
+    choices = {
+        "weight": torch.rand(classes) + 0.1,
+        "label_smoothing": 0.1,
+        "shift": True,
+        "logit_scale": 0.7,
+        "softcap": 4.0,
+        "z_loss": 0.01,
+    }
+    options = {name: value for name, value in choices.items() if rng.random() < 0.4}
+    return target, options | rng.choice(
+        [{}, {"normalizer": 7}, {"reduction": "sum"}, {"reduction": "none"}]
+    )

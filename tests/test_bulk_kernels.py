@@ -8,20 +8,34 @@ from support import FLOATS, STRIDES, assert_near, assert_same, strided
 
 import pydevsync
 
-EXACT = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin, "prod": torch.prod}
+EXACT = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+    "prod": torch.prod,
+}
 LENGTHS = [0, 1, 7, 8, 9, 63, 64, 65, 1025, 9001]
 
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATS, 2)), ids=str)
 def test_a_cast_rounds_as_torch_does(backend, source, target):
-    special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 65519.9, 65520, 1e-7, 1e-40])
-    values = [special, *(torch.randn(n, dtype=torch.float64) * 99 for n in LENGTHS), torch.randn(5, 12)]
+    special = torch.tensor(
+        [0.0, -0.0, torch.inf, -torch.inf, torch.nan, 65519.9, 65520, 1e-7, 1e-40]
+    )
+    values = [
+        special,
+        *(torch.randn(n, dtype=torch.float64) * 99 for n in LENGTHS),
+        torch.randn(5, 12),
+    ]
     leaves = [strided(v.to(source).to(backend.device), how) for v in values for how in STRIDES]
     moved = pydevsync.migrate(leaves, backend.device, dtype=target)
     assert_same(moved, [tensor.cpu().to(target) for tensor in leaves])
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.float32, torch.int64, torch.complex128], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.int16, torch.float32, torch.int64, torch.complex128], ids=str
+)
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_split_and_concatenate(backend, dtype, dim):
     for shape, how in itertools.product([(7, 9, 13), (8, 8, 48), (3, 3, 2001)], STRIDES):
@@ -74,7 +88,9 @@ def test_work_that_is_shared_among_threads(backend):
 
 
 @pytest.mark.huge
-@pytest.mark.parametrize("backend", ["portable", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(
+    "backend", ["portable", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 def test_more_than_two_billion_elements(backend):
     tensor = torch.zeros(2**31 + 5, dtype=torch.bfloat16, device=backend.device)
     tensor[-3:] = 3

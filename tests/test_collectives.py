@@ -13,7 +13,13 @@ from torch.utils._pytree import tree_leaves
 import pydevsync
 
 CPU = torch.device("cpu")
-EXACT = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin, "prod": torch.prod}
+EXACT = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+    "prod": torch.prod,
+}
 REDUCING = ["reduce", "all_reduce", "reduce_scatter"]
 NAMES = ["broadcast", "scatter", "gather", "all_gather", "all_to_all", *REDUCING]
 
@@ -52,7 +58,11 @@ def meaning(name, terms, dim=0, other_dim=0, op="sum"):
 def test_random_nests(devices, small_pieces, count, name, seed):
     rng = random.Random(f"{count} {name} {seed}")
     places = devices[:count] if seed % 2 else rng.choices([CPU, *devices[:4]], k=count)
-    how = {"dim": rng.randrange(-2, 2), "other_dim": rng.randrange(-2, 2), "op": rng.choice(list(EXACT))}
+    how = {
+        "dim": rng.randrange(-2, 2),
+        "other_dim": rng.randrange(-2, 2),
+        "op": rng.choice(list(EXACT)),
+    }
     dtypes = FLOATS + [torch.int64] * (how["op"] != "mean")
     columns = []
     for _ in range(4):
@@ -69,7 +79,9 @@ def test_random_nests(devices, small_pieces, count, name, seed):
     storages = [t.untyped_storage().data_ptr() for t in tree_leaves([results, trees]) if t.numel()]
     assert len(set(storages)) == len(storages)
     for terms, outputs in zip(columns, zip(*results, strict=True), strict=True):
-        assert [(t.device, t.dtype) for t in outputs] == [(p, terms[0].dtype) for p in places[: len(outputs)]]
+        assert [(t.device, t.dtype) for t in outputs] == [
+            (p, terms[0].dtype) for p in places[: len(outputs)]
+        ]
         if not terms[0].is_floating_point():
             assert_same(outputs, meaning(name, [term.cpu() for term in terms], **how))
             continue
@@ -77,10 +89,15 @@ def test_random_nests(devices, small_pieces, count, name, seed):
         expected = meaning(name, exact, **how)
         upstream = [torch.rand(output.shape).to(output.dtype) for output in outputs]
         gradients = torch.autograd.grad(
-            outputs, terms, [g.to(t.device) for g, t in zip(upstream, outputs, strict=True)],
-            retain_graph=True, materialize_grads=True,
+            outputs,
+            terms,
+            [g.to(t.device) for g, t in zip(upstream, outputs, strict=True)],
+            retain_graph=True,
+            materialize_grads=True,
         )
-        wanted = torch.autograd.grad(expected, exact, [g.double() for g in upstream], materialize_grads=True)
+        wanted = torch.autograd.grad(
+            expected, exact, [g.double() for g in upstream], materialize_grads=True
+        )
         for actual, reference in zip(outputs, expected, strict=True):
             assert_near(actual, reference)
         for actual, reference, term in zip(gradients, wanted, terms, strict=True):
@@ -89,7 +106,8 @@ def test_random_nests(devices, small_pieces, count, name, seed):
 
 
 @pytest.mark.parametrize(
-    ("name", "op"), [(name, op) for name in NAMES for op in (EXACT if name in REDUCING else ["sum"])]
+    ("name", "op"),
+    [(name, op) for name in NAMES for op in (EXACT if name in REDUCING else ["sum"])],
 )
 def test_first_and_second_derivatives(devices, name, op):
     places = [devices[0], CPU, devices[1]]
@@ -104,7 +122,10 @@ def test_first_and_second_derivatives(devices, name, op):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_one_node_a_call_and_no_gradient_for_unused_leaves(devices, name):
-    trees = [[leaf(4, device=d), leaf(4, device=d), torch.ones(4).to(d), torch.arange(4).to(d)] for d in devices[:2]]
+    trees = [
+        [leaf(4, device=d), leaf(4, device=d), torch.ones(4).to(d), torch.arange(4).to(d)]
+        for d in devices[:2]
+    ]
     results = call(name, trees, devices[:2])
     assert len({tensor.grad_fn for tree in results for tensor in tree[:2]}) == 1
     assert not any(tensor.requires_grad for tree in results for tensor in tree[2:])
@@ -120,7 +141,11 @@ def test_a_tensor_listed_twice_gets_both_gradients(op):
 
 def test_sizes_and_other_leaves(devices):
     pieces = pydevsync.scatter({"x": torch.arange(5), "tag": "a"}, devices[:3], sizes=[0, 4, 1])
-    assert [(piece["x"].tolist(), piece["tag"]) for piece in pieces] == [([], "a"), ([0, 1, 2, 3], "a"), ([4], "a")]
+    assert [(piece["x"].tolist(), piece["tag"]) for piece in pieces] == [
+        ([], "a"),
+        ([0, 1, 2, 3], "a"),
+        ([4], "a"),
+    ]
     pieces[1] = dict(reversed(pieces[1].items()))
     whole = pydevsync.gather(pieces, "cpu")
     assert (whole["x"].tolist(), whole["x"].device, whole["tag"]) == ([0, 1, 2, 3, 4], CPU, "a")
@@ -128,7 +153,9 @@ def test_sizes_and_other_leaves(devices):
 
 
 def test_leaves_of_one_tree_on_several_devices(devices):
-    trees = [[torch.ones(2).to(a), torch.ones(3).to(b)] for a, b in (devices[:2], (CPU, devices[2]))]
+    trees = [
+        [torch.ones(2).to(a), torch.ones(3).to(b)] for a, b in (devices[:2], (CPU, devices[2]))
+    ]
     results = pydevsync.all_reduce(trees)
     assert [t.device for t in tree_leaves(results)] == [t.device for t in tree_leaves(trees)]
     assert_same(results, [[torch.full((2,), 2.0), torch.full((3,), 2.0)]] * 2)
@@ -148,7 +175,9 @@ def test_complex_conjugate_and_sparse_terms():
     assert_same(pydevsync.reduce([z.conj().imag, z.real]), z.real - z.imag)
     assert pydevsync.reduce([dense.to_sparse()] * 2).is_sparse
     assert_same(pydevsync.reduce([dense.to_sparse(), dense]), 2 * dense)
-    assert_same(pydevsync.gather(pydevsync.scatter(dense.to_sparse(), ["cpu"] * 3)).to_dense(), dense)
+    assert_same(
+        pydevsync.gather(pydevsync.scatter(dense.to_sparse(), ["cpu"] * 3)).to_dense(), dense
+    )
 
 
 def test_all_reduce_in_place(devices):
@@ -190,10 +219,18 @@ PACKED = pack_sequence([X, X])
 @pytest.mark.parametrize(
     ("bad", "error", "words"),
     [
-        (lambda: pydevsync.reduce([{"a": X}, {"b": X}]), ValueError, "trees[1] is a dict with the keys ['b']"),
+        (
+            lambda: pydevsync.reduce([{"a": X}, {"b": X}]),
+            ValueError,
+            "trees[1] is a dict with the keys ['b']",
+        ),
         (lambda: pydevsync.reduce([{"a": [X]}, {"a": X}]), ValueError, "trees[1]['a'] is float32"),
         (lambda: pydevsync.reduce([[X], [X, X]]), ValueError, "a list of 2"),
-        (lambda: pydevsync.reduce([[X, X], [X, X[:1]]]), ValueError, "trees[1][1] is float32 (1, 2)"),
+        (
+            lambda: pydevsync.reduce([[X, X], [X, X[:1]]]),
+            ValueError,
+            "trees[1][1] is float32 (1, 2)",
+        ),
         (lambda: pydevsync.all_reduce([X, X.double()]), ValueError, "trees[1] is float64"),
         (lambda: pydevsync.reduce([[X, 1], [X, 2]]), ValueError, "trees[1][1] is 2"),
         (lambda: pydevsync.reduce([[X], [None]]), ValueError, "trees[1][0] is None"),
@@ -203,15 +240,27 @@ PACKED = pack_sequence([X, X])
         (lambda: pydevsync.gather([PACKED] * 2), TypeError, "PackedSequence"),
         (lambda: pydevsync.gather(X), TypeError, "must be a list"),
         (lambda: pydevsync.gather([]), ValueError, "is empty"),
-        (lambda: pydevsync.scatter({"k": X}, ["cpu"] * 2, sizes=[1, 2]), ValueError, "tree['k'] is"),
+        (
+            lambda: pydevsync.scatter({"k": X}, ["cpu"] * 2, sizes=[1, 2]),
+            ValueError,
+            "tree['k'] is",
+        ),
         (lambda: pydevsync.scatter(X, ["cpu"] * 2, sizes=[5, -1]), ValueError, "none below 0"),
         (lambda: pydevsync.scatter(X, ["cpu"], dim=2), ValueError, "no such dimension"),
         (lambda: pydevsync.broadcast(X, ["cpu", 99]), ValueError, "devices[1] is 99"),
         (lambda: pydevsync.broadcast(X, "cpu"), TypeError, "a list of devices"),
-        (lambda: pydevsync.reduce([[X], [X.to("meta")]]), pydevsync.DeviceMismatch, "trees[1][0] is on the meta"),
+        (
+            lambda: pydevsync.reduce([[X], [X.to("meta")]]),
+            pydevsync.DeviceMismatch,
+            "trees[1][0] is on the meta",
+        ),
         (lambda: pydevsync.reduce([X], op="add"), ValueError, "sum, mean, max, min, prod"),
         (lambda: pydevsync.reduce([X.long()], op="mean"), TypeError, "cannot hold a mean"),
-        (lambda: pydevsync.all_reduce_([X, torch.ones(1).expand(4, 2)]), ValueError, "share memory"),
+        (
+            lambda: pydevsync.all_reduce_([X, torch.ones(1).expand(4, 2)]),
+            ValueError,
+            "share memory",
+        ),
         (lambda: pydevsync.all_reduce_([X, leaf(4, 2)]), ValueError, "no_grad"),
     ],
 )
@@ -227,6 +276,9 @@ def test_freed_memory_is_never_read(devices, size):
     whole = torch.ones(2 * size)
     part = whole[size:]
     whole.untyped_storage().resize_(0)
-    for bad in (lambda: pydevsync.reduce([part, part]), lambda: pydevsync.migrate(part, devices[0])):
+    for bad in (
+        lambda: pydevsync.reduce([part, part]),
+        lambda: pydevsync.migrate(part, devices[0]),
+    ):
         with pytest.raises(RuntimeError, match="no memory behind it"):
             bad()

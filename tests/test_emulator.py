@@ -61,7 +61,12 @@ def run_sanitized(sources, *selection):
 
 def test_the_kernels_are_clean_under_the_sanitizers(sources):
     selection = "emulated and not (thread_count or overflow)"
-    files = "test_loss_values.py", "test_loss_errors.py", "test_bulk_kernels.py"
+    files = (
+        "test_loss_values.py",
+        "test_loss_errors.py",
+        "test_bulk_kernels.py",
+        "test_sharded_loss.py",
+    )
     done = run_sanitized(sources, *files, "-k", selection)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -26,7 +26,9 @@ def test_the_main_job():
 
 
 def test_the_quick_benchmarks(tmp_path):
-    families = re.findall(r"^## (\w+)$", run("benchmarks/run.py", "--quick", "--out", tmp_path), re.M)
+    families = re.findall(
+        r"^## (\w+)$", run("benchmarks/run.py", "--quick", "--out", tmp_path), re.M
+    )
     assert families == ["loss"]
     for family in families:
         cases = json.loads((tmp_path / f"{family}.json").read_text())["cases"]

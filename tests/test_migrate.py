@@ -95,7 +95,11 @@ def test_identity(devices):
 @pytest.mark.parametrize("how", STRIDES)
 @pytest.mark.parametrize("route", ["up", "down", "across"])
 def test_strides_and_dtypes(devices, small_pieces, backend, how, route):
-    source, target = {"up": ("cpu", devices[1]), "down": (devices[1], "cpu"), "across": devices[:2]}[route]
+    source, target = {
+        "up": ("cpu", devices[1]),
+        "down": (devices[1], "cpu"),
+        "across": devices[:2],
+    }[route]
     dtypes = [torch.bool, torch.uint8, torch.float64, torch.bfloat16, torch.complex64]
     leaves = [
         strided(torch.randint(9, shape).to(dtype).to(source), how)
@@ -106,7 +110,9 @@ def test_strides_and_dtypes(devices, small_pieces, backend, how, route):
         moved = pydevsync.migrate(leaves, target, dtype=dtype, non_blocking=True)
         expected = [t.to(target, dtype if t.is_floating_point() else None) for t in leaves]
         assert_same(moved, expected)
-        assert [t.stride() for t in moved if t.numel()] == [t.stride() for t in expected if t.numel()]
+        assert [t.stride() for t in moved if t.numel()] == [
+            t.stride() for t in expected if t.numel()
+        ]
 
 
 @pytest.mark.virtual
@@ -125,7 +131,9 @@ def test_small_leaves_travel_together_and_arrive_apart(devices):
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("length", [64, 1 << 18])
-@pytest.mark.parametrize(("have", "want"), [(torch.float64, torch.float16), (torch.float16, torch.float64)])
+@pytest.mark.parametrize(
+    ("have", "want"), [(torch.float64, torch.float16), (torch.float16, torch.float64)]
+)
 def test_a_cast_is_made_where_it_sends_fewer_bytes(devices, length, have, want):
     with traffic() as moved:
         pydevsync.migrate(torch.ones(length, dtype=have), devices[0], dtype=want)
@@ -164,9 +172,14 @@ def test_conjugate_negated_and_subclass_tensors(devices):
 def test_sparse_and_quantized_tensors(device):
     x = torch.eye(3)
     leaves = [x.to_sparse(), x.to_sparse_csr(), torch.quantize_per_tensor(x, 0.5, 0, torch.qint8)]
-    for moved in (pydevsync.migrate(leaves, device, dtype=torch.float64), pydevsync.broadcast(leaves, [device])[0]):
+    for moved in (
+        pydevsync.migrate(leaves, device, dtype=torch.float64),
+        pydevsync.broadcast(leaves, [device])[0],
+    ):
         assert [t.layout for t in moved] == [t.layout for t in leaves]
-        assert [t.tolist() for t in (moved[0].to_dense(), moved[1].to_dense(), moved[2].dequantize())] == [x.tolist()] * 3
+        assert [
+            t.tolist() for t in (moved[0].to_dense(), moved[1].to_dense(), moved[2].dequantize())
+        ] == [x.tolist()] * 3
 
 
 def test_a_dtype_that_the_target_lacks(devices, monkeypatch):

@@ -1,4 +1,4 @@
-"""Pins the public names and signatures. A released line here may gain keywords, and never change."""
+"""Pins the public names and signatures. A released line may gain keywords, and never change."""
 
 import importlib
 import inspect
@@ -17,6 +17,16 @@ PUBLIC = {
         "DeviceMismatch": RuntimeError,
         "cross_entropy": f"(input, target, {TORCHS}, *, class_dim=1, inplace=False, {EXTRAS})",
         "CrossEntropyLoss": f"({TORCHS}, *, class_dim=1, inplace=False, {EXTRAS})",
+        "sharded_cross_entropy": (
+            "(shards, target, *, dim, weight=None, ignore_index=-100, reduction='mean', "
+            f"label_smoothing=0.0, class_dim=1, inplace=False, {EXTRAS})"
+        ),
+        "linear_cross_entropy": (
+            "(input, linear_weight, target, *, linear_bias=None, weight=None, reduction='mean', "
+            f"ignore_index=None, label_smoothing=0.0, options=None, skip_ignored=None, {EXTRAS})"
+        ),
+        "patch_transformers": "(model, *, fuse_head=False)",
+        "unpatch_transformers": "(model)",
         "migrate": "(tree, device, *, dtype=None, non_blocking=False)",
         "register_tree_type": "(cls, flatten, unflatten)",
         "broadcast": "(tree, devices)",

@@ -22,7 +22,9 @@ pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("unprobed", "small_pi
 WORK = {
     "packed": lambda terms: pydevsync.migrate([terms[0][:9], terms[0][9:20]], terms[1].device),
     "large": lambda terms: [pydevsync.migrate(terms[0], terms[1].device)],
-    "download": lambda terms: pydevsync.migrate([terms[0][:9], terms[0][9:20]], "cpu", non_blocking=True),
+    "download": lambda terms: pydevsync.migrate(
+        [terms[0][:9], terms[0][9:20]], "cpu", non_blocking=True
+    ),
     "small all_reduce": lambda terms: pydevsync.all_reduce([term[:9] for term in terms]),
     "all_reduce": pydevsync.all_reduce,
     "all_to_all": pydevsync.all_to_all,
@@ -69,7 +71,13 @@ def test_nothing_races_and_the_host_does_not_wait(devices, setting, name, backen
 
 @pytest.mark.parametrize(
     ("setting", "name", "waits"),
-    [("direct", "packed", 2), ("direct", "large", 2), ("staged", "packed", 1), ("staged", "large", 9), ("peer", "small all_reduce", 4)],
+    [
+        ("direct", "packed", 2),
+        ("direct", "large", 2),
+        ("staged", "packed", 1),
+        ("staged", "large", 9),
+        ("peer", "small all_reduce", 4),
+    ],
     indirect=["setting"],
 )
 def test_deleting_any_one_wait_is_caught(emulated, devices, setting, name, waits):
@@ -106,12 +114,19 @@ def test_backward_after_a_forward_on_side_streams(emulated, devices, name):
 @pytest.mark.parametrize("fault", ["zeros", "garbage", "first time"])
 @pytest.mark.parametrize("direction", [(0, 1), (1, 0)])
 @pytest.mark.parametrize("setting", ["direct", "peer"], indirect=True)
-def test_a_bad_pair_warns_once_and_gives_right_results(emulated, devices, setting, fault, direction):
-    with faulty_pair(*(devices[i] for i in direction), fault), warnings.catch_warnings(record=True) as seen:
+def test_a_bad_pair_warns_once_and_gives_right_results(
+    emulated, devices, setting, fault, direction
+):
+    with (
+        faulty_pair(*(devices[i] for i in direction), fault),
+        warnings.catch_warnings(record=True) as seen,
+    ):
         warnings.simplefilter("always")
         for work in WORK.values():
             race(work, devices[:3])
-    assert [str(w.message)[:39] for w in seen] == ["pydevsync: copies from virt:{} to virt:{}".format(*direction)]
+    assert [str(w.message)[:39] for w in seen] == [
+        "pydevsync: copies from virt:{} to virt:{}".format(*direction)
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:pydevsync")
@@ -174,9 +189,16 @@ def test_a_failure_at_any_runtime_call_leaves_the_inputs_intact(emulated, device
 @pytest.mark.filterwarnings("ignore:pydevsync")
 @pytest.mark.parametrize(
     ("dtype", "op", "fault", "expected"),
-    [(torch.float32, "mean", None, 2), (torch.bfloat16, "sum", None, 0), (torch.float32, "max", None, 0), (torch.float32, "sum", "zeros", 0)],
+    [
+        (torch.float32, "mean", None, 2),
+        (torch.bfloat16, "sum", None, 0),
+        (torch.float32, "max", None, 0),
+        (torch.float32, "sum", "zeros", 0),
+    ],
 )
-def test_nccl_gets_large_wide_sums_on_healthy_pairs(emulated, devices, monkeypatch, dtype, op, fault, expected):
+def test_nccl_gets_large_wide_sums_on_healthy_pairs(
+    emulated, devices, monkeypatch, dtype, op, fault, expected
+):
     calls = []
 
     def all_reduce(inputs, outputs):
@@ -236,6 +258,8 @@ def test_selftest_shows_a_bad_pair_and_fails_on_a_wrong_result():
     done = run_python(SELFTEST, "from the start")
     assert done.returncode == 0, done.stdout + done.stderr
     routes = {tuple(line.split()[:2]): line for line in done.stdout.splitlines()}
-    assert "through the host" in routes["virt:0", "virt:1"] and "direct" in routes["virt:1", "virt:0"]
+    assert (
+        "through the host" in routes["virt:0", "virt:1"] and "direct" in routes["virt:1", "virt:0"]
+    )
     done = run_python(SELFTEST, "after the probe")
     assert done.returncode == 1 and "FAILED migrate, float32, virt:0 to virt:1" in done.stdout

@@ -70,7 +70,10 @@ def _case(
         case.contenders[f"{OURS}, AVX2"] = narrower(step(pydevsync.cross_entropy))
     # One read, then one read and one write into a fresh buffer, with next to no arithmetic.
     words = values.view(-1).view(torch.float32)
-    case.contenders[BARE] = lambda: (words.sum(), torch.neg(words, out=backend.empty_like(words)))
+    case.contenders[BARE] = lambda: (
+        words.sum(),
+        torch.neg(words, out=backend.fresh(torch.empty_like(words))),
+    )
     case.unchecked = (BARE,)
     return case
 

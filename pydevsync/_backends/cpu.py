@@ -29,11 +29,10 @@ class CpuBackend(NativeBackend):
         self._module = module
         self._set = module.instruction_sets().index(instruction_set)
 
-    def empty_like(self, tensor: Tensor) -> Tensor:
-        out = torch.empty_like(tensor)
-        if out.nbytes >= _HUGE_PAGE_BYTES:
-            self._module.advise_huge_pages(memory.address(out, out.device), out.nbytes)
-        return out
+    def fresh(self, output: Tensor) -> Tensor:
+        if output.nbytes >= _HUGE_PAGE_BYTES:
+            self._module.advise_huge_pages(memory.address(output, output.device), output.nbytes)
+        return output
 
     def first_bad_label(self, labels: Tensor, classes: int, ignore_index: int) -> int:
         """The flat index of the first label that is neither a class nor ignored, or -1."""

@@ -54,7 +54,9 @@ class CudaBackend(NativeBackend):
         if not all(map(memory.lie_alike, targets, sources)):
             return super().copy_between(targets, sources)
         places = self._place(targets[0].device), self._place(sources[0].device)
-        sides = [(memory.addresses(ts), memory.codes(ts), []) for ts in (targets, sources)]
+        sides: list[memory.Side] = [
+            (memory.addresses(ts), memory.codes(ts), []) for ts in (targets, sources)
+        ]
         self._module.copy_between(*places, *sides, memory.counts(sources))
 
     def can_map_peers(self) -> bool:

@@ -43,8 +43,8 @@ class Backend(Protocol):
 
     name: str
 
-    def empty_like(self, tensor: Tensor) -> Tensor:
-        """An output that the caller is about to fill."""
+    def fresh(self, output: Tensor) -> Tensor:
+        """Prepare a new tensor for its first write, and return it."""
 
     def row_stats(
         self, logits: Tensor, target: Tensor, weight: Tensor | None, spec: RowSpec

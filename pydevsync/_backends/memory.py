@@ -76,6 +76,12 @@ def has_one_address_each(tensor: Tensor) -> bool:
     return True
 
 
+def share_storage(tensors: Tensors) -> bool:
+    """Whether writing to one might change another, or its version."""
+    starts = [t.untyped_storage().data_ptr() for t in tensors if is_plain(t) and t.numel()]
+    return len(set(starts)) < len(starts)
+
+
 def order_of(tensor: Tensor) -> list[int]:
     """The dimensions, from outermost to innermost in memory."""
     return sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)

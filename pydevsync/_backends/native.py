@@ -37,9 +37,6 @@ class NativeBackend(NativeBulk):
     @abc.abstractmethod
     def _run_gradient(self, device: torch.device, loss: Arguments, gradient: Arguments) -> None: ...
 
-    def empty_like(self, tensor: Tensor) -> Tensor:
-        return torch.empty_like(tensor)
-
     def row_stats(
         self, logits: Tensor, target: Tensor, weight: Tensor | None, spec: RowSpec
     ) -> Tensor:

@@ -111,15 +111,12 @@ def _slices(
 class ReferenceBackend(ReferenceBulk):
     name = "reference"
 
-    def empty_like(self, tensor: Tensor) -> Tensor:
-        return torch.empty_like(tensor)
-
     def row_stats(
         self, logits: Tensor, target: Tensor, weight: Tensor | None, spec: RowSpec
     ) -> Tensor:
         parts = (
-            stats_of(logits[..., classes], *rest)
-            for classes, *rest in _slices(logits, target, weight, spec)
+            stats_of(logits[..., classes], part, part_weight, part_spec)
+            for classes, part, part_weight, part_spec in _slices(logits, target, weight, spec)
         )
         stats = next(parts)
         for part in parts:

@@ -41,6 +41,9 @@ def slot(packet: Packet, index: int, like: Tensor) -> Tensor:
 
 
 class ReferenceBulk:
+    def fresh(self, output: Tensor) -> Tensor:
+        return output
+
     def copy_many(self, targets: Tensors, sources: Tensors) -> None:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)

@@ -10,6 +10,7 @@ from torch import Tensor
 from pydevsync import _torch_private
 from pydevsync._backends import memory
 from pydevsync._backends.interface import Tensors
+from pydevsync._backends.reference_bulk import accumulator_dtype
 from pydevsync._collectives.execution import execute
 from pydevsync._collectives.plan import Plan, formula
 from pydevsync._transport.copies import pick
@@ -58,14 +59,16 @@ def _formula_backward(ctx: Any, upstream: Gradients, used: list[int]) -> Sequenc
     inputs, columns = rows_of(ctx.saved_tensors, len(upstream[0])), []
     again = torch.is_grad_enabled()
     for leaf in used:
+        wide = accumulator_dtype(inputs[0][leaf].dtype)
         with torch.enable_grad():
             # A new tensor for each term, since one that is listed twice has two gradients.
-            terms = [row[leaf] for row in inputs]
-            terms = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in terms]
+            terms = [row[leaf].to(wide).view_as(row[leaf]).requires_grad_() for row in inputs]
             outputs = formula(terms, ctx.plan, leaf)
-        given = [(out, g) for out, row in zip(outputs, upstream, strict=True) if (g := row[leaf]) is not None]
-        outs, gradients = zip(*given, strict=True)
-        columns.append(torch.autograd.grad(outs, terms, gradients, create_graph=again, materialize_grads=True))
+        given = {i: g.to(wide) for i, row in enumerate(upstream) if (g := row[leaf]) is not None}
+        reached = [outputs[index] for index in given]
+        columns.append(
+            torch.autograd.grad(reached, terms, list(given.values()), create_graph=again)
+        )
     return list(zip(*columns, strict=True))
 
 

@@ -55,7 +55,11 @@ def _join(pieces: Sequence[Tensors], targets: Places, dim: int) -> list[list[Ten
         for devices in targets
     ]
     slots = [
-        [slot for whole, sizes in zip(row, lengths, strict=True) for slot in whole.split_with_sizes(sizes, dim)]
+        [
+            slot
+            for whole, sizes in zip(row, lengths, strict=True)
+            for slot in whole.split_with_sizes(sizes, dim)
+        ]
         for row in outputs
     ]
     copy_all(slots, [piece for column in columns for piece in column])

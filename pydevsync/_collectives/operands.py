@@ -140,7 +140,9 @@ class Operands:
                 continue
             raise TypeError(f"{self.who}: {self.about(0, leaf)}, which {problem}.")
 
-    def lengths(self, dim: int, parts: int, sizes: Sequence[int] | None = None) -> list[list[Sequence[int]]]:
+    def lengths(
+        self, dim: int, parts: int, sizes: Sequence[int] | None = None
+    ) -> list[list[Sequence[int]]]:
         """How to cut each tensor, as ``Plan.sizes``."""
         if sizes is None:
             return [[even_sizes(t.shape[dim], parts) for t in row] for row in self.rows]

@@ -62,7 +62,9 @@ def _fetch(piece: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 def _reduce(pieces: Tensors, op: str) -> Tensor:
     if op in ("max", "min"):  # ties share the gradient equally
-        return torch.stack(list(pieces)).amax(0) if op == "max" else torch.stack(list(pieces)).amin(0)
+        return (
+            torch.stack(list(pieces)).amax(0) if op == "max" else torch.stack(list(pieces)).amin(0)
+        )
     return reference_bulk.combine(pieces, op)
 
 
@@ -72,13 +74,17 @@ def formula(terms: Tensors, plan: Plan, leaf: int) -> list[Tensor]:
     if plan.cut is None:
         columns: Sequence[Tensors] = [terms for _ in plan.targets]
     else:
-        cuts = [_cut(term, row[leaf], plan.cut) for term, row in zip(terms, plan.sizes, strict=True)]
+        cuts = [
+            _cut(term, row[leaf], plan.cut) for term, row in zip(terms, plan.sizes, strict=True)
+        ]
         columns = list(zip(*cuts, strict=True))
     outputs: list[Tensor] = []
     for column, devices in zip(columns, plan.targets, strict=True):
         device = devices[leaf]
         if outputs and plan.cut is None:
-            outputs.append(outputs[0].clone() if outputs[0].device == device else move(outputs[0], device))
+            outputs.append(
+                outputs[0].clone() if outputs[0].device == device else move(outputs[0], device)
+            )
             continue
         pieces = [_fetch(piece, device, dtype) for piece in column]
         if len(pieces) == 1:

@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,8 @@ from pydevsync._collectives import functions
 from pydevsync._devices import accelerators, lacked_dtypes
 from pydevsync._errors import dtype_name
 from pydevsync._loss.cross_entropy import cross_entropy
+from pydevsync._loss.linear import linear_cross_entropy
+from pydevsync._loss.sharded import sharded_cross_entropy
 from pydevsync._migration import migrate
 from pydevsync._transport import health
 
@@ -25,7 +28,9 @@ Check = tuple[str, Callable[[], None]]
 Devices = Sequence[torch.device]
 
 _TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12, torch.bfloat16: 2e-2, torch.float16: 2e-3}
-_EXACT_OPS = dict(zip(OPS, (torch.sum, torch.mean, torch.amax, torch.amin, torch.prod), strict=True))
+_EXACT_OPS: dict[str, Any] = dict(
+    zip(OPS, (torch.sum, torch.mean, torch.amax, torch.amin, torch.prod), strict=True)
+)
 # One that travels packed, and one that travels alone and is reduced in pieces.
 _SHAPES = ((19, 5), (67, 8209))
 
@@ -36,7 +41,9 @@ def _compare(actual: Tensor, expected: Tensor) -> None:
         raise AssertionError(f"the result on {actual.device} is wrong by {error:.3g}")
 
 
-def _random(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+def _random(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """A tensor, and its values in float64 on the CPU."""
     values = (torch.rand(shape) + 0.5).to(dtype)
     return values.to(device), values.to(torch.float64, copy=True)
@@ -44,21 +51,38 @@ def _random(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> t
 
 def _compare_losses(loss: Tensor, expected: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
     _compare(loss, expected)
-    (loss * 64).backward()
-    (expected * 64).backward()
+    (loss * 4096).backward()
+    (expected * 4096).backward()
     for tensor, exact in pairs:
         assert tensor.grad is not None and exact.grad is not None
         _compare(tensor.grad, exact.grad)
 
 
 def _loss(device: torch.device, others: torch.device, dtype: torch.dtype) -> None:
-    for shape, smoothing in itertools.product([(5, 50_257), (900, 37), (2, 21, 33, 31)], (0.0, 0.1)):
+    for shape, smoothing in itertools.product(
+        [(5, 50_257), (900, 37), (2, 21, 33, 31)], (0.0, 0.1)
+    ):
         logits, exact = (tensor.requires_grad_() for tensor in _random(shape, dtype, device))
         labels = torch.randint(shape[1], shape[:1] + shape[2:])
         labels[0] = -100
         loss = cross_entropy(logits, labels.to(others), label_smoothing=smoothing)
         expected = F.cross_entropy(exact, labels, label_smoothing=smoothing)
         _compare_losses(loss, expected, (logits, exact))
+
+
+def _head(device: torch.device, others: torch.device, dtype: torch.dtype) -> None:
+    """Fused, and then with its classes split between the two devices."""
+    labels = torch.randint(1001, (300,))
+    for fused in (True, False):
+        pairs = [_random((300, 8), dtype, others), _random((1001, 8), dtype, device)]
+        (x, exact_x), (w, exact_w) = ([t.sub_(1).requires_grad_() for t in pair] for pair in pairs)
+        if fused:
+            loss = linear_cross_entropy(x, w, labels)
+        else:
+            shards = [x @ migrate(w[:333], others).t(), migrate(x, device) @ w[333:].t()]
+            loss = sharded_cross_entropy(shards, labels, dim=1)
+        expected = F.cross_entropy(exact_x @ exact_w.t(), labels)
+        _compare_losses(loss, expected, (x, exact_x), (w, exact_w))
 
 
 def _migration(source: torch.device, target: torch.device, dtype: torch.dtype) -> None:
@@ -84,7 +108,9 @@ def _collective(name: str, devices: Devices, dtype: torch.dtype, op: str = "") -
         else:
             results = getattr(functions, name)(inputs, **({"op": op} if op else {"dim": 1}))
             expected = whole.tensor_split(count) if name == "reduce_scatter" else expected
-        for result, wanted in zip([results] if isinstance(results, Tensor) else results, expected, strict=False):
+        for result, wanted in zip(
+            [results] if isinstance(results, Tensor) else results, expected, strict=False
+        ):
             if wanted.numel():
                 _compare(result, wanted)
 
@@ -96,7 +122,8 @@ def _checks(devices: Devices) -> Iterator[Check]:
             continue
         kind = dtype_name(dtype)
         for before, device in zip([devices[-1], *devices], devices, strict=False):
-            yield f"losses, {kind}, {device}", functools.partial(_loss, device, before, dtype)
+            yield f"head, {kind}, {device}", functools.partial(_head, device, before, dtype)
+            yield f"loss, {kind}, {device}", functools.partial(_loss, device, before, dtype)
         for a, b in itertools.product(devices, repeat=2):
             yield f"migrate, {kind}, {a} to {b}", functools.partial(_migration, a, b, dtype)
         for name in ("broadcast", "scatter", "gather", "all_gather", "all_to_all"):
@@ -132,7 +159,12 @@ def selftest() -> int:
     checks, failures = list(_checks(devices)), []
     links: list[str] = []
     for pair in itertools.permutations(devices, 2):
-        checks.append((f"link {pair[0]} to {pair[1]}", functools.partial(lambda p: links.append(_link(*p)), pair)))
+        checks.append(
+            (
+                f"link {pair[0]} to {pair[1]}",
+                functools.partial(lambda p: links.append(_link(*p)), pair),
+            )
+        )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "pydevsync: copies from")  # the table says it
         for number, (name, check) in enumerate(checks, 1):

@@ -74,7 +74,10 @@ def cross_entropy(
         and type(label_smoothing) is type(logit_scale) is type(z_loss) is float
         and (logit_scale, z_loss) == (1, 0)
         and shift is False
-        and softcap is normalizer is output_dtype is output_device is None
+        and softcap is None
+        and normalizer is None
+        and output_dtype is None
+        and output_device is None
         and label_smoothing >= 0
         and not torch.compiler.is_compiling()
     ):
@@ -117,22 +120,13 @@ def loss_of(
     class_dim = operands.resolve_class_dim(who, class_dim, input.shape)
     operands.check_target(target, input.shape, class_dim, options)
     classes, device = input.shape[class_dim], input.device
-    dtype = operands.check_dtypes(input, target, weight, classes, who)
+    dtype = operands.check_dtypes(input.dtype, device, target, weight, classes, who)
 
-    logits = input if class_dim == input.dim() - 1 else input.movedim(class_dim, -1)
-    rows = logits.shape[:-1]
-    soft = target.is_floating_point()
-    if soft:
-        target = target.movedim(class_dim, -1)
-        logits = logits.double() if dtype == torch.float64 else logits
-        if options.shift:
-            logits, target = logits[..., :-1, :], target[..., 1:, :]
-    else:
-        # Labels that must come to the CPU anyway are checked there.
-        target = move(target, device) if input.is_cpu else target
-        target = operands.prepare_labels(target, classes, options)
-    if weight is not None:
-        weight = move(weight, device).to(wide_dtype(dtype)).contiguous()
+    logits = operands.classes_last(input, class_dim, dtype)
+    rows, soft = logits.shape[:-1], target.is_floating_point()
+    logits = logits[..., :-1, :] if soft and options.shift else logits
+    target = operands.prepare_target(target, class_dim, classes, device, options)
+    weight = operands.prepare_weight(weight, device, dtype)
 
     spec, reduction = options.spec(classes), options.kernel_reduction
     if soft and classes == 0:
@@ -142,9 +136,7 @@ def loss_of(
         target = move(target, device)
         loss, _ = row_loss(logits, target, weight, spec, float(options.z_loss), reduction, inplace)
     if reduction == "none":
-        loss = loss.view(logits.shape[:-1])
-        if soft and options.shift:
-            loss = F.pad(loss, (0, rows[-1] - loss.shape[-1]))
+        loss = operands.with_last_position(loss.view(logits.shape[:-1]), rows)
     return deliver(loss, dtype, options)
 
 

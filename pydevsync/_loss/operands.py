@@ -12,6 +12,7 @@ from pydevsync._errors import DeviceMismatch, describe, dtype_name
 from pydevsync._loss import ops
 from pydevsync._loss.labels import check_labels, shift_labels
 from pydevsync._loss.options import Options
+from pydevsync._transport.links import move
 
 _FLOATS = "float32, float64, bfloat16 or float16"
 
@@ -115,14 +116,24 @@ def under_autocast(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
+def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """What an operand of a matrix product becomes."""
+    lowered = under_autocast(device) and dtype != torch.float64
+    return torch.get_autocast_dtype(device.type) if lowered else dtype
+
+
 def check_dtypes(
-    logits: Tensor, target: Tensor, weight: Tensor | None, classes: int, who: str
+    dtype: torch.dtype,
+    device: torch.device,
+    target: Tensor,
+    weight: Tensor | None,
+    classes: int,
+    who: str,
 ) -> torch.dtype:
-    """Check the class weights, and return the dtype that torch's loss would have."""
-    dtype = logits.dtype
+    """Check the class weights, and return the dtype of torch's loss for logits of ``dtype``."""
     if target.is_floating_point():
         dtype = torch.promote_types(dtype, target.dtype)
-    autocast = under_autocast(logits.device)
+    autocast = under_autocast(device)
     if weight is not None:
         check_floating(who, "weight", weight)
         if target.is_floating_point():
@@ -132,7 +143,7 @@ def check_dtypes(
     return wide_dtype(dtype) if autocast else dtype
 
 
-def prepare_labels(labels: Tensor, classes: int, options: Options) -> Tensor:
+def _prepare_labels(labels: Tensor, classes: int, options: Options) -> Tensor:
     """Contiguous int64 labels, shifted if asked, still on their device.
 
     Labels on the CPU are checked, wherever the logits are. Checking others would make the host
@@ -148,8 +159,42 @@ def prepare_labels(labels: Tensor, classes: int, options: Options) -> Tensor:
     return shift_labels(labels, int(options.ignore_index)) if options.shift else labels
 
 
+def prepare_target(
+    target: Tensor, class_dim: int, classes: int, device: torch.device, options: Options
+) -> Tensor:
+    """Labels, or probabilities with their classes last, for logits on ``device``.
+
+    Shifted probabilities lack a position, so the caller must drop the last one of the logits.
+    """
+    if target.is_floating_point():
+        target = target.movedim(class_dim, -1)
+        return target[..., 1:, :] if options.shift else target
+    # Labels that must come to the CPU anyway are checked there.
+    return _prepare_labels(
+        move(target, device) if device.type == "cpu" else target, classes, options
+    )
+
+
+def prepare_weight(
+    weight: Tensor | None, device: torch.device, dtype: torch.dtype
+) -> Tensor | None:
+    return None if weight is None else move(weight, device).to(wide_dtype(dtype)).contiguous()
+
+
+def classes_last(logits: Tensor, class_dim: int, dtype: torch.dtype) -> Tensor:
+    """``dtype`` is that of the loss, which a float64 target can widen."""
+    logits = logits if class_dim == logits.dim() - 1 else logits.movedim(class_dim, -1)
+    return logits.double() if dtype == torch.float64 else logits
+
+
+def with_last_position(losses: Tensor, shape: Sequence[int]) -> Tensor:
+    """Put back, as 0, the position that shifted probabilities lack."""
+    missing = shape[-1] - losses.shape[-1] if shape else 0
+    return torch.nn.functional.pad(losses, (0, missing)) if missing else losses
+
+
 def needs_formula(*tensors: Tensor | None) -> bool:
-    """Whether the loss must be made of ordinary torch operations, which these operands can follow."""
+    """Whether these operands can follow ordinary torch operations only."""
     if _torch_private.is_transforming():
         return True
     for tensor in tensors:

@@ -15,13 +15,13 @@ from pydevsync._loss.labels import check_labels
 
 _library = torch.library.Library("pydevsync", "FRAGMENT")
 _ROWS = "Tensor logits, Tensor target, Tensor? weight"
-_SPEC = (
+SPEC = (
     "SymInt first_class, SymInt total_classes, SymInt ignore_index, float smoothing, float scale, "
     "float softcap"
 )
 
 
-def _define(schema: str, kernel: Any, fake: Any) -> Any:
+def define(schema: str, kernel: Any, fake: Any) -> Any:
     name = _library.define(schema)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pydevsync::{name}", fake, lib=_library)
@@ -69,34 +69,34 @@ def _write_gradient(
 
 
 def _row_gradient(logits: Tensor, *others: Any) -> Tensor:
-    out = backend_for(logits.device).empty_like(logits)
+    out = backend_for(logits.device).fresh(torch.empty_like(logits))
     _write_gradient(out, logits, *others)
     return out
 
 
 # The copy is what keeps the check alive in a compiled graph.
-checked_labels = _define(
+checked_labels = define(
     "checked_labels(Tensor labels, SymInt classes, SymInt ignore_index, bool shift, str who) "
     "-> Tensor",
     _checked_labels,
     lambda labels, *_: labels.clone(),
 )
-row_stats = _define(f"row_stats({_ROWS}, {_SPEC}) -> Tensor", _row_stats, _fake_row_stats)
-finish_rows = _define(
+row_stats = define(f"row_stats({_ROWS}, {SPEC}) -> Tensor", _row_stats, _fake_row_stats)
+finish_rows = define(
     "finish_rows(Tensor stats, Tensor? labels, Tensor? weight, SymInt classes, "
     "SymInt ignore_index, float z_loss, str reduction) -> (Tensor, Tensor, Tensor)",
     _finish_rows,
     _fake_finish_rows,
 )
-row_gradient = _define(
-    f"row_gradient({_ROWS}, Tensor saved, Tensor upstream, Tensor? divisor, {_SPEC}) -> Tensor",
+row_gradient = define(
+    f"row_gradient({_ROWS}, Tensor saved, Tensor upstream, Tensor? divisor, {SPEC}) -> Tensor",
     _row_gradient,
     lambda logits, *_: torch.empty_like(logits),
 )
 # Writes over the logits. Like any raw write, it leaves their version counter to the caller.
-row_gradient_ = _define(
+row_gradient_ = define(
     "row_gradient_(Tensor(a!) logits, Tensor target, Tensor? weight, Tensor saved, "
-    f"Tensor upstream, Tensor? divisor, {_SPEC}) -> ()",
+    f"Tensor upstream, Tensor? divisor, {SPEC}) -> ()",
     lambda logits, *others: _write_gradient(logits, logits, *others),
     lambda *_: None,
 )

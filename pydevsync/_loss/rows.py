@@ -38,6 +38,13 @@ def wants_target_gradient(target: Tensor, weight: Tensor | None) -> bool:
     return learned and torch.is_grad_enabled()
 
 
+def within_rank(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """With no more dimensions than the kernels take."""
+    if logits.dim() <= memory.MAX_ROW_DIMS + 1:
+        return logits, target
+    return logits.flatten(0, -2), target.flatten(0, -2) if target.is_floating_point() else target
+
+
 def may_overwrite(logits: Tensor) -> bool:
     """Whether the gradient can take the logits' place, and any later use of them would raise."""
     return (
@@ -118,9 +125,7 @@ def row_loss(
 
     The operands are checked, on one device, and as ``Backend`` describes them.
     """
-    if logits.dim() > memory.MAX_ROW_DIMS + 1:
-        target = target.flatten(0, -2) if target.is_floating_point() else target
-        logits = logits.flatten(0, -2)
+    logits, target = within_rank(logits, target)
     if needs_formula(logits, target, weight) or wants_target_gradient(target, weight):
         return formula(logits, target, weight, spec, z_loss, reduction)
     if logits.requires_grad and torch.is_grad_enabled():

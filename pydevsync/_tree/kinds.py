@@ -29,7 +29,7 @@ def _numbered(value: Any) -> tuple[Sequence[Any], Keys]:
 
 
 def _open_mapping(value: Mapping[Any, Any]) -> tuple[Sequence[Any], Keys]:
-    return list(value.values()), list(value)
+    return list(value.values()), list(value.keys())
 
 
 def _as_dict(keys: Keys, children: list[Any]) -> dict[Any, Any]:
@@ -53,7 +53,11 @@ def _open_object(value: Any) -> tuple[Sequence[Any], Keys]:
 
 def _close_object(old: Any, keys: Keys, children: list[Any]) -> Any:
     """No constructor runs, so a frozen class, or one that converts its arguments, is safe."""
-    new = types.SimpleNamespace.__new__(type(old)) if _is_namespace(old) else object.__new__(type(old))
+    new = (
+        types.SimpleNamespace.__new__(type(old))
+        if _is_namespace(old)
+        else object.__new__(type(old))
+    )
     for name, child in _as_dict(keys, children).items():
         object.__setattr__(new, str(name), child)
     return new

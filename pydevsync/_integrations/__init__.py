@@ -1,0 +1,1 @@
+"""Puts the library behind the names of others."""

@@ -1,0 +1,170 @@
+"""``patch_transformers``. It imports nothing from transformers.
+
+A patched model gets a subclass of its own class. Unlike a ``forward`` on the instance, that also
+serves the replicas of torch's DataParallel, and unlike hooks it serves PEFT, which calls
+``forward`` directly.
+"""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import is_grad_enabled, nn
+
+from pydevsync._backends import memory
+from pydevsync._integrations.transformers.deferred import DeferredLogits, refusal
+from pydevsync._integrations.transformers.interception import active, intercepting
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_LOSS_NAMES = {"loss_function", "CrossEntropyLoss", "cross_entropy"}
+# These use their float32 copy of the logits for nothing but the cross-entropy.
+_STOCK_LOSSES = {"ForCausalLMLoss", "ForMaskedLMLoss", "ForTokenClassification"}
+
+
+def _find(model: nn.Module, who: str) -> Any:
+    """The outermost transformers model, inside any wrappers."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__):
+            return module
+    raise TypeError(f"{who}: a {type(model).__name__} is not a transformers model, and holds none.")
+
+
+def _names_a_loss(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and not _LOSS_NAMES.isdisjoint(code.co_names)
+
+
+def _head_of(model: Any) -> list[nn.Linear]:
+    """Several, where PEFT keeps a trainable copy."""
+    head = model.get_output_embeddings()
+    layers = [m for m in (head.modules() if head else ()) if isinstance(m, nn.Linear)]
+    layers = [layer for layer in layers if layer.weight.shape == head.weight.shape]
+    if not layers:
+        raise refusal(f"get_output_embeddings() of {type(model).__name__} is no linear layer")
+    if not all(memory.is_plain(m.weight) and m.weight.is_floating_point() for m in layers):
+        raise refusal("its weight is quantized or distributed")
+    return layers
+
+
+def _without_logits(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return type(output)(
+            **{k: v for k, v in output.items() if not isinstance(v, DeferredLogits)}
+        )
+    if isinstance(output, tuple):
+        return tuple(None if isinstance(value, DeferredLogits) else value for value in output)
+    return output
+
+
+def _forward(model: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    position = getattr(type(model), "_pydevsync_labels_at", None)
+    if position is None or active():
+        return inner(*args, **kwargs)
+    if (args[position] if position < len(args) else kwargs.get("labels")) is None:
+        return inner(*args, **kwargs)
+    fuse = type(model)._pydevsync_fuses and model.training and is_grad_enabled()
+    with intercepting() as interception:
+        interception.head = _head_of(model) if fuse else []
+        output = inner(*args, **kwargs)
+    if fuse and not interception.took_head:
+        raise refusal("the output of its linear layer never reached a cross-entropy")
+    if not interception.took_loss:
+        warnings.warn(
+            f"patch_transformers: {type(model).__name__} took no cross-entropy for these labels, "
+            "so its loss is still its own.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return _without_logits(output) if fuse else output
+
+
+def _stock_loss(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with intercepting() as interception:
+        interception.in_stock_loss = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            interception.in_stock_loss = False
+
+
+def _unpickle(base: type, fuse_head: bool) -> Any:
+    return object.__new__(_patched_class(base, fuse_head))
+
+
+@functools.cache
+def _patched_class(base: Any, fuse_head: bool) -> type:
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _forward(self, base.forward.__get__(self), *args, **kwargs)
+
+    def loss_function(self: Any) -> Any:
+        function = base.loss_function.fget(self)
+        stock = getattr(function, "__module__", "") == "transformers.loss.loss_utils"
+        if stock and function.__name__ in _STOCK_LOSSES:
+            return functools.update_wrapper(functools.partial(_stock_loss, function), function)
+        return function
+
+    members = {
+        # transformers knows a class by its name, and finds its source through its module.
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__reduce_ex__": lambda self, _: (_unpickle, (base, fuse_head), self.__getstate__()),
+        "forward": forward,
+        "loss_function": base.loss_function.getter(loss_function),
+        "_pydevsync_fuses": fuse_head,
+        "_pydevsync_labels_at": list(inspect.signature(base.forward).parameters).index("labels")
+        - 1,
+    }
+    return type(base.__name__, (base,), members)
+
+
+def _unpatched_class(model: Any) -> Any:
+    return type(model).__base__ if "_pydevsync_fuses" in vars(type(model)) else type(model)
+
+
+def _is_ours(forward: Any) -> bool:
+    return isinstance(forward, functools.partial) and forward.func is _forward
+
+
+def patch_transformers(model: Model, *, fuse_head: bool = False) -> Model:
+    """Make a transformers model take its loss with our kernels, and return it.
+
+    The model may be split by a device map, and wrapped by PEFT or DataParallel. A second call
+    replaces the first. Its weights, configuration and checkpoints do not change.
+
+    Args:
+        fuse_head: In a training step that has labels, use :func:`linear_cross_entropy` and return
+            no logits. Evaluation and generation still get them.
+
+    Raises:
+        TypeError: The model takes no cross-entropy of its own.
+        RuntimeError: The head cannot be fused. What a model does between its head and its loss
+            shows only when it runs, so the first training step may raise this too.
+    """
+    found = _find(model, "patch_transformers")
+    base = _unpatched_class(found)
+    takes_labels = "labels" in inspect.signature(base.forward).parameters
+    if not (takes_labels and any(map(_names_a_loss, found.modules()))):
+        raise TypeError(
+            f"patch_transformers: {base.__name__} takes no cross-entropy of `labels`, so there is "
+            "nothing to patch. Call pydevsync.cross_entropy where you take the loss."
+        )
+    if fuse_head:
+        _head_of(found)
+    found.__class__ = _patched_class(base, bool(fuse_head))
+    # A device map, or mixed precision, has put a forward on the instance that bypasses its class.
+    if (inner := vars(found).get("forward")) is not None and not _is_ours(inner):
+        found.forward = functools.update_wrapper(functools.partial(_forward, found, inner), inner)
+    return model
+
+
+def unpatch_transformers(model: Model) -> Model:
+    """Undo :func:`patch_transformers`, if it was applied, and return the model."""
+    found = _find(model, "unpatch_transformers")
+    found.__class__ = _unpatched_class(found)
+    if _is_ours(forward := vars(found).get("forward")):
+        found.forward = forward.args[1]
+    return model

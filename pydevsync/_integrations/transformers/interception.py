@@ -1,0 +1,67 @@
+"""Watches one forward pass of a model, and takes over its head and its cross-entropy."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from pydevsync._integrations.transformers.deferred import DeferredLogits
+from pydevsync._loss.cross_entropy import cross_entropy
+from pydevsync._loss.operands import autocast_dtype
+
+_active = threading.local()
+
+
+class Interception(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.head: list[nn.Linear] = []  # layers whose output is deferred
+        self.in_stock_loss = False  # then ``logits.float()`` only chooses the loss's dtype
+        self.took_loss = self.took_head = False
+
+    def _defer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        # Weights are looked up only now, since an offloaded one has just been loaded.
+        if not any(weight is layer.weight for layer in self.head):
+            return F.linear(input, weight, bias)
+        dtype = autocast_dtype(weight.dtype, weight.device)
+        return DeferredLogits(input, weight, bias, dtype, weight.device)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear and self.head:
+            return self._defer(*args, **kwargs)
+        if func is Tensor.float and self.in_stock_loss and args[0].is_floating_point():
+            return args[0]
+        if func is not F.cross_entropy:
+            return func(*args, **kwargs)
+        self.took_loss = True
+        if isinstance(args[0], DeferredLogits):
+            self.took_head = True
+            return args[0].cross_entropy(*args[1:], **kwargs)
+        dtype = torch.float32 if self.in_stock_loss else None
+        return cross_entropy(*args, **kwargs, output_dtype=dtype)
+
+
+def active() -> Interception | None:
+    return getattr(_active, "interception", None)
+
+
+@contextlib.contextmanager
+def intercepting() -> Iterator[Interception]:
+    """The calling thread's interception, which is begun if there is none."""
+    if (present := active()) is not None:
+        yield present
+        return
+    _active.interception = interception = Interception()
+    try:
+        with interception:
+            yield interception
+    finally:
+        _active.interception = None
