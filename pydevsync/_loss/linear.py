@@ -114,9 +114,9 @@ def _check_head(who: str, input: Tensor, linear_weight: Tensor, bias: Tensor | N
             )
     if not input.dim() or linear_weight.dim() < 2 or input.shape[-1] != linear_weight.shape[-1]:
         raise ValueError(
-            f"{who}: input is {describe(input)} and linear_weight is {describe(linear_weight)}, but "
-            "they must be (..., features) and (classes, features). A sharded or offloaded weight "
-            "must be gathered first."
+            f"{who}: input is {describe(input)} and linear_weight is {describe(linear_weight)}, "
+            "but they must be (..., features) and (classes, features). A sharded or offloaded "
+            "weight must be gathered first."
         )
     if bias is not None and bias.shape != linear_weight.shape[:-1]:
         raise ValueError(

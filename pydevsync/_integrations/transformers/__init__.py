@@ -98,7 +98,7 @@ def _unpickle(base: type, fuse_head: bool) -> Any:
 def _patched_class(base: Any, fuse_head: bool) -> type:
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self, base.forward.__get__(self), *args, **kwargs)
+        return _forward(self, functools.partial(base.forward, self), *args, **kwargs)
 
     def loss_function(self: Any) -> Any:
         function = base.loss_function.fget(self)

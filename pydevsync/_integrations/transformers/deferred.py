@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pydevsync._loss.linear import linear_cross_entropy
+from pydevsync._loss.operands import under_autocast
 from pydevsync._transport.links import move
 
 _SHAPE_QUESTIONS = ("size", "dim", "numel", "is_floating_point")
@@ -134,10 +135,12 @@ class DeferredLogits:
         size_average: None = None,
         ignore_index: int = -100,
         reduce: None = None,
+        output_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> Tensor:
         if self.ndim != 2 or size_average is not None or reduce is not None:
             raise refusal("the model's loss does not take logits as (tokens, classes)")
+        dtype = torch.float32 if under_autocast(self.device) else self.dtype
         return linear_cross_entropy(
             self.features,
             self.weight,
@@ -147,9 +150,7 @@ class DeferredLogits:
             ignore_index=ignore_index,
             logit_scale=self.scale * (self.cap or 1.0),
             softcap=self.cap,
-            output_dtype=torch.float32
-            if torch.is_autocast_enabled(self.device.type)
-            else self.dtype,
+            output_dtype=output_dtype or dtype,
             output_device=self.device,
             **options,
         )

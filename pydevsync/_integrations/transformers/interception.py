@@ -42,10 +42,10 @@ class Interception(TorchFunctionMode):
         if func is not F.cross_entropy:
             return func(*args, **kwargs)
         self.took_loss = True
+        dtype = torch.float32 if self.in_stock_loss else None
         if isinstance(args[0], DeferredLogits):
             self.took_head = True
-            return args[0].cross_entropy(*args[1:], **kwargs)
-        dtype = torch.float32 if self.in_stock_loss else None
+            return args[0].cross_entropy(*args[1:], **kwargs, output_dtype=dtype)
         return cross_entropy(*args, **kwargs, output_dtype=dtype)
 
 
