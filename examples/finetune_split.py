@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pydevsync
-from pydevsync._backends import backend_for
 from pydevsync.testing import enable_virtual_devices
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -98,7 +97,8 @@ def main() -> None:
     except RuntimeError as error:
         print(f"  RuntimeError: {error}")
 
-    print(f"\npydevsync.cross_entropy, with its {backend_for(second).name} kernel:")
+    kernels = pydevsync.doctor().kernels
+    print(f"\npydevsync.cross_entropy, with its {kernels[str(second)]} kernel:")
     print("  step   split, ours   one device, torch")
     for step in range(arguments.steps):
         ours = training_step(model, ids.to(first), our_loss)
@@ -109,7 +109,7 @@ def main() -> None:
     vocabulary = whole.config.vocab_size
     theirs, ours = speed_up(real, vocabulary, tokens=2048)
     print(
-        f"\nForward plus backward on {real} ({backend_for(real).name} kernel), 2048 x {vocabulary} "
+        f"\nForward plus backward on {real} ({kernels[str(real)]} kernel), 2048 x {vocabulary} "
         f"fp32:\n  torch {theirs * 1e3:.1f} ms, pydevsync {ours * 1e3:.1f} ms: "
         f"{theirs / ours:.1f}x faster"
     )

@@ -1,6 +1,7 @@
 """A loss, collectives and tensor migration that are correct and fast on any mix of devices."""
 
 from pydevsync import comm
+from pydevsync._align.context import auto_align
 from pydevsync._collectives.functions import (
     all_gather,
     all_reduce,
@@ -12,33 +13,48 @@ from pydevsync._collectives.functions import (
     reduce_scatter,
     scatter,
 )
+from pydevsync._diagnostics.doctor import doctor
 from pydevsync._errors import BackendUnavailable, DeviceMismatch
+from pydevsync._integrations.installation import install, uninstall
 from pydevsync._integrations.transformers import patch_transformers, unpatch_transformers
 from pydevsync._loss.cross_entropy import CrossEntropyLoss, cross_entropy
 from pydevsync._loss.linear import linear_cross_entropy
 from pydevsync._loss.sharded import sharded_cross_entropy
 from pydevsync._migration import migrate
+from pydevsync._parallel.data_parallel import DataParallel
+from pydevsync._parallel.hints import Replicated, Split
+from pydevsync._parallel.replicas import replicate
+from pydevsync._parallel.workers import parallel_apply
 from pydevsync._tree.kinds import register_tree_type
 
 __all__ = [
     "BackendUnavailable",
     "CrossEntropyLoss",
+    "DataParallel",
     "DeviceMismatch",
+    "Replicated",
+    "Split",
     "all_gather",
     "all_reduce",
     "all_reduce_",
     "all_to_all",
+    "auto_align",
     "broadcast",
     "comm",
     "cross_entropy",
+    "doctor",
     "gather",
+    "install",
     "linear_cross_entropy",
     "migrate",
+    "parallel_apply",
     "patch_transformers",
     "reduce",
     "reduce_scatter",
     "register_tree_type",
+    "replicate",
     "scatter",
     "sharded_cross_entropy",
+    "uninstall",
     "unpatch_transformers",
 ]

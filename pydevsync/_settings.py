@@ -2,6 +2,7 @@
 
 import os
 
+RUN_FEATURES = "PYDEVSYNC_RUN"
 KERNEL_CHOICES = ("auto", "reference", "portable", "avx2", "avx512")
 
 
@@ -32,3 +33,8 @@ def p2p() -> bool:
 def peer_kernels() -> bool:
     """Whether a kernel may touch the memory of another GPU."""
     return _choice("PYDEVSYNC_PEER_KERNELS", ("0", "1"), "0") == "1"
+
+
+def run_features() -> list[str]:
+    """The options of ``install`` that ``pydevsync run`` has turned on for its children."""
+    return os.environ.get(RUN_FEATURES, "").split(",")

@@ -1,12 +1,16 @@
 """Every use of a private name of torch. The tests cover each on the oldest and newest torch."""
 
 import contextlib
+import functools
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils import backend_registration
+from torch.utils import backend_registration, checkpoint
+
+pack_padded_sequence = torch._VF._pack_padded_sequence  # type: ignore[attr-defined]
 
 
 def is_transforming() -> bool:
@@ -100,3 +104,103 @@ def outside_transforms(function: Callable[..., None], tensor: torch.Tensor, *arg
 def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
     """The reduction that the two deprecated flags stand for, with torch's warning."""
     return torch.nn._reduction.legacy_get_string(size_average, reduce)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It changes with each write that autograd knows of. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return tensor._indices(), tensor._values()
+
+
+def written_arguments(func: Any) -> list[int | str]:
+    """The positions and names that the schema of a ``torch.ops`` operator marks as written."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        func = getattr(func, func.overloads()[0])
+    arguments = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
+    written = [
+        (i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write
+    ]
+    return [key for keys in written for key in keys]
+
+
+def function_modes() -> list[Any]:
+    """Those of this thread, lowest first."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def with_lowest(mode: Any) -> list[Any]:
+    """This thread's modes and ``mode``, which only a default device may lie below."""
+    modes = function_modes()
+    at = int(bool(modes) and type(modes[0]).__name__ == "DeviceContext")
+    return [*modes[:at], mode, *modes[at:]]
+
+
+def autograd_hooks(
+    carry: Callable[[Callable[..., Any]], Callable[..., Any]],
+    after_apply: Callable[[type, tuple[Any, ...], Any], None],
+    group: Callable[..., Any],
+) -> list[tuple[Any, str, Any]]:
+    """Replacements, each an owner, a name and a value, that call these three functions.
+
+    Args:
+        carry: Wraps a backward pass, or the function that a checkpoint will run again.
+        after_apply: Gets the class, inputs and outputs of each custom autograd function.
+        group: Gets an optimizer's function for grouping tensors, and its arguments.
+    """
+    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    frame, make_frame = checkpoint._CheckpointFrame, checkpoint._CheckpointFrame.__init__
+    function, optimizer = torch.autograd.function._SingleLevelFunction, torch.optim.Optimizer
+    grouping = functools.partial(group, optimizer._group_tensors_by_device_and_dtype)
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        return carry(run_backward)(*args, **kwargs)
+
+    def start_frame(self: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
+        make_frame(self, carry(recompute), *args, **kwargs)
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = super(function, cls).apply(*args, **kwargs)  # type: ignore[misc]
+        after_apply(cls, args, outputs)
+        return outputs
+
+    return [
+        (torch.autograd, "_engine_run_backward", backward),
+        (frame, "__init__", start_frame),
+        (function, "apply", classmethod(apply)),
+        (optimizer, "_group_tensors_by_device_and_dtype", staticmethod(grouping)),
+    ]
+
+
+def wrap_backward(node: Any, cls: type, wrapper: Callable[..., Any]) -> None:
+    """If ``node`` belongs to the custom function ``cls``, it runs ``wrapper(backward, *grads)``."""
+    if getattr(node, "_forward_cls", None) is cls:
+        backward, alive = type(node).apply, weakref.ref(node)
+        node.apply = functools.partial(wrapper, lambda *upstream: backward(alive(), *upstream))
+
+
+def mark_replica(module: torch.nn.Module) -> None:
+    vars(module)["_is_replica"] = True
+
+
+def replicate_script_module(module: Any, copy: Callable[[Any], Any]) -> torch.nn.Module:
+    """With ``copy`` of each child, parameter and buffer."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        replica._modules[name] = copy(child)
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        setattr(replica, name, copy(tensor))
+    return replica

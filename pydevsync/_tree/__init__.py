@@ -29,7 +29,7 @@ class Node(NamedTuple):
 Shape = Node | None
 
 
-def _step(keys: Keys, index: int) -> str:
+def step_of(keys: Keys, index: int) -> str:
     key = index if keys is None else keys[index]
     return f".{key}" if isinstance(key, Attribute) else f"[{key!r}]"
 
@@ -44,7 +44,7 @@ class _Flattening:
         self.seen: dict[int, tuple[Node, int]] = {}
 
     def refuse(self, problem: str) -> ValueError:
-        steps = [_step(keys, index) for _, keys, index in self.trail]
+        steps = [step_of(keys, index) for _, keys, index in self.trail]
         path = "".join(steps[:8]) + "..." * (len(steps) > 8)
         return ValueError(f"{self.who}: {self.name}{path} {problem}.")
 
@@ -111,7 +111,7 @@ def path_of(shape: Shape, leaf: int) -> str:
         for index, child in enumerate(shape.children):
             count = child.leaves if child else 1
             if leaf < count:
-                path, shape = path + _step(shape.keys, index), child
+                path, shape = path + step_of(shape.keys, index), child
                 break
             leaf -= count
     return path
@@ -158,7 +158,7 @@ def _gather_like(shape: Shape, value: Any, leaves: list[Any]) -> None:
         try:
             _gather_like(shape.children[index], child, leaves)
         except Mismatch as mismatch:
-            mismatch.path = _step(keys, index) + mismatch.path
+            mismatch.path = step_of(keys, index) + mismatch.path
             raise
 
 

@@ -1,0 +1,1 @@
+"""Runs operations whose operands are on different devices."""

@@ -1,0 +1,52 @@
+"""``auto_align``."""
+
+import contextlib
+import threading
+from typing import Any
+
+from pydevsync._align.mode import aligning
+from pydevsync._align.moves import Move
+from pydevsync._align.reach import patched
+from pydevsync._align.repair import Policy
+
+MAX_BYTES = 2**30
+
+
+class auto_align(contextlib.ContextDecorator):
+    """Inside this context, or decorated function, operands may be on different devices.
+
+    An operand that is written fixes the device. Otherwise the call runs on the accelerator that
+    holds the most bytes. The others are copied there at each call, and their gradients go home.
+    What torch accepts already is left alone. It holds for this thread, its backward passes and
+    our DataParallel's workers; :func:`install` covers the process.
+
+    Args:
+        strict: Repair nothing, and raise ``DeviceMismatch`` with the line, the devices and the fix.
+        max_bytes: Raise ``DeviceMismatch`` rather than move a larger tensor.
+        fast_loss: Send torch's cross-entropy to our kernels.
+    """
+
+    def __init__(
+        self, *, strict: bool = False, max_bytes: int = MAX_BYTES, fast_loss: bool = False
+    ) -> None:
+        if isinstance(max_bytes, bool) or not (
+            isinstance(max_bytes, (int, float)) and max_bytes >= 0
+        ):
+            raise ValueError(f"auto_align: max_bytes is {max_bytes!r}, but must be 0 or above.")
+        self._policy = Policy(bool(strict), max_bytes, bool(fast_loss))
+        self._entered = threading.local()
+
+    @property
+    def moves(self) -> list[Move]:
+        """For each line, operator and pair of devices, the count and the bytes; largest first."""
+        return self._policy.ledger.moves()
+
+    def __enter__(self) -> "auto_align":
+        stack = contextlib.ExitStack()
+        stack.enter_context(patched())
+        stack.enter_context(aligning(self._policy))
+        vars(self._entered).setdefault("stacks", []).append(stack)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._entered.stacks.pop().close()

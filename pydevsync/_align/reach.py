@@ -1,0 +1,114 @@
+"""Carries alignment to where a function mode does not reach.
+
+That is the backward pass, custom autograd functions, checkpoints, and the checks of devices that
+optimizers and transformers' Trainer make outside any operation. These patches are in place only
+while some thread aligns, and do nothing on the other threads.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pydevsync import _torch_private
+from pydevsync._align.calls import tensors_in
+from pydevsync._align.mode import aligning, current_policy
+from pydevsync._align.repair import Policy
+from pydevsync._import_hook import AfterImport
+from pydevsync._patches import replaced
+from pydevsync._transport.links import move
+
+_lock = threading.Lock()
+_users = 0
+_patches = contextlib.ExitStack()
+
+
+def _under_present_policy(function: Callable[..., Any]) -> Callable[..., Any]:
+    policy = current_policy()
+    return function if policy is None else aligning(policy)(function)
+
+
+def _send_home(policy: Policy, name: str, value: Any, device: torch.device | None) -> Any:
+    repairs = policy.align and not policy.strict
+    if not (repairs and isinstance(value, Tensor)) or device is None or device == value.device:
+        return value
+    policy.ledger.add(name, value.device, device, value.numel() * value.element_size())
+    return move(value, device)
+
+
+def _after_apply(cls: type, inputs: tuple[Any, ...], outputs: Any) -> None:
+    """The node's backward runs aligned, and returns each gradient to its input's device."""
+    policy = current_policy()
+    if policy is None or cls.__module__.startswith(("pydevsync.", "torch._functorch")):
+        return
+    devices = [value.device if isinstance(value, Tensor) else None for value in inputs]
+    name = f"{cls.__name__}.backward"
+
+    def backward(run: Callable[..., Any], *upstream: Any) -> Any:
+        with aligning(policy):
+            results = run(*upstream)
+        results = results if isinstance(results, tuple) else (results,)
+        places = devices + [None] * len(results)
+        return tuple(_send_home(policy, name, *pair) for pair in zip(results, places, strict=False))
+
+    for node in {tensor.grad_fn for tensor in tensors_in(outputs)}:
+        _torch_private.wrap_backward(node, cls, backward)
+
+
+def _group_by_first(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
+    """An optimizer's state may have been left behind on another device."""
+    policy = current_policy()
+    if policy is None or not policy.align:
+        return group(lists, with_indices)
+    groups: dict[Any, tuple[list[list[Any]], list[int]]] = {}
+    for index, first in enumerate(lists[0]):
+        rows, indices = groups.setdefault((first.device, first.dtype), ([[] for _ in lists], []))
+        for row, tensors in zip(rows, lists, strict=True):
+            row += tensors[index : index + 1]
+        indices += [index] * with_indices
+    return groups
+
+
+def _patch_trainer(module: Any) -> None:
+    """Trainer refuses a loss that is not on its own device."""
+    train = module.Trainer.train
+
+    @functools.wraps(train)
+    def aligned_train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        policy, step = current_policy(), self.training_step
+        if policy is None:
+            return train(self, *args, **kwargs)
+        home = torch.empty(0, device=self.args.device).device
+
+        def training_step(*args: Any, **kwargs: Any) -> Any:
+            return _send_home(policy, "Trainer.training_step", step(*args, **kwargs), home)
+
+        with replaced(self, "training_step", training_step):
+            return train(self, *args, **kwargs)
+
+    _patches.enter_context(replaced(module.Trainer, "train", aligned_train))
+
+
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    global _users
+    with _lock:
+        if not _users:
+            hooks = _torch_private.autograd_hooks(
+                _under_present_policy, _after_apply, _group_by_first
+            )
+            for owner, name, value in hooks:
+                _patches.enter_context(replaced(owner, name, value))
+            _patches.callback(AfterImport("transformers.trainer", _patch_trainer).cancel)
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _patches.close()

@@ -1,0 +1,1 @@
+"""The folder that ``pydevsync run`` puts on the PYTHONPATH."""

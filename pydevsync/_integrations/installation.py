@@ -1,0 +1,88 @@
+"""``install`` and ``uninstall``."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pydevsync._align import mode, reach
+from pydevsync._align.context import MAX_BYTES
+from pydevsync._align.moves import Ledger
+from pydevsync._align.repair import Policy
+from pydevsync._integrations import ddp as ddp_repair
+from pydevsync._parallel.data_parallel import DataParallel
+from pydevsync._parallel.replicas import replicate
+from pydevsync._parallel.workers import parallel_apply
+from pydevsync._patches import replaced
+
+_lock = threading.RLock()
+_installed = contextlib.ExitStack()
+ledger = Ledger()  # of the whole process
+
+
+def _parallel_names() -> Iterator[tuple[Any, str, Any]]:
+    yield torch.nn, "DataParallel", DataParallel
+    for file, value in {
+        "data_parallel": DataParallel,
+        "replicate": replicate,
+        "parallel_apply": parallel_apply,
+    }.items():
+        for owner in (torch.nn.parallel, sys.modules[f"torch.nn.parallel.{file}"]):
+            yield owner, value.__name__, value
+
+
+def _align_process(policy: Policy) -> None:
+    start = threading.Thread.start
+
+    def aligned_start(thread: threading.Thread) -> None:
+        run = thread.run
+
+        def aligned_run() -> None:
+            del thread.run
+            with mode.aligning(policy):
+                run()
+
+        vars(thread)["run"] = aligned_run
+        start(thread)
+
+    def stop() -> None:  # other threads keep their mode, which now does nothing
+        policy.align = policy.fast_loss = False
+        mode.remove_mode(own)
+
+    _installed.enter_context(reach.patched())
+    _installed.enter_context(replaced(threading.Thread, "start", aligned_start))
+    mode.add_mode(own := mode.AlignMode(policy))
+    _installed.callback(stop)
+
+
+def install(
+    *, align: bool = True, data_parallel: bool = True, ddp: bool = True, fast_loss: bool = False
+) -> None:
+    """Repair this process, until :func:`uninstall`. A second call replaces the first.
+
+    Args:
+        align: :func:`auto_align` on this thread, and on every thread that starts later.
+        data_parallel: Put our ``DataParallel``, ``replicate`` and ``parallel_apply`` behind torch's
+            names. A name that was imported from torch earlier is still torch's.
+        ddp: Drop ``device_ids`` that cannot apply to a model, and use gloo if NCCL has no GPU.
+        fast_loss: Send torch's cross-entropy to our kernels.
+    """
+    with _lock:
+        uninstall()
+        names = [
+            *(_parallel_names() if data_parallel else ()),
+            *(ddp_repair.replacements() if ddp else ()),
+        ]
+        for owner, name, value in names:
+            _installed.enter_context(replaced(owner, name, value))
+        if align or fast_loss:
+            _align_process(Policy(False, MAX_BYTES, fast_loss, align, ledger))
+
+
+def uninstall() -> None:
+    """Restore all that :func:`install` changed, if anything."""
+    with _lock:
+        _installed.close()

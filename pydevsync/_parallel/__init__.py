@@ -1,0 +1,1 @@
+"""DataParallel and its parts."""

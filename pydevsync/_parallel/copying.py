@@ -1,0 +1,141 @@
+"""Builds one replica from a survey."""
+
+import collections
+import functools
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pydevsync import _torch_private
+from pydevsync._parallel.survey import Survey, cell_value, state_of
+
+Setter = Callable[[Tensor | None], None]
+
+
+class _Globals(dict[str, Any]):
+    """Some global variables replaced, and the others read live."""
+
+    def __init__(self, original: dict[str, Any], replaced: dict[str, Any]) -> None:
+        kept = {key: original[key] for key in ("__builtins__", "__name__") if key in original}
+        super().__init__(kept | replaced)
+        self.original = original
+
+    def __missing__(self, name: str) -> Any:
+        return self.original[name]
+
+
+class Copy:
+    """``root`` is the replica, with ``tensors[id(t)]`` wherever the model has the tensor t.
+
+    ``slots`` lists the places of those tensors, so that new ones can be put there. If one is in a
+    place that cannot be assigned to, such as a tuple, ``refillable`` is False.
+    """
+
+    def __init__(self, survey: Survey, device: torch.device, tensors: Mapping[int, Tensor]) -> None:
+        self._survey, self._device, self._tensors = survey, device, tensors
+        self.made: dict[int, Any] = {}
+        self.slots: list[tuple[Setter, int]] = []
+        self.refillable = True
+        self._unfilled: list[tuple[Any, Any]] = []
+        self.root: nn.Module = self._copy(survey.root)
+        while self._unfilled:  # a loop, since a chain of modules may be longer than the stack
+            self._fill(*self._unfilled.pop())
+        del self._tensors
+
+    def _copy(self, value: Any) -> Any:
+        key = id(value)
+        if key in self._tensors:
+            self.refillable = False
+            return self._tensors[key]
+        if key not in self._survey.copied:
+            if self._survey.names_home(value):
+                return type(value)(self._device)
+            return value
+        if key not in self.made:
+            self.made[key] = made = self._create(value)
+            self._unfilled.append((made, value))
+        return self.made[key]
+
+    def _create(self, value: Any) -> Any:
+        """A mutable object starts empty, so that cycles end."""
+        copy, cls = self._copy, type(value)
+        if isinstance(value, types.CellType):
+            return types.CellType()
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, types.MethodType):
+            return types.MethodType(copy(value.__func__), copy(value.__self__))
+        if isinstance(value, types.BuiltinMethodType):
+            return getattr(copy(value.__self__), value.__name__)
+        if isinstance(value, weakref.ref):
+            return weakref.ref(copy(value()))
+        if isinstance(value, functools.partial):
+            keywords = {name: copy(item) for name, item in value.keywords.items()}
+            return functools.partial.__new__(
+                cls, copy(value.func), *map(copy, value.args), **keywords
+            )
+        if isinstance(value, tuple):
+            items = list(map(copy, value))
+            return cls(items) if hasattr(value, "n_sequence_fields") else tuple.__new__(cls, items)
+        if isinstance(value, torch.jit.ScriptModule):
+            self.refillable = False
+            return _torch_private.replicate_script_module(value, copy)
+        if isinstance(value, collections.deque):
+            return collections.deque(maxlen=value.maxlen)
+        return cls.__new__(cls)
+
+    def _function(self, value: types.FunctionType) -> types.FunctionType:
+        names = {name: self._copy(item) for name, item in self._survey.globals_of(value).items()}
+        made = types.FunctionType(
+            value.__code__,
+            _Globals(value.__globals__, names) if names else value.__globals__,
+            value.__name__,
+            value.__defaults__ and tuple(map(self._copy, value.__defaults__)),
+            value.__closure__ and tuple(map(self._copy, value.__closure__)),
+        )
+        made.__kwdefaults__ = {k: self._copy(v) for k, v in (value.__kwdefaults__ or {}).items()}
+        return made
+
+    def _put(self, assign: Callable[..., None], holder: Any, key: Any, value: Any) -> None:
+        if id(value) in self._tensors:
+            self.slots.append((functools.partial(assign, holder, key), id(value)))
+            assign(holder, key, self._tensors[id(value)])
+        elif key == "execution_device" and type(value) is int:  # of a hook of accelerate
+            assign(holder, key, self._device)
+        else:
+            assign(holder, key, self._copy(value))
+
+    def _fill(self, made: Any, value: Any) -> None:
+        if isinstance(
+            value, (types.MethodType, types.BuiltinMethodType, weakref.ref, torch.jit.ScriptModule)
+        ):
+            return
+        if isinstance(value, types.CellType):
+            return self._put(setattr, made, "cell_contents", cell_value(value))
+        if isinstance(value, dict):
+            base: Any = (
+                collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+            )
+            for key, item in base.items(value):
+                self._put(base.__setitem__, made, key, item)
+            if isinstance(value, collections.defaultdict):
+                made.default_factory = value.default_factory
+        elif isinstance(value, (list, collections.deque)):
+            made.extend(value)
+            for index, item in enumerate(value):
+                self._put(type(made).__setitem__, made, index, item)
+        elif isinstance(value, set):
+            made.update(map(self._copy, value))
+        state = state_of(value)
+        in_dict = state is getattr(value, "__dict__", None)
+        for name, item in state.items():
+            if in_dict:
+                self._put(dict.__setitem__, vars(made), name, item)
+            else:
+                self._put(object.__setattr__, made, name, item)
+        if isinstance(value, nn.Module):
+            _torch_private.mark_replica(made)

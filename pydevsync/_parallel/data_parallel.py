@@ -1,0 +1,268 @@
+"""``DataParallel``."""
+
+import contextlib
+import functools
+import inspect
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pydevsync._align.context import auto_align
+from pydevsync._align.mode import current_policy
+from pydevsync._collectives.operands import resolve_devices
+from pydevsync._devices import DeviceLike, accelerators, resolve_device
+from pydevsync._migration import migrate
+from pydevsync._parallel import replicas, workers
+from pydevsync._parallel.hints import Split, without_hints
+from pydevsync._parallel.merging import Merger
+from pydevsync._parallel.splitting import WHO, Chunks, split_call
+from pydevsync._parallel.survey import Opaque
+from pydevsync._parallel.verification import Verification, verify
+
+Scalars = str | Callable[..., Any]
+
+
+class _Runtime(Opaque):
+    """What a wrapper keeps between steps. A copy of the wrapper starts with none of it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.warned: set[str] = set()
+        self.method: str | None = None  # these three belong to the call in progress
+        self.chunks: Chunks | None = None
+        self.active: replicas.Replicas | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        # By grad mode, since a checkpoint runs its replica again during the backward pass.
+        self.replicas: dict[bool, replicas.Replicas] = {}
+        self.pool = workers.make_pool(1024)
+
+    def warn(self, text: str) -> None:
+        if text not in self.warned:
+            self.warned.add(text)
+            warnings.warn(f"{WHO}: {text}", UserWarning, stacklevel=2)
+
+
+def _as_id(device: torch.device) -> Any:
+    return device if device.index is None else device.index
+
+
+def _is_host(device: DeviceLike) -> bool:
+    return not isinstance(device, int) and str(device) == "cpu"
+
+
+class DataParallel(nn.DataParallel[Any]):
+    """``torch.nn.DataParallel``, with replicas that behave like the model on one device.
+
+    Arguments may be any trees. What has the batch's length along ``dim`` is cut, lists too, and
+    the rest is replicated; :class:`Split` and :class:`Replicated` settle what shapes cannot. The
+    model's attributes can be read through the wrapper. With no accelerator it passes through.
+
+    Args:
+        scalars: How 0-dim outputs are merged: ``"stack"`` as in torch, ``"mean"`` weighted by
+            rows, ``"sum"``, or a mean weighted by what this function returns for the arguments of
+            each chunk, such as its count of labels.
+        gather_outputs: If False, return a list of the replicas' outputs, each on its device.
+    """
+
+    scalars: Scalars = "stack"
+    gather_outputs = True
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[DeviceLike] | None = None,
+        output_device: DeviceLike | None = None,
+        dim: int = 0,
+        *,
+        scalars: Scalars = "stack",
+        gather_outputs: bool = True,
+    ) -> None:
+        nn.Module.__init__(self)
+        if not (callable(scalars) or scalars in ("stack", "mean", "sum")):
+            raise ValueError(
+                f"{WHO}: scalars is {scalars!r}, but must be 'stack', 'mean', 'sum' or a function."
+            )
+        present = [device for device in accelerators() if device.type != "mps"]
+        named = list(present if device_ids is None else device_ids)
+        usable = named and (present or all(map(_is_host, named)))
+        devices = resolve_devices(named, WHO) if usable else []
+        self.module, self.dim, self.device_ids = module, dim, list(map(_as_id, devices))
+        self.gather_outputs, vars(self)["scalars"] = gather_outputs, scalars
+        self._runtime = _Runtime()
+        if not devices:
+            return
+        self.src_device_obj = devices[0]
+        wanted = devices[0] if output_device is None else output_device
+        self.output_device = _as_id(resolve_device(wanted, WHO, "output_device"))
+        places = {tensor.device for _, tensor in replicas.named_state(module)}
+        mapped = any(map(replicas.hook_device, module.modules()))
+        if len(devices) == len(places) == 1 and not mapped and torch.device("meta") not in places:
+            module.to(devices[0])
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("__"):
+                raise
+        return getattr(self.module, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_runtime"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._runtime = _Runtime()
+
+    def forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
+        run = torch.compiler.disable(self._step) if torch.compiler.is_compiling() else self._step
+        return run(None, inputs, kwargs)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Run another method of the model, such as ``"generate"``, on all devices.
+
+        The sequences that ``generate`` returns are padded to the longest, as on one device.
+        """
+        if not callable(operator.attrgetter(name)(self.module)):
+            raise TypeError(f"{WHO}: {name!r} is no method of the model.")
+        return self._step(name, args, kwargs)
+
+    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
+        """Run a batch on one device and on all, and report what differs and the likely cause.
+
+        It works on copies, so weights, gradients, buffers and random state stay as they were.
+        """
+        if not self.device_ids:
+            return Verification([], None)
+        devices = resolve_devices(self.device_ids, WHO)
+        replicas.check_copyable(self.module, devices[0], WHO)
+        return verify(self, devices, args, kwargs)
+
+    def _target(self, module: nn.Module) -> Callable[..., Any]:
+        name = self._runtime.method
+        return module if name is None else operator.attrgetter(name)(module)
+
+    def _step(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.device_ids:
+            target = self.module if method is None else operator.attrgetter(method)(self.module)
+            bare = {key: without_hints(value) for key, value in kwargs.items()}
+            output = without_hints(target(*map(without_hints, args), **bare))
+            return output if self.gather_outputs else [output]
+        runtime, learning = self._runtime, torch.is_grad_enabled()
+        with runtime.lock:
+            home = resolve_device(self.device_ids[0], WHO)
+            kept = runtime.replicas.pop(learning, None)
+            if kept is None or not kept.is_current(self.module, home):
+                kept = None  # its tensors go before new ones come
+                kept = replicas.Replicas(self.module, home)
+            runtime.method, runtime.active = method, kept
+            try:
+                output = self._run_chunks(args, kwargs, kept)
+            except KeyboardInterrupt:
+                runtime.restart()  # the workers may still be using these replicas
+                raise
+            finally:
+                runtime.method = runtime.chunks = runtime.active = None
+            if not learning:
+                kept.release()
+            runtime.replicas[learning] = kept
+            return output
+
+    def _run_chunks(self, args: Any, kwargs: Any, kept: replicas.Replicas) -> Any:
+        runtime = self._runtime
+        inputs, keywords = self.scatter(args, kwargs, self.device_ids)
+        if len(inputs) > 1 and kept.batch_norms:
+            runtime.warn(
+                "batch norm in training sees only its own chunk, and keeps the first chunk's "
+                "statistics. Use GroupNorm, or SyncBatchNorm with pydevsync.launch."
+            )
+        modules = self.replicate(self.module, self.device_ids[: len(inputs)])
+        # What was left on the CPU may turn out to be needed on the device after all.
+        strays = runtime.chunks and runtime.chunks.left_on_host and not current_policy()
+        with auto_align() if strays else contextlib.nullcontext():
+            outputs = self.parallel_apply(modules, inputs, keywords)
+        if kept.wrote_to_a_copy():
+            runtime.warn(
+                "the model writes to a buffer in forward. Only the first chunk's write is kept."
+            )
+        if not self.gather_outputs:
+            return without_hints(outputs)
+        if len(self.device_ids) == 1:
+            return migrate(without_hints(outputs[0]), self.output_device)
+        if runtime.method == "generate":
+            outputs = _padded_sequences(outputs, self.module, kwargs)
+        return self.gather(outputs, self.output_device)
+
+    # torch's four steps, which a subclass may override.
+
+    def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+        kwargs, active = kwargs or {}, self._runtime.active
+        if len(kwargs) > 1 and not any(isinstance(value, Tensor) for value in inputs):
+            kwargs = _in_declared_order(kwargs, self._target(self.module))
+        chunks = self._runtime.chunks = split_call(
+            tuple(inputs),
+            kwargs,
+            resolve_devices(device_ids, WHO),
+            self.dim,
+            # Stacked scalars show the chunks, so those must be torch's.
+            as_torch=self.scalars == "stack" and self.gather_outputs,
+            is_recurrent=active is not None and active.is_recurrent,
+        )
+        return tuple(chunks.args), tuple(chunks.kwargs)
+
+    def replicate(self, module: Any, device_ids: Any) -> list[Any]:
+        if (active := self._runtime.active) is None or module is not self.module:
+            return replicas.replicate(module, device_ids)
+        return active.fill(resolve_devices(device_ids, WHO))
+
+    def parallel_apply(self, replicas: Sequence[Any], inputs: Any, kwargs: Any) -> list[Any]:
+        devices = resolve_devices(self.device_ids[: len(replicas)], WHO)
+        tasks = [
+            functools.partial(self._target(module), *args, **keywords)
+            for module, args, keywords in zip(replicas, inputs, kwargs, strict=True)
+        ]
+        workers.separate_generators(devices)
+        return workers.run_all(self._runtime.pool, tasks, devices)
+
+    def gather(self, outputs: Any, output_device: Any) -> Any:
+        device, chunks = resolve_device(output_device, WHO, "output_device"), self._runtime.chunks
+        if chunks is None or len(chunks.rows) != len(outputs):  # a subclass has cut them itself
+            return super().gather(outputs, output_device)
+        scalars, weights = self.scalars, chunks.rows
+        if callable(scalars):
+            weights = [scalars(*a, **k) for a, k in zip(chunks.args, chunks.kwargs, strict=True)]
+            scalars = "mean"
+        return Merger(chunks.rows, device, self.dim, chunks.hinted_dims, scalars, weights).merge(
+            outputs
+        )
+
+
+def _in_declared_order(kwargs: dict[str, Any], target: Any) -> dict[str, Any]:
+    """So that the first tensor is the model's first parameter, however the caller wrote them."""
+    function = inspect.unwrap(target.forward if isinstance(target, nn.Module) else target)
+    names = getattr(getattr(function, "__code__", None), "co_varnames", ())
+    return {name: kwargs[name] for name in names if name in kwargs} | kwargs
+
+
+def _padded_sequences(outputs: list[Any], model: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Each replica stops generating when its own rows have ended."""
+    if not all(isinstance(output, Tensor) and output.dim() == 2 for output in outputs):
+        return outputs
+    configs = kwargs.get("generation_config"), getattr(model, "generation_config", None)
+    for name in ("pad_token_id", "eos_token_id"):
+        for token in (kwargs.get(name), *(getattr(config, name, None) for config in configs)):
+            if token is not None:
+                longest = max(output.shape[1] for output in outputs)
+                value = torch.as_tensor(token).flatten()[0].item()
+                return [
+                    Split(nn.functional.pad(o, (0, longest - o.shape[1]), value=value), 0)
+                    for o in outputs
+                ]
+    return outputs

@@ -1,0 +1,175 @@
+"""Replicas of a model. Their structure is kept between steps, and their tensors are sent anew."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pydevsync import _torch_private
+from pydevsync._align.calls import can_move
+from pydevsync._backends import memory
+from pydevsync._backends.interface import Tensors
+from pydevsync._collectives.exchange import exchange
+from pydevsync._collectives.operands import resolve_devices
+from pydevsync._collectives.plan import Plan
+from pydevsync._devices import DeviceLike, resolve_device
+from pydevsync._migration import migrate
+from pydevsync._parallel.copying import Copy
+from pydevsync._parallel.survey import Snapshot, Survey
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def named_state(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*model.named_parameters(), *model.named_buffers()]
+
+
+def hook_device(module: nn.Module) -> torch.device | None:
+    """Where a device map has told this module to run."""
+    device = getattr(vars(module).get("_hf_hook"), "execution_device", None)
+    return None if device is None else resolve_device(device, "pydevsync", "execution_device")
+
+
+def check_copyable(model: nn.Module, home: torch.device, who: str) -> None:
+    state = named_state(model)
+    for name, tensor in state:
+        if nn.parameter.is_lazy(tensor):
+            raise RuntimeError(
+                f"{who}: {name} is not initialised yet. Run the bare model once first."
+            )
+        if tensor.is_quantized or not can_move(tensor):
+            raise RuntimeError(
+                f"{who}: {name} is quantized or distributed (a {type(tensor).__name__}), and cannot "
+                "be copied. Load the model in each of several processes, with pydevsync.launch."
+            )
+    places = {tensor.device for _, tensor in state}
+    mapped = {device for module in model.modules() if (device := hook_device(module))}
+    if len(places | mapped) > 1 or torch.device("meta") in places:
+        raise RuntimeError(
+            f"{who}: the model is split over {', '.join(sorted(map(str, places | mapped)))}, by a "
+            "device map or by hand, so it cannot be replicated. Call the model itself (.module), "
+            f'or load it without a device map and move all of it with .to("{home}").'
+        )
+    if places - {home}:
+        raise RuntimeError(
+            f"{who}: the module must have its parameters and buffers on {home} (device_ids[0]), but "
+            f'{state[0][0]} is on {state[0][1].device}. Move it with .to("{home}").'
+        )
+
+
+def batch_norms_in_training(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    return [
+        module
+        for module in modules
+        if isinstance(module, _BATCH_NORMS) and (module.training or not module.track_running_stats)
+    ]
+
+
+def _send(tensors: Tensors, devices: Sequence[torch.device]) -> Sequence[Tensors]:
+    """The first device keeps what it has. The copies for the others are one autograd node."""
+    sources = memory.devices(tensors)
+    at_home = sources.count(devices[0]) == len(sources)
+    first = tensors if at_home else migrate(list(tensors), devices[0])
+    targets = [[device] * len(tensors) for device in devices[1:]]
+    rows = [first, *(exchange([tensors], Plan([sources], targets)) if targets else ())]
+    for index, attributes in enumerate(map(vars, tensors)):
+        for row in rows if attributes else ():
+            vars(row[index]).update(attributes)
+    return rows
+
+
+def _traits(tensors: Tensors) -> list[Any]:
+    return list(map(operator.attrgetter("device", "requires_grad"), tensors))
+
+
+class Replicas:
+    """Those of one model as it is now.
+
+    The first is the model itself, so that what it writes in ``forward`` is kept, unless it has
+    tensors that must first be brought to its device.
+    """
+
+    def __init__(self, model: nn.Module, home: torch.device) -> None:
+        check_copyable(model, home, "DataParallel")
+        self.survey = survey = Survey(model, home)
+        self._tensors = list(survey.tensors.values())
+        self._traits = _traits(self._tensors)
+        self._needs_first_copy = any(tensor.device != home for tensor in self._tensors)
+        functions = [
+            (f.__globals__, name) for f in survey.objects.values() for name in survey.globals_of(f)
+        ]
+        self._snapshot = Snapshot(list(survey.objects.values()), functions)
+        self._copies: dict[int, tuple[Copy, Snapshot]] = {}
+        self._filled: list[int] = []
+        self.batch_norms = batch_norms_in_training(survey.modules)
+        self.is_recurrent = any(isinstance(module, nn.RNNBase) for module in survey.modules)
+        normalised = {id(buffer) for module in self.batch_norms for buffer in module.buffers()}
+        self._constants = [
+            index
+            for index, tensor in enumerate(self._tensors)
+            if not isinstance(tensor, nn.Parameter) and id(tensor) not in normalised
+        ]
+        self._versions: list[tuple[Tensor, int]] = []
+
+    def is_current(self, model: nn.Module, home: torch.device) -> bool:
+        same = model is self.survey.root and home == self.survey.home
+        return same and self._snapshot.is_current() and _traits(self._tensors) == self._traits
+
+    def release(self) -> None:
+        """Let go of the last step's tensors, and of any replica that the step has changed."""
+        self._versions = []
+        for index in self._filled:
+            copy, snapshot = self._copies[index]
+            if not (copy.refillable and snapshot.is_current()):
+                del self._copies[index]
+                continue
+            for assign, _ in copy.slots:
+                assign(None)
+            snapshot.forget()
+        self._filled = []
+
+    def fill(self, devices: Sequence[torch.device]) -> list[nn.Module]:
+        self.release()
+        replicas, rows = [], _send(self._tensors, devices)
+        for index, (device, row) in enumerate(zip(devices, rows, strict=True)):
+            if index == 0 and not self._needs_first_copy:
+                replicas.append(self.survey.root)
+                continue
+            tensors = dict(zip(self.survey.tensors, row, strict=True))
+            if index in self._copies:
+                copy, snapshot = self._copies[index]
+                for assign, key in copy.slots:
+                    assign(tensors[key])
+                snapshot.retake()
+            else:
+                copy = Copy(self.survey, device, tensors)
+                self._copies[index] = copy, Snapshot(list(copy.made.values()))
+            self._filled.append(index)
+            replicas.append(copy.root)
+        sent = [rows[-1][i] for i in self._constants if rows[-1][i] is not self._tensors[i]]
+        self._versions = [(tensor, _torch_private.version_of(tensor)) for tensor in sent]
+        return replicas
+
+    def wrote_to_a_copy(self) -> bool:
+        return any(_torch_private.version_of(t) != version for t, version in self._versions)
+
+
+def replicate(network: nn.Module, devices: Sequence[DeviceLike], detach: bool = False) -> list[Any]:
+    """A faithful copy of ``network`` on each device, for one step.
+
+    However a module reaches its state, each replica reaches its own. Gradients reach the original,
+    unless ``detach``. The first replica shares the tensors that are on its device already.
+    """
+    if not devices:
+        return []
+    places = resolve_devices(devices, "replicate")
+    home = next((tensor.device for _, tensor in named_state(network)), places[0])
+    check_copyable(network, home, "replicate")
+    survey = Survey(network, home)
+    tensors = [tensor.detach() if detach else tensor for tensor in survey.tensors.values()]
+    return [
+        Copy(survey, device, dict(zip(survey.tensors, row, strict=True))).root
+        for device, row in zip(places, _send(tensors, places), strict=True)
+    ]

@@ -1,0 +1,144 @@
+"""Runs a batch on one device and on all, and explains how the two differ."""
+
+import contextlib
+import copy
+import dataclasses
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from pydevsync import _tree
+from pydevsync._backends import CPU
+from pydevsync._migration import migrate
+from pydevsync._parallel.copying import Copy
+from pydevsync._parallel.replicas import batch_norms_in_training
+from pydevsync._parallel.survey import Survey
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """True if nothing differs. ``differences`` has a line for each output or gradient that does."""
+
+    differences: list[str]
+    cause: str | None
+
+    @property
+    def ok(self) -> bool:
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        if self.ok:
+            return "Outputs and gradients are the same as on one device."
+        return "\n".join([*self.differences, f"Likely cause: {self.cause}"])
+
+
+@contextlib.contextmanager
+def _random_state_kept(devices: list[torch.device]) -> Iterator[None]:
+    python, array = random.getstate(), numpy.random.get_state()
+    indices = [device.index for device in devices if device.index is not None]
+    try:
+        with torch.random.fork_rng(indices, device_type=devices[0].type if indices else "cpu"):
+            yield
+    finally:
+        random.setstate(python)
+        numpy.random.set_state(array)
+
+
+def _twin(wrapper: Any, devices: list[torch.device]) -> Any:
+    """A wrapper around a model of its own, which may be changed freely."""
+    survey = Survey(wrapper.module, devices[0])
+    tensors = {}
+    for key, tensor in survey.tensors.items():
+        values = tensor.detach().clone()
+        tensors[key] = (
+            nn.Parameter(values, tensor.requires_grad)
+            if isinstance(tensor, nn.Parameter)
+            else values
+        )
+    twin = copy.copy(wrapper)
+    vars(twin)["_modules"] = {"module": Copy(survey, devices[0], tensors).root}
+    twin.device_ids, twin.gather_outputs = devices, True
+    return twin
+
+
+def _results(twin: Any, args: Any, kwargs: Any, like: dict[str, Any]) -> dict[str, Any]:
+    """Outputs, and the gradients of a fixed random sum of them, by name and on the CPU."""
+    leaves, shape = _tree.flatten((args, kwargs), "verify", "arguments")
+    args, kwargs = _tree.unflatten(shape, [_own(leaf) for leaf in leaves])
+    leaves, shape = _tree.flatten(migrate(twin(*args, **kwargs), CPU), "verify", "output")
+    results = {"output" + _tree.path_of(shape, index): leaf for index, leaf in enumerate(leaves)}
+    generator, total = torch.Generator().manual_seed(0), torch.zeros((), device=CPU)
+    for name, value in results.items():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            # Stacked scalars are compared as their users take them.
+            if getattr(like.get(name), "ndim", None) == 0:
+                value = results[name] = value.mean()
+            weights = torch.rand(value.shape, generator=generator, device=CPU) + 0.5
+            total = total + (value * weights).where(value.isfinite(), 0).sum()
+    if total.requires_grad:
+        total.backward()
+    learned = {f"gradient of {name}": p.grad for name, p in twin.module.named_parameters()}
+    return results | migrate(learned, CPU)
+
+
+def _own(leaf: Any) -> Any:
+    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):  # a hint
+        inner, shape = _tree.flatten(vars(leaf)["value"], "verify", "arguments")
+        return dataclasses.replace(leaf, value=_tree.unflatten(shape, list(map(_own, inner))))
+    return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _difference(one: Any, many: Any, lowered: bool) -> str | None:
+    if not (isinstance(one, Tensor) and isinstance(many, Tensor)):
+        return None if _tree.equal(one, many) else f"{one!r:.40} on one device, but {many!r:.40}"
+    if one.shape != many.shape:
+        return f"shape {tuple(one.shape)} on one device, but {tuple(many.shape)}"
+    tolerance = 0.05 if lowered or one.element_size() < 4 else 1e-3
+    one, many = (t.detach().to_dense().to(torch.complex128) for t in (one, many))
+    same = (one == many) | (one.isnan() & many.isnan())
+    if same.all():
+        return None
+    error, scale = (one - many).abs()[~same].max(), one.abs().nan_to_num(0, 0).max()
+    return None if error <= tolerance * scale + 1e-6 else f"differs by {error:.3g} (of {scale:.3g})"
+
+
+def _compare(one: dict[str, Any], many: dict[str, Any], lowered: bool) -> dict[str, str]:
+    found = {n: _difference(one.get(n), many.get(n), lowered) for n in one | many}
+    return {name: text for name, text in found.items() if text}
+
+
+def verify(wrapper: Any, devices: list[torch.device], args: Any, kwargs: Any) -> Verification:
+    lowered = torch.is_autocast_enabled(devices[0].type)
+    with _random_state_kept(devices), warnings.catch_warnings(), torch.enable_grad():
+        warnings.filterwarnings("ignore", "DataParallel: ")
+        one = _results(_twin(wrapper, devices[:1]), args, kwargs, {})
+        try:
+            found = _compare(one, _results(_twin(wrapper, devices), args, kwargs, one), lowered)
+        except Exception as error:
+            found = {"the split call": f"raised {type(error).__name__}: {error}"}
+        if not found:
+            return Verification([], None)
+        is_random = _compare(one, _results(_twin(wrapper, devices[:1]), args, kwargs, {}), lowered)
+    outputs = [one.get(name) for name in found if not name.startswith("gradient")]
+    if "the split call" in found:
+        cause = "an argument or an output needs Split or Replicated."
+    elif is_random:
+        cause = "the model is random, as with dropout. Call .eval() to compare the rest."
+    elif batch_norms_in_training(list(wrapper.module.modules())):
+        cause = "batch norm in training sees only its chunk."
+    elif outputs and all(getattr(output, "ndim", None) == 0 for output in outputs):
+        cause = (
+            "a scalar is combined in another way than the model reduces it. Choose scalars='mean', "
+            "'sum', or a function that counts a chunk's labels."
+        )
+    else:
+        cause = "the model relates rows of the batch to each other, or an argument needs Split or Replicated."
+    return Verification([f"{name}: {text}" for name, text in found.items()], cause)

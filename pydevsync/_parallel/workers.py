@@ -1,0 +1,138 @@
+"""Runs one call on each device, in threads that have the caller's state."""
+
+import concurrent.futures
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pydevsync import _torch_private, _tree
+from pydevsync._devices import DeviceLike, current_device, resolve_device
+from pydevsync._transport.streams import current_streams, on_streams
+
+Task = Callable[[], Any]
+
+
+class _CallerState:
+    """What torch keeps for each thread, and a new thread does not inherit."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self.grad, self.inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        kinds = {"cpu", *(device.type for device in devices)}
+        self.autocast = {
+            k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)
+        }
+        self.cache = torch.is_autocast_cache_enabled()
+        self.streams = current_streams(devices)
+        self.modes = _torch_private.function_modes()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for kind, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self.cache))
+            stack.enter_context(on_streams(self.streams))
+            stack.callback(_torch_private.set_function_modes, [])
+            _torch_private.set_function_modes(self.modes)
+            yield
+
+
+def _run(task: Task, index: int, device: torch.device) -> Any:
+    try:
+        with torch.accelerator.device_index(device.index):
+            return task()
+    except Exception as error:
+        place = f"(in replica {index} on device {device})"
+        if type(error).__str__ is Exception.__str__ and [str] == list(map(type, error.args)):
+            error.args = (f"{error.args[0]}\n{place}",)
+        else:
+            error.__notes__ = [*getattr(error, "__notes__", ()), place]
+        raise
+
+
+def _work(state: _CallerState, task: Task, index: int, device: torch.device) -> Any:
+    # First, so that no other device is ever current here and gets a context.
+    if device.index is not None:
+        torch.accelerator.set_device_index(device.index)
+    with state.restored():
+        return _run(task, index, device)
+
+
+def separate_generators(devices: Sequence[torch.device]) -> None:
+    """``torch.manual_seed`` gives every GPU one seed, and so every replica one dropout mask."""
+    indices = dict.fromkeys(device.index for device in devices if device.index is not None)
+    generators = getattr(torch.get_device_module(devices[-1]), "default_generators", ())
+    seen: set[int] = set()
+    for index in indices if generators else ():
+        if (seed := generators[index].initial_seed()) in seen:
+            generators[index].manual_seed((seed + index * 0x9E3779B97F4A7C15) % 2**64)
+        seen.add(generators[index].initial_seed())
+
+
+def make_pool(workers: int) -> concurrent.futures.ThreadPoolExecutor:
+    """Its threads start when they are needed, and end with it."""
+    return concurrent.futures.ThreadPoolExecutor(max(workers, 1), "pydevsync-replica")
+
+
+def run_all(
+    pool: concurrent.futures.Executor, tasks: Sequence[Task], devices: Sequence[torch.device]
+) -> list[Any]:
+    """The first task runs on this thread. When all have ended, the first error is raised."""
+    jobs = list(zip(tasks, range(len(tasks)), devices, strict=True))
+    # A tracer, or a checkpoint around the whole call, needs one order of operations.
+    if _torch_private.is_traced() or _torch_private.has_saved_tensor_hooks():
+        return [_run(*job) for job in jobs]
+    state = _CallerState(devices)
+    futures = [pool.submit(_work, state, *job) for job in jobs[1:]]
+    try:
+        first = _run(*jobs[0])
+    except Exception:
+        concurrent.futures.wait(futures)
+        raise
+    concurrent.futures.wait(futures)
+    return [first, *[future.result() for future in futures]]
+
+
+def _device_of(module: Any, arguments: Any) -> torch.device:
+    state = module.parameters() if isinstance(module, torch.nn.Module) else ()
+    candidates = [*_tree.flatten(arguments, "parallel_apply", "inputs")[0], *state]
+    tensors = [value for value in candidates if isinstance(value, Tensor)]
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), current_device())
+
+
+def parallel_apply(
+    modules: Sequence[Any],
+    inputs: Sequence[Any],
+    kwargs_tup: Sequence[dict[str, Any]] | None = None,
+    devices: Sequence[DeviceLike | None] | None = None,
+) -> list[Any]:
+    """Call each module with its inputs, all at once, as torch's function of this name does.
+
+    Each runs with the caller's grad mode, inference mode, autocast, streams and function modes,
+    and with its own device current: by default that of its inputs.
+    """
+    keywords = [{}] * len(modules) if kwargs_tup is None else kwargs_tup
+    named = [None] * len(modules) if devices is None else devices
+    if not len(modules) == len(inputs) == len(keywords) == len(named):
+        raise AssertionError(
+            f"parallel_apply: there are {len(modules)} modules, but {len(inputs)} inputs, "
+            f"{len(keywords)} kwargs and {len(named)} devices."
+        )
+    tasks, places = [], []
+    for module, given, kwargs, device in zip(modules, inputs, keywords, named, strict=True):
+        args = given if isinstance(given, (list, tuple)) else (given,)
+        tasks.append(functools.partial(module, *args, **kwargs))
+        places.append(
+            _device_of(module, (args, kwargs))
+            if device is None
+            else resolve_device(device, "parallel_apply")
+        )
+    if not tasks:
+        return []
+    separate_generators(places)
+    return run_all(make_pool(len(tasks) - 1), tasks, places)
