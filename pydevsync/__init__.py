@@ -1,6 +1,6 @@
 """A loss, collectives and tensor migration that are correct and fast on any mix of devices."""
 
-from pydevsync import comm
+from pydevsync import comm, distributed
 from pydevsync._align.context import auto_align
 from pydevsync._collectives.functions import (
     all_gather,
@@ -17,6 +17,7 @@ from pydevsync._diagnostics.doctor import doctor
 from pydevsync._errors import BackendUnavailable, DeviceMismatch
 from pydevsync._integrations.installation import install, uninstall
 from pydevsync._integrations.transformers import patch_transformers, unpatch_transformers
+from pydevsync._launch import launch
 from pydevsync._loss.cross_entropy import CrossEntropyLoss, cross_entropy
 from pydevsync._loss.linear import linear_cross_entropy
 from pydevsync._loss.sharded import sharded_cross_entropy
@@ -42,9 +43,11 @@ __all__ = [
     "broadcast",
     "comm",
     "cross_entropy",
+    "distributed",
     "doctor",
     "gather",
     "install",
+    "launch",
     "linear_cross_entropy",
     "migrate",
     "parallel_apply",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils import backend_registration, checkpoint
 
-pack_padded_sequence = torch._VF._pack_padded_sequence  # type: ignore[attr-defined]
+pack_padded_sequence = torch._VF._pack_padded_sequence
 
 
 def is_transforming() -> bool:
@@ -173,7 +173,7 @@ def autograd_hooks(
         make_frame(self, carry(recompute), *args, **kwargs)
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        outputs = super(function, cls).apply(*args, **kwargs)  # type: ignore[misc]
+        outputs = super(function, cls).apply(*args, **kwargs)
         after_apply(cls, args, outputs)
         return outputs
 

@@ -39,6 +39,35 @@ PUBLIC = {
         "reduce_scatter": "(trees, *, dim=0, op='sum')",
         "all_to_all": "(trees, *, split_dim=0, cat_dim=0)",
         "comm": "pydevsync.comm",
+        "distributed": "pydevsync.distributed",
+        "DataParallel": (
+            "(module, device_ids=None, output_device=None, dim=0, *, scalars='stack', "
+            "gather_outputs=True)"
+        ),
+        "replicate": "(network, devices, detach=False)",
+        "parallel_apply": "(modules, inputs, kwargs_tup=None, devices=None)",
+        "Replicated": "(value)",
+        "Split": "(value, dim)",
+        "auto_align": "(*, strict=False, max_bytes=1073741824, fast_loss=False)",
+        "install": "(*, align=True, data_parallel=True, ddp=True, fast_loss=False)",
+        "uninstall": "()",
+        "doctor": "(model=None)",
+        "launch": "(function, nprocs=None, *, args=())",
+    },
+    "pydevsync.distributed": {
+        "broadcast": "(tree, *, src=None, group=None)",
+        "scatter": "(tree, *, dim=0, sizes=None, src=None, group=None)",
+        "gather": "(tree, *, dim=0, dst=None, group=None)",
+        "reduce": "(tree, *, op='sum', dst=None, group=None)",
+        "all_reduce": "(tree, *, op='sum', group=None)",
+        "all_reduce_": "(tree, *, op='sum', group=None)",
+        "all_gather": "(tree, *, dim=0, group=None)",
+        "reduce_scatter": "(tree, *, dim=0, op='sum', group=None)",
+        "all_to_all": "(tree, *, split_dim=0, cat_dim=0, group=None)",
+        "sharded_cross_entropy": (
+            "(shard, target, *, dim, weight=None, ignore_index=-100, reduction='mean', "
+            f"label_smoothing=0.0, class_dim=1, inplace=False, {EXTRAS}, group=None)"
+        ),
     },
     "pydevsync.comm": {
         "broadcast": "(tensor, devices=None, *, out=None)",

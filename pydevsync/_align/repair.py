@@ -95,7 +95,7 @@ def _plan(call: Call, policy: Policy) -> torch.device | None:
             raise _refusal(
                 call,
                 f"Moving {describe(tensor)} to {device} would copy {_size(tensor):,} bytes at each "
-                f"call, and max_bytes is {policy.max_bytes:,}. Put it there once, or raise the limit.",
+                f"call, and max_bytes is {policy.max_bytes:,}. Move it there once.",
             )
         if any(tensor is other for other in written):
             learned = tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()

@@ -66,14 +66,14 @@ class NativeBulk(ReferenceBulk, abc.ABC):
         others = {*awkward, *_other_casts(packet.dtypes, memory.dtypes(sources))}
         self._copy(_packed_side(packet), source, sources, others)
         for index in others:
-            slot(packet, index, sources[index]).copy_(sources[index])
+            slot(packet, index, sources[index].shape).copy_(sources[index])
 
     def unpack(self, targets: Tensors, packet: Packet) -> None:
         to, awkward = memory.side(targets)
         others = {*awkward, *_other_casts(memory.dtypes(targets), packet.dtypes)}
         self._copy(to, _packed_side(packet), targets, others)
         for index in others:
-            targets[index].copy_(slot(packet, index, targets[index]))
+            targets[index].copy_(slot(packet, index, targets[index].shape))
 
     def reduce_many(self, outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) -> None:
         """The outputs for one leaf lie alike. On CUDA, a list may be on a mapped peer."""

@@ -1,5 +1,6 @@
 """Copies and reductions in plain torch, for any device and dtype."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -34,10 +35,10 @@ def combine(terms: Tensors, op: str) -> Tensor:
     return (total / len(terms) if op == "mean" else total).to(dtype)
 
 
-def slot(packet: Packet, index: int, like: Tensor) -> Tensor:
-    """A view of the place in the packet for a tensor shaped like ``like``."""
+def slot(packet: Packet, index: int, shape: Sequence[int]) -> Tensor:
+    """A view of the place in the packet for one tensor."""
     start, dtype = packet.offsets[index], packet.dtypes[index]
-    return packet.buffer[start : start + like.numel() * dtype.itemsize].view(dtype).view(like.shape)
+    return packet.buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
 class ReferenceBulk:
@@ -53,11 +54,11 @@ class ReferenceBulk:
 
     def pack(self, packet: Packet, sources: Tensors) -> None:
         for index, source in enumerate(sources):
-            slot(packet, index, source).copy_(source)
+            slot(packet, index, source.shape).copy_(source)
 
     def unpack(self, targets: Tensors, packet: Packet) -> None:
         for index, target in enumerate(targets):
-            target.copy_(slot(packet, index, target))
+            target.copy_(slot(packet, index, target.shape))
 
     def reduce_many(self, outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) -> None:
         for index, column in enumerate(zip(*terms, strict=True)):

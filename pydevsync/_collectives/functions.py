@@ -7,6 +7,7 @@ import torch
 
 from pydevsync import _torch_private
 from pydevsync._backends import memory
+from pydevsync._backends.interface import Tensors
 from pydevsync._collectives.exchange import exchange
 from pydevsync._collectives.operands import Operands, resolve_devices
 from pydevsync._collectives.plan import Places, Plan
@@ -81,7 +82,7 @@ def all_reduce(trees: Sequence[Any], *, op: str = "sum") -> list[Any]:
     return _run(operands, operands.devices, op=op)
 
 
-def _check_writable(operands: Operands) -> None:
+def check_writable(operands: Operands) -> None:
     learning = torch.is_grad_enabled()
     for tree, row in enumerate(operands.rows):
         for leaf, tensor in enumerate(row):
@@ -95,7 +96,17 @@ def _check_writable(operands: Operands) -> None:
                 problem = "was made in inference mode. Use all_reduce, or call this in that mode"
             else:
                 continue
-            raise ValueError(f"all_reduce_: {operands.about(tree, leaf)}, and {problem}.")
+            raise ValueError(f"{operands.who}: {operands.about(tree, leaf)}, and {problem}.")
+
+
+def write_back(targets: Tensors, sources: Tensors) -> None:
+    with torch.no_grad():
+        if _torch_private.is_traced() or not memory.are_ordinary([*targets, *sources]):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+        else:
+            torch.autograd.graph.increment_version(targets)
+            copy_all([targets], sources)
 
 
 def all_reduce_(trees: Sequence[Any], *, op: str = "sum") -> None:
@@ -104,16 +115,9 @@ def all_reduce_(trees: Sequence[Any], *, op: str = "sum") -> None:
     Nothing is written until the whole result exists, so a tensor may be listed twice.
     """
     operands = _terms("all_reduce_", trees, op)
-    _check_writable(operands)
+    check_writable(operands)
     results = exchange(operands.rows, Plan(operands.devices, operands.devices, op=op))
-    targets = [tensor for row in operands.rows for tensor in row]
-    sources = [tensor for row in results for tensor in row]
-    if _torch_private.is_traced() or not memory.are_ordinary([*targets, *sources]):
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
-    else:
-        torch.autograd.graph.increment_version(targets)
-        copy_all([targets], sources)
+    write_back([t for row in operands.rows for t in row], [t for row in results for t in row])
 
 
 def all_gather(trees: Sequence[Any], *, dim: int = 0) -> list[Any]:

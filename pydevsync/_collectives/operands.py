@@ -50,7 +50,7 @@ class Operands:
     def __init__(self, who: str, trees: Sequence[Any], *, single: bool = False) -> None:
         self.who, self._single = who, single
         if single:
-            self._leaves, self._shape = _tree.flatten(trees[0], who, "tree")
+            self._leaves, self.shape = _tree.flatten(trees[0], who, "tree")
             rows = [self._leaves]
         else:
             if not isinstance(trees, (list, tuple)):
@@ -60,7 +60,7 @@ class Operands:
                 )
             if not trees:
                 raise ValueError(f"{who}: trees is empty, but must hold at least one tree.")
-            rows, self._shape = _tree.flatten_alike(trees, who, "trees")
+            rows, self.shape = _tree.flatten_alike(trees, who, "trees")
             self._leaves = rows[0]
         self._positions: Sequence[int] = range(len(self._leaves))
         if not all(map(memory.are_plain_types, rows)):
@@ -76,7 +76,7 @@ class Operands:
                 )
 
     def _path(self, tree: int, position: int) -> str:
-        return ("tree" if self._single else f"trees[{tree}]") + _tree.path_of(self._shape, position)
+        return ("tree" if self._single else f"trees[{tree}]") + _tree.path_of(self.shape, position)
 
     def name(self, tree: int, leaf: int) -> str:
         return self._path(tree, self._positions[leaf])
@@ -115,7 +115,7 @@ class Operands:
     def check_dim(self, name: str, dim: int) -> None:
         if type(dim) is not int:
             raise TypeError(f"{self.who}: {name} is {dim!r}, but must be an integer.")
-        if any(type(node.value) is PackedSequence for node in _tree.nodes_of(self._shape)):
+        if any(type(node.value) is PackedSequence for node in _tree.nodes_of(self.shape)):
             raise TypeError(
                 f"{self.who}: a PackedSequence cannot be cut or joined, since its rows are "
                 "interleaved. Pad it first, with pad_packed_sequence."
@@ -169,11 +169,21 @@ class Operands:
     def to_one(self, device: DeviceLike | None) -> Places:
         return self.devices[:1] if device is None else self.to([resolve_device(device, self.who)])
 
+    def others(self) -> list[tuple[int, Any]]:
+        """The leaves of the first tree that are not tensors, each with its position."""
+        if len(self._positions) == len(self._leaves):
+            return []
+        return [(i, leaf) for i, leaf in enumerate(self._leaves) if not isinstance(leaf, Tensor)]
+
+    def set_others(self, others: Sequence[tuple[int, Any]]) -> None:
+        for position, leaf in others:
+            self._leaves[position] = leaf
+
     def tree(self, tensors: Tensors) -> Any:
         """The first tree, with these in place of its tensors."""
         if len(tensors) == len(self._leaves):
-            return _tree.unflatten(self._shape, tensors)
+            return _tree.unflatten(self.shape, tensors)
         leaves = list(self._leaves)
         for position, tensor in zip(self._positions, tensors, strict=True):
             leaves[position] = tensor
-        return _tree.unflatten(self._shape, leaves)
+        return _tree.unflatten(self.shape, leaves)

@@ -141,6 +141,6 @@ def model_findings(model: nn.Module, accelerators: Sequence[torch.device]) -> It
         yield Finding(
             "idle-devices",
             f"{some_of(idle, 8)}: visible, but holding none of the model.",
-            "If the model fits on one device, use pydevsync.DataParallel or launch; if not, load it "
+            "If it fits on one device, use pydevsync.DataParallel or launch; if not, load it "
             'with device_map="auto".',
         )

@@ -25,11 +25,12 @@ ledger = Ledger()  # of the whole process
 
 def _parallel_names() -> Iterator[tuple[Any, str, Any]]:
     yield torch.nn, "DataParallel", DataParallel
-    for file, value in {
+    ours: dict[str, Any] = {
         "data_parallel": DataParallel,
         "replicate": replicate,
         "parallel_apply": parallel_apply,
-    }.items():
+    }
+    for file, value in ours.items():
         for owner in (torch.nn.parallel, sys.modules[f"torch.nn.parallel.{file}"]):
             yield owner, value.__name__, value
 

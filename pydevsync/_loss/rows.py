@@ -132,3 +132,9 @@ def row_loss(
         inplace = inplace and may_overwrite(logits)
         return _RowLoss.apply(logits, target, weight, spec, z_loss, reduction, inplace)
     return _forward(logits, target, weight, spec, z_loss, reduction)[:2]
+
+
+def total_of(parts: list[Tensor], reduction: str) -> Tensor:
+    """Each part is the sum of some rows' losses, and its divisor."""
+    sums, divisors = torch.stack(parts).unbind(1)
+    return sums.sum() / divisors.sum() if reduction == "mean" else sums.sum()

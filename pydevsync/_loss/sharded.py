@@ -13,7 +13,7 @@ from pydevsync._devices import DeviceLike
 from pydevsync._errors import describe
 from pydevsync._loss import operands
 from pydevsync._loss.options import Options, check_options, deliver
-from pydevsync._loss.rows import row_loss
+from pydevsync._loss.rows import row_loss, total_of
 from pydevsync._loss.vocabulary import Finish, slice_of, vocabulary_loss
 from pydevsync._transport.links import move
 
@@ -34,35 +34,30 @@ def _check_shards(who: str, shards: Tensors, dim: int) -> list[int]:
     return shape
 
 
-def _batch_loss(
-    shards: Tensors,
+def batch_part(
+    logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
     dim: int,
+    start: int,
     inplace: bool,
     options: Options,
 ) -> Tensor:
-    """The classes are last. Shifted probabilities are one position shorter than the logits."""
-    home, spec, start = shards[0].device, options.spec(shards[0].shape[-1]), 0
-    reduction = "none" if options.reduction == "none" else "sum"
-    parts = []
-    for logits in shards:
-        own = target[(slice(None),) * dim + (slice(start, start + logits.shape[dim]),)]
-        start += logits.shape[dim]
-        if own.is_floating_point() and options.shift:
-            logits = logits[..., : own.shape[-2], :]
-        own = move(own if own.is_floating_point() else own.contiguous(), logits.device)
-        parts.append((logits, own, None if weight is None else move(weight, logits.device)))
-    results = [row_loss(*part, spec, float(options.z_loss), reduction, inplace) for part in parts]
-    if reduction == "none":
-        pairs = zip(parts, results, strict=True)
-        return torch.cat(
-            [move(loss, home).view(part[0].shape[:-1]) for part, (loss, _) in pairs], dim
-        )
-    total, divisor = (
-        torch.stack([move(torch.stack(pair), home) for pair in results]).sum(0).unbind()
+    """For the rows from ``start`` along ``dim``: their losses, or else their sum and its divisor.
+
+    The classes are last, and ``target`` is prepared for the whole batch.
+    """
+    own = target[(slice(None),) * dim + (slice(start, start + logits.shape[dim]),)]
+    if own.is_floating_point() and options.shift:
+        logits = logits[..., : own.shape[-2], :]
+    own = move(own if own.is_floating_point() else own.contiguous(), logits.device)
+    weight = None if weight is None else move(weight, logits.device)
+    spec, reduction = (
+        options.spec(logits.shape[-1]),
+        "none" if options.reduction == "none" else "sum",
     )
-    return total / divisor if options.kernel_reduction == "mean" else total.clone()
+    loss, divisor = row_loss(logits, own, weight, spec, float(options.z_loss), reduction, inplace)
+    return loss.view(logits.shape[:-1]) if reduction == "none" else torch.stack([loss, divisor])
 
 
 def sharded_cross_entropy(
@@ -117,13 +112,23 @@ def sharded_cross_entropy(
     target = operands.prepare_target(target, class_dim, classes, home, options)
     weight = operands.prepare_weight(weight, home, dtype)
     inplace = inplace and not torch.compiler.is_compiling() and not memory.share_storage(shards)
+    starts = list(itertools.accumulate([0, *[shard.shape[dim] for shard in shards[:-1]]]))
     shards = [operands.classes_last(shard, class_dim, dtype) for shard in shards]
     if dim != class_dim:
-        loss = _batch_loss(shards, target, weight, dim - (dim > class_dim), inplace, options)
+        dim -= dim > class_dim
+        parts = [
+            batch_part(shard, target, weight, dim, start, inplace, options)
+            for shard, start in zip(shards, starts, strict=True)
+        ]
+        parts = [move(part, home) for part in parts]
+        loss = (
+            torch.cat(parts, dim)
+            if reduction == "none"
+            else total_of(parts, options.kernel_reduction)
+        )
     else:
         if target.is_floating_point() and shift:
             shards = [shard[..., :-1, :] for shard in shards]
-        starts = itertools.accumulate([0, *[shard.shape[-1] for shard in shards[:-1]]])
         slices = [
             slice_of(shard, target, weight, options.spec(classes, start))
             for shard, start in zip(shards, starts, strict=True)

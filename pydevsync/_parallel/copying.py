@@ -62,7 +62,8 @@ class Copy:
 
     def _create(self, value: Any) -> Any:
         """A mutable object starts empty, so that cycles end."""
-        copy, cls = self._copy, type(value)
+        copy = self._copy
+        cls: Any = type(value)
         if isinstance(value, types.CellType):
             return types.CellType()
         if isinstance(value, types.FunctionType):

@@ -23,6 +23,7 @@ from pydevsync._parallel.merging import Merger
 from pydevsync._parallel.splitting import WHO, Chunks, split_call
 from pydevsync._parallel.survey import Opaque
 from pydevsync._parallel.verification import Verification, verify
+from pydevsync._tracing import eager
 
 Scalars = str | Callable[..., Any]
 
@@ -122,8 +123,7 @@ class DataParallel(nn.DataParallel[Any]):
         self._runtime = _Runtime()
 
     def forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
-        run = torch.compiler.disable(self._step) if torch.compiler.is_compiling() else self._step
-        return run(None, inputs, kwargs)
+        return eager(self._step)(None, inputs, kwargs)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Run another method of the model, such as ``"generate"``, on all devices.

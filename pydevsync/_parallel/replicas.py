@@ -36,9 +36,7 @@ def check_copyable(model: nn.Module, home: torch.device, who: str) -> None:
     state = named_state(model)
     for name, tensor in state:
         if nn.parameter.is_lazy(tensor):
-            raise RuntimeError(
-                f"{who}: {name} is not initialised yet. Run the bare model once first."
-            )
+            raise RuntimeError(f"{who}: {name} is not initialised. Run the bare model once first.")
         if tensor.is_quantized or not can_move(tensor):
             raise RuntimeError(
                 f"{who}: {name} is quantized or distributed (a {type(tensor).__name__}), and cannot "
@@ -54,7 +52,7 @@ def check_copyable(model: nn.Module, home: torch.device, who: str) -> None:
         )
     if places - {home}:
         raise RuntimeError(
-            f"{who}: the module must have its parameters and buffers on {home} (device_ids[0]), but "
+            f"{who}: module must have its parameters and buffers on {home} (device_ids[0]), but "
             f'{state[0][0]} is on {state[0][1].device}. Move it with .to("{home}").'
         )
 
@@ -131,6 +129,9 @@ class Replicas:
         self._filled = []
 
     def fill(self, devices: Sequence[torch.device]) -> list[nn.Module]:
+        # One that this step does not refill may yet be needed by an earlier step's checkpoint.
+        self._copies = {i: copy for i, copy in self._copies.items() if i < len(devices)}
+        self._filled = [index for index in self._filled if index in self._copies]
         self.release()
         replicas, rows = [], _send(self._tensors, devices)
         for index, (device, row) in enumerate(zip(devices, rows, strict=True)):

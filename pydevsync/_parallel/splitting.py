@@ -142,7 +142,7 @@ class _Cutter:
 
     def _misfit(self, value: Any, dim: int) -> ValueError:
         return ValueError(
-            f"{WHO}: Split(..., {dim}) holds {describe(value)}, but the batch has {self.batch} rows."
+            f"{WHO}: Split(..., {dim}) holds {describe(value)}, but the batch has {self.batch}."
         )
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 import itertools
 import logging
 import operator
@@ -81,7 +82,9 @@ def _contents(value: Any) -> Iterable[Any]:
             return own
     elif isinstance(value, torch.jit.ScriptModule):
         return *value.children(), *value.parameters(False), *value.buffers(False)
-    elif type(value).__new__ is not object.__new__ and not isinstance(value, types.SimpleNamespace):
+    elif inspect.getattr_static(type(value), "__new__") is not object.__new__ and not isinstance(
+        value, types.SimpleNamespace
+    ):
         return ()  # its state is not all in attributes, so it cannot be copied
     return *own, *state_of(value).values()
 

@@ -140,5 +140,5 @@ def verify(wrapper: Any, devices: list[torch.device], args: Any, kwargs: Any) ->
             "'sum', or a function that counts a chunk's labels."
         )
     else:
-        cause = "the model relates rows of the batch to each other, or an argument needs Split or Replicated."
+        cause = "the model relates rows to each other, or an argument needs Split or Replicated."
     return Verification([f"{name}: {text}" for name, text in found.items()], cause)

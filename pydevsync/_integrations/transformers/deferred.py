@@ -135,6 +135,7 @@ class DeferredLogits:
         size_average: None = None,
         ignore_index: int = -100,
         reduce: None = None,
+        *,
         output_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> Tensor:
