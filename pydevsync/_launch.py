@@ -63,7 +63,7 @@ def _worker(rank: int, size: int, folder: Path, threads: int) -> None:
         _join_group(
             rank,
             size,
-            store=dist.FileStore(str(folder / "store"), size),
+            init_method=f"file://{folder}/store",
             rank=rank,
             world_size=size,
         )
@@ -89,7 +89,8 @@ def _failure(processes: Sequence[Any], folder: Path) -> str | None:
             errors += [(int(stamp), f"rank {rank} raised:\n\n{text}")] if text else []
         elif status is not None and not (folder / f"{rank}.result").exists():
             if status < 0:
-                return f"rank {rank} was killed by {signal.Signals(-status).name} (exit status {status})."
+                name = signal.Signals(-status).name
+                return f"rank {rank} was killed by {name} (exit status {status})."
             return f"rank {rank} ended with exit status {status}, and returned nothing."
     return min(errors)[1] if errors else None
 
@@ -125,7 +126,7 @@ def _run_here(function: Callable[..., Any], size: int, args: Sequence[Any]) -> l
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
-        waiting = {process.sentinel: process for process in processes}
+        waiting: dict[Any, Any] = {process.sentinel: process for process in processes}
         while waiting:
             for sentinel in multiprocessing.connection.wait(list(waiting)):
                 waiting.pop(sentinel).join()

@@ -4,17 +4,11 @@ import itertools
 
 import pytest
 import torch
+from meanings import EXACT
 from support import FLOATS, STRIDES, assert_near, assert_same, strided
 
 import pydevsync
 
-EXACT = {
-    "sum": torch.sum,
-    "mean": torch.mean,
-    "max": torch.amax,
-    "min": torch.amin,
-    "prod": torch.prod,
-}
 LENGTHS = [0, 1, 7, 8, 9, 63, 64, 65, 1025, 9001]
 
 

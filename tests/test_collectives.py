@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from meanings import EXACT, NAMES, REDUCING, meaning
 from support import FLOATS, STRIDES, assert_near, assert_same, leaf, strided
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_leaves
@@ -13,15 +14,6 @@ from torch.utils._pytree import tree_leaves
 import pydevsync
 
 CPU = torch.device("cpu")
-EXACT = {
-    "sum": torch.sum,
-    "mean": torch.mean,
-    "max": torch.amax,
-    "min": torch.amin,
-    "prod": torch.prod,
-}
-REDUCING = ["reduce", "all_reduce", "reduce_scatter"]
-NAMES = ["broadcast", "scatter", "gather", "all_gather", "all_to_all", *REDUCING]
 
 
 def call(name, trees, devices, dim=0, other_dim=0, op="sum"):
@@ -36,20 +28,6 @@ def call(name, trees, devices, dim=0, other_dim=0, op="sum"):
         "all_reduce": lambda: pydevsync.all_reduce(trees, op=op),
         "reduce_scatter": lambda: pydevsync.reduce_scatter(trees, dim=dim, op=op),
     }[name]()
-
-
-def meaning(name, terms, dim=0, other_dim=0, op="sum"):
-    n = len(terms)
-    if name == "all_to_all":
-        cuts = [term.tensor_split(n, other_dim) for term in terms]
-        return [torch.cat(pieces, dim) for pieces in zip(*cuts, strict=True)]
-    if name in REDUCING:
-        whole = EXACT[op](torch.stack(terms), 0)
-    else:
-        whole = torch.cat(terms, dim) if "gather" in name else terms[0]
-    if "scatter" in name:
-        return whole.tensor_split(n, dim)
-    return [whole] * (1 if name in ("gather", "reduce") else n)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 16])

@@ -38,3 +38,7 @@ def test_the_quick_benchmarks(tmp_path):
 
 def test_the_custom_loop():
     assert "has the weights of the one-device run" in run("examples/custom_loop.py")
+
+
+def test_the_custom_loop_across_processes():
+    assert "has the weights of the one-process run" in run("examples/custom_loop_distributed.py")

@@ -39,8 +39,8 @@ def check_copyable(model: nn.Module, home: torch.device, who: str) -> None:
             raise RuntimeError(f"{who}: {name} is not initialised. Run the bare model once first.")
         if tensor.is_quantized or not can_move(tensor):
             raise RuntimeError(
-                f"{who}: {name} is quantized or distributed (a {type(tensor).__name__}), and cannot "
-                "be copied. Load the model in each of several processes, with pydevsync.launch."
+                f"{who}: {name} is quantized or distributed (a {type(tensor).__name__}), and "
+                "cannot be copied. Load it in each of several processes, with pydevsync.launch."
             )
     places = {tensor.device for _, tensor in state}
     mapped = {device for module in model.modules() if (device := hook_device(module))}

@@ -49,7 +49,9 @@ def _collective(name: str, tree: Any, group: Any, **options: Any) -> tuple[Opera
     sizes, made = options.pop("sizes", None), []
 
     def prepare() -> tuple[Outline | None, Any]:
-        ends = {key: team.member(key, options[key]) for key in ("src", "dst") if key in options}
+        ends: dict[str, Any] = {
+            key: team.member(key, options[key]) for key in ("src", "dst") if key in options
+        }
         route, operands = Route(**options | ends), Operands(team.who, [tree], single=True)
         made.append((route, operands))
         if tree is None and route.src not in (None, team.rank):

@@ -6,15 +6,14 @@ if the assumption turns out wrong is there a second round.
 """
 
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pydevsync._backends import CPU, memory
-from pydevsync._backends.interface import wide_dtype
 from pydevsync._collectives.operands import without
 from pydevsync._devices import DeviceLike
 from pydevsync._errors import dtype_name
@@ -31,7 +30,7 @@ from pydevsync.distributed._transfer import with_length
 class _Note(NamedTuple):
     terms: dict[str, Any]  # on which all ranks must agree
     length: int
-    values: bytes | Exception  # for the lengths that were assumed
+    values: NDArray[Any] | Exception  # for the lengths that were assumed
     assumes: bool
 
 
@@ -60,12 +59,16 @@ class _SliceLoss(torch.autograd.Function):
         return rows.gradient(logits, ctx.inplace, *others, *small, *ctx.spec), *[None] * 5
 
 
-def _bytes_of(tensor: Tensor) -> bytes:
-    return tensor.detach().to(CPU).contiguous().numpy().tobytes()
+def _array(tensor: Tensor) -> NDArray[Any]:
+    return tensor.detach().to(CPU).contiguous().numpy()
 
 
 def _digest(tensor: Tensor | None) -> str | None:
-    return None if tensor is None else hashlib.sha256(_bytes_of(tensor.double())).hexdigest()[:12]
+    return (
+        None
+        if tensor is None
+        else hashlib.sha256(_array(tensor.double()).tobytes()).hexdigest()[:12]
+    )
 
 
 class _Shard:
@@ -141,29 +144,22 @@ class _Shard:
 
     def finish(self, parts: list[Tensor], lengths: Sequence[int]) -> Tensor:
         options, shape = self.options, without(self.shard.shape, self.class_dim)
-        if self.by_class:
-            stats = torch.stack([part.view(math.prod(self.rows), 4) for part in parts])
-            finish = Finish(
-                sum(lengths),
-                int(options.ignore_index),
-                float(options.z_loss),
-                options.kernel_reduction,
-            )
-            loss = _SliceLoss.apply(
-                self.part.logits, self.part, stats, self.wide_weight, finish, self.inplace
-            )
+        reduction = options.kernel_reduction
+        if not self.by_class:
             return (
-                operands.with_last_position(loss.view(self.rows), shape)
-                if options.reduction == "none"
-                else loss
+                torch.cat(parts, self.row_dim)
+                if reduction == "none"
+                else rows.total_of(parts, reduction)
             )
-        if options.reduction == "none":
-            shaped = [
-                part.view(with_length(shape, self.row_dim, n))
-                for part, n in zip(parts, lengths, strict=True)
-            ]
-            return torch.cat(shaped, self.row_dim)
-        return rows.total_of(parts, options.kernel_reduction)
+        finish = Finish(sum(lengths), int(options.ignore_index), float(options.z_loss), reduction)
+        loss = _SliceLoss.apply(
+            self.part.logits, self.part, torch.stack(parts), self.wide_weight, finish, self.inplace
+        )
+        return (
+            operands.with_last_position(loss.view(self.rows), shape)
+            if reduction == "none"
+            else loss
+        )
 
 
 def _loss(team: Team, *arguments: Any) -> Tensor:
@@ -181,7 +177,7 @@ def _loss(team: Team, *arguments: Any) -> Tensor:
         try:
             if not shard.assumes or assumed[team.rank] == shard.length:
                 results.append(shard.compute(assumed, team.rank))
-                return _Note(shard.terms(), shard.length, _bytes_of(results[-1]), shard.assumes)
+                return _Note(shard.terms(), shard.length, _array(results[-1]), shard.assumes)
         except (IndexError, TypeError, ValueError) as error:  # perhaps only for these lengths
             values = error
         return _Note(shard.terms(), shard.length, values, shard.assumes)
@@ -198,17 +194,12 @@ def _loss(team: Team, *arguments: Any) -> Tensor:
         assumed[:] = lengths
         notes = team.share(team.who, prepare, grow=True)
     parts = []
-    for index, note in enumerate(notes):
+    for rank, note in zip(team.ranks, notes, strict=True):
         if isinstance(note.values, Exception):
-            raise type(note.values)(f"{note.values} (on rank {team.ranks[index]})")
-    for index, note in enumerate(notes):
-        wide = wide_dtype(shard.dtype)
-        data = (
-            torch.frombuffer(bytearray(note.values), dtype=wide)
-            if note.values
-            else torch.empty(0, dtype=wide)
-        )  # type: ignore[arg-type]
-        parts.append(results[-1] if index == team.rank else move(data, shard.shard.device))
+            raise type(note.values)(f"{note.values} (on rank {rank})")
+        parts.append(torch.from_numpy(note.values))
+    parts = [move(part, shard.shard.device) for part in parts]
+    parts[team.rank] = results[-1]
     return deliver(shard.finish(parts, lengths), shard.dtype, shard.options)
 
 

@@ -149,6 +149,6 @@ class Team:
 
     def disagreement(self, subject: str, index: int, first: object, other: object) -> ValueError:
         return ValueError(
-            f"{self.who}: the ranks disagree on {subject}: rank {self.ranks[0]} has {first!s:.300}, "
-            f"but rank {self.ranks[index]} has {other!s:.300}. No data was exchanged."
+            f"{self.who}: the ranks disagree on {subject}: rank {self.ranks[0]} has {first!s:.300},"
+            f" but rank {self.ranks[index]} has {other!s:.300}. No data was exchanged."
         )

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 from typing import Literal
+from unittest import mock
 
 import torch
 
@@ -55,3 +56,25 @@ def faulty_pair(source: torch.device, target: torch.device, fault: Fault) -> Ite
         yield
     finally:
         library().pds_set_fault(source.index, target.index, 0)
+
+
+def stock_data_parallel() -> contextlib.AbstractContextManager[object]:
+    """Supply the three primitives of ``nn.DataParallel`` that only a CUDA build of torch has."""
+
+    def place(index: int) -> torch.device:
+        return torch.device("cpu" if index == -1 else index)
+
+    def scatter(
+        tensor: torch.Tensor, indices: list[int], sizes: None, dim: int, _: object
+    ) -> object:
+        return list(map(torch.Tensor.to, tensor.chunk(len(indices), dim), map(place, indices)))
+
+    def gather(tensors: list[torch.Tensor], dim: int, index: int) -> object:
+        return torch.cat([tensor.to(place(index)) for tensor in tensors], dim)
+
+    def broadcast(tensors: list[torch.Tensor], indices: list[int], _: int) -> object:
+        return [[tensor.to(device) for tensor in tensors] for device in map(place, indices)]
+
+    return mock.patch.multiple(
+        torch._C, create=True, _scatter=scatter, _gather=gather, _broadcast_coalesced=broadcast
+    )

@@ -1,0 +1,255 @@
+"""What the workers of test_distributed.py and test_launch.py run."""
+
+import datetime
+import itertools
+import os
+import random
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from meanings import EXACT, NAMES, REDUCING, meaning
+from support import (
+    STRIDES,
+    assert_near,
+    assert_same,
+    backward_both,
+    exact,
+    exact_loss,
+    leaf,
+    random_options,
+    strided,
+)
+
+import pydevsync
+from pydevsync import distributed
+from pydevsync.distributed import _transfer
+
+
+def _keywords(name, dim, other_dim, op, special):
+    return {
+        "broadcast": {"src": special},
+        "scatter": {"src": special, "dim": dim},
+        "gather": {"dst": special, "dim": dim},
+        "all_gather": {"dim": dim},
+        "all_to_all": {"cat_dim": dim, "split_dim": other_dim},
+        "reduce": {"dst": special, "op": op},
+        "all_reduce": {"op": op},
+        "reduce_scatter": {"dim": dim, "op": op},
+    }[name]
+
+
+def check_collective(name, seed, group):
+    """Every rank draws all ranks' inputs, and so knows the one-process result."""
+    rng, members = random.Random(f"{name} {seed}"), dist.get_process_group_ranks(group)
+    torch.manual_seed(seed)
+    me, special = dist.get_rank(group), rng.randrange(len(members))
+    how = {
+        "dim": rng.randrange(-2, 2),
+        "other_dim": rng.randrange(-2, 2),
+        "op": list(EXACT)[seed % 5],
+    }
+    dtypes = [torch.float32, torch.float32, torch.bfloat16, torch.float64] + [torch.int16] * (
+        how["op"] != "mean"
+    )
+    columns = []
+    for dtype in dtypes:
+        shape = rng.choices([0, 1, 2, 5, 19, 19], k=2)
+        columns.append([])
+        for _ in members:
+            if "gather" in name or name == "all_to_all":
+                shape[how["dim"]] = rng.randrange(4)
+            values = strided((torch.rand(shape) + 0.6).to(dtype), rng.choice(STRIDES))
+            columns[-1].append(values.requires_grad_(dtype.is_floating_point and seed < 8))
+    sends = name in ("broadcast", "scatter")
+    tree = {"tensors": [column[me] for column in columns], "tag": "same"}
+    before = [tensor.detach().clone() for tensor in tree["tensors"]]
+    given = None if sends and me != special and seed % 2 else tree
+    result = getattr(distributed, name)(
+        given, group=group, **_keywords(name, **how, special=members[special])
+    )
+    assert result["tag"] == "same"
+    assert_same(tree["tensors"], before)
+
+    total, exact_total, pairs = 0, 0, []
+    for terms, output in zip(columns, result["tensors"], strict=True):
+        references = [exact(term) for term in terms]
+        expected = meaning(name, [references[special]] * len(terms) if sends else references, **how)
+        if name in ("gather", "reduce"):
+            expected = [expected[0] if rank == special else None for rank in range(len(members))]
+        upstream = [None if e is None else torch.rand(e.shape).to(torch.bfloat16) for e in expected]
+        if expected[me] is None:
+            assert not output.numel()
+        elif output.is_floating_point():
+            assert_near(output, expected[me])
+        else:
+            assert_same(output, expected[me].detach().to(output.dtype))
+        if terms[0].requires_grad:
+            total = total + (output * (1 if expected[me] is None else upstream[me])).sum()
+            exact_total = exact_total + sum(
+                (e * g).sum() for e, g in zip(expected, upstream, strict=True) if e is not None
+            )
+            pairs.append((terms[me], references[me]))
+    if pairs:
+        total.backward(), exact_total.backward()
+    for term, reference in pairs if not sends or me == special else ():
+        assert_near(term.grad, reference.grad, slack=3)
+
+
+def check_loss(seed, group):
+    rng, size, me = random.Random(seed), dist.get_world_size(group), dist.get_rank(group)
+    torch.manual_seed(seed)
+    dim, class_dim, shape = seed % 3, rng.choice([1, 2]), [3, 5]
+    shape.insert(class_dim, 41)
+    target, options = random_options(rng, shape, class_dim)
+    ends = [0, *sorted(rng.choices(range(shape[dim] + 1), k=size - 1)), shape[dim]]
+    whole, own = leaf(*shape), (dim, ends[me], ends[me + 1] - ends[me])
+    reference, given = exact(whole), target.narrow(*own) if dim == 0 and seed % 2 else target
+    for collectives in (None, 1):
+        shard = whole.detach().narrow(*own).clone().requires_grad_()
+        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as calls:
+            loss = distributed.sharded_cross_entropy(
+                shard, given, dim=dim, class_dim=class_dim, inplace=seed > 9, group=group, **options
+            )
+            reference.grad, expected = (
+                None,
+                exact_loss(reference, target, class_dim=class_dim, **options),
+            )
+            backward_both(loss, expected)
+        assert collectives in (None, calls.call_count)
+        assert_near(loss, expected)
+        assert_near(
+            shard.grad, reference.grad.narrow(*own), floor=reference.grad.abs().max().item()
+        )
+    assert len(distributed.all_gather(loss.detach().view(1, -1), group=group).unique(dim=0)) == 1
+
+
+def values_and_gradients():
+    me, size = dist.get_rank(), dist.get_world_size()
+    groups = [dist.group.WORLD] + ([dist.new_group([1, 2])] if size == 3 else [])
+    _transfer._BUCKET_BYTES, _transfer._ONE_STEP_BYTES = 1000, 100
+    for group in groups[: 1 if me == 0 else 2]:
+        for name, seed in itertools.product(NAMES, range(10)):
+            if name in REDUCING or seed in (0, 1, 2, 3, 9):
+                check_collective(name, seed, group)
+        for seed in range(18):
+            check_loss(seed, group)
+
+    x = torch.ones(3, requires_grad=True)
+    (first,) = torch.autograd.grad(distributed.all_gather(x).pow(3).sum(), x, create_graph=True)
+    first.sum().backward()
+    assert (first.tolist(), x.grad.tolist()) == ([3 * size] * 3, [6 * size] * 3)
+    frozen = torch.ones(2, requires_grad=me == 0)
+    distributed.all_reduce(frozen).sum().backward()
+    assert me or frozen.grad.tolist() == [size] * 2
+    tree = [torch.tensor([me == 0]), torch.full((2,), 1j).conj(), torch.ones(2, 2).t()]
+    distributed.all_reduce_(tree)
+    assert [t.flatten()[0].item() for t in tree] == [True, -1j * size, size]
+    assert distributed.broadcast({"step": me, "x": torch.tensor(me)}, src=size - 1) == {
+        "step": size - 1,
+        "x": size - 1,
+    }
+    assert len(distributed.scatter(torch.ones(size + 1), sizes=[1] * (size - 1) + [2])) == 1 + (
+        me == size - 1
+    )
+    return "checked"
+
+
+def disagreements():
+    me, x = dist.get_rank(), torch.ones(2, 3)
+    labels, loss = torch.tensor([0, 5]), distributed.sharded_cross_entropy
+    for bad, error, words in [
+        (
+            lambda: (distributed.all_gather if me else distributed.all_reduce)(x),
+            ValueError,
+            "the operation",
+        ),
+        (lambda: distributed.all_reduce(x, op="max" if me else "sum"), ValueError, "the operation"),
+        (lambda: distributed.broadcast(x, src=me), ValueError, "the operation"),
+        (lambda: distributed.all_reduce({"ab"[me]: x}), ValueError, "the structure"),
+        (lambda: distributed.all_reduce([x] * (500 + me)), ValueError, "the structure"),
+        (
+            lambda: distributed.all_reduce({"w": x.t() if me else x}),
+            ValueError,
+            "shape of tree['w']",
+        ),
+        (lambda: distributed.all_gather(x.int() if me else x), ValueError, "rank 1 has int32"),
+        (lambda: distributed.all_gather([x, me]), ValueError, "tree[1], which is no tensor"),
+        (lambda: distributed.broadcast(x[me:]), ValueError, "dtype or shape"),
+        (lambda: distributed.all_gather(x[0] if me else x, dim=1), ValueError, "no such dimension"),
+        (lambda: distributed.scatter(x, sizes=[1, 2]), ValueError, "add up to 3"),
+        (lambda: distributed.gather(x, dst=5), ValueError, "dst is 5"),
+        (lambda: distributed.all_reduce(x.to("meta") if me else x), RuntimeError, "meta device"),
+        (lambda: loss(x, labels - me * labels, dim=1), ValueError, "the labels"),
+        (lambda: loss(x[me:], labels[me:], dim=1), ValueError, "the shard's shape"),
+        (lambda: loss(x, labels + 1, dim=1), IndexError, "target[1] is 6"),
+        (lambda: loss(x, labels * me, dim=0), IndexError, "(on rank 1)"),
+        (
+            lambda: loss(x, labels, dim=1) if me else distributed.all_reduce(x),
+            ValueError,
+            "the operation",
+        ),
+    ]:
+        with pytest.raises(error, match=re.escape(words)):
+            bad()
+        assert distributed.all_reduce(x).sum() == 12
+
+    outputs = [distributed.all_reduce(leaf(2)) for _ in range(2)]
+    with pytest.raises(ValueError, match="backward pass"):
+        outputs[me].sum().backward()
+    hasty = dist.new_group(timeout=datetime.timedelta(seconds=1))
+    if me == 0:
+        with pytest.raises(RuntimeError, match=r"distributed\.all_gather did not complete"):
+            distributed.all_gather(x, group=hasty)
+    dist.barrier()
+    return "checked"
+
+
+def beside_ddp():
+    """The recipe of the documentation, for a batch in uneven shards."""
+    torch.manual_seed(0)
+    model, x, labels = torch.nn.Linear(4, 5), torch.randn(7, 4), torch.randint(5, (7,))
+    expected = torch.autograd.grad(
+        torch.nn.functional.cross_entropy(model(x), labels), model.weight
+    )
+    own = slice(0, 2) if dist.get_rank() else slice(2, 7)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    (distributed.sharded_cross_entropy(wrapped(x[own]), labels[own], dim=0) * 2).backward()
+    torch.testing.assert_close(model.weight.grad, expected[0])
+    return "checked"
+
+
+def two_ranks():
+    return disagreements(), beside_ddp()
+
+
+def describe_worker(length):
+    listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+    return dist.get_rank(), distributed.all_reduce(torch.ones(length)), listening
+
+
+def fail(how, folder):
+    Path(folder, str(os.getpid())).touch()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        {
+            "raise": lambda: {}["missing key"],
+            "exit": lambda: sys.exit(0),
+            "vanish": lambda: os._exit(3),
+            "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+            "hang": lambda: time.sleep(600),
+        }[how]()
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    print(
+        [(rank, total.tolist()) for rank, total, _ in pydevsync.launch(describe_worker, args=(1,))]
+    )

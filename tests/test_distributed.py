@@ -1,0 +1,23 @@
+"""pydevsync.distributed on real gloo ranks. The checks themselves are in ranks.py."""
+
+import pytest
+import ranks
+import torch
+
+import pydevsync
+
+pytestmark = pytest.mark.timeout(240)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_values_and_gradients_equal_one_process(size):
+    assert pydevsync.launch(ranks.values_and_gradients, size) == ["checked"] * size
+
+
+def test_disagreements_a_skipped_call_and_ddp():
+    assert pydevsync.launch(ranks.two_ranks, 2) == [("checked", "checked")] * 2
+
+
+def test_without_a_process_group():
+    with pytest.raises(RuntimeError, match="no process group"):
+        pydevsync.distributed.all_reduce(torch.ones(1))

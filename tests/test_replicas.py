@@ -1,0 +1,238 @@
+"""However a module reaches its state, a replica reaches its own, and it never goes stale."""
+
+import functools
+import types
+import weakref
+
+import pytest
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from models import gradients
+from support import assert_same
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
+
+import pydevsync
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+GLOBAL_LAYER = None
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.fc, self.unused = nn.Linear(5, 5), nn.Linear(1, 1)
+        self.extra = lambda x: 0
+
+    def forward(self, x):
+        return self.fc(x).tanh() + self.extra(x)
+
+
+class Helper:
+    __slots__ = ("owner",)
+
+    def __init__(self, owner):
+        self.owner = owner
+
+    def __call__(self, x):
+        return self.owner.fc(x)
+
+
+def through_a_global(net):
+    global GLOBAL_LAYER
+    GLOBAL_LAYER = net.fc
+    net.extra = lambda x: torch.sin(GLOBAL_LAYER(x))
+
+
+def set_extra(make):
+    return lambda net: setattr(net, "extra", make(net))
+
+
+def tie(net):
+    net.extra = nn.Linear(5, 5).to(net.fc.weight.device)
+    net.extra.weight = net.fc.weight
+
+
+def in_containers(net):
+    net.parts = {"layers": [(net.fc, torch.arange(5.0))], "device": net.fc.weight.device}
+    net.extra = lambda x: (
+        net.parts["layers"][0][0](x + net.parts["layers"][0][1])
+        + torch.ones(5, device=net.parts["device"])
+    )
+
+
+def steering_hook(net):
+    vector = torch.arange(5.0).to(net.fc.weight.device)
+    net.fc.register_forward_hook(lambda module, inputs, output: output + vector * net.fc.bias)
+
+
+def recomputed(reentrant):
+    return set_extra(lambda net: lambda x: checkpoint(net.fc, net.fc(x), use_reentrant=reentrant))
+
+
+FORMS = {
+    "penalty": set_extra(lambda net: lambda x: sum(p.square().sum() for p in net.fc.parameters())),
+    "state_dict": set_extra(lambda net: lambda x: net.state_dict()["fc.bias"]),
+    "default argument": set_extra(lambda net: lambda x, w=net.fc.weight, *, fc=net.fc: fc(x @ w)),
+    "partial": set_extra(lambda net: functools.partial(nn.functional.linear, weight=net.fc.weight)),
+    "tensor method": set_extra(lambda net: net.fc.bias.mul),
+    "helper object": set_extra(Helper),
+    "namespace": set_extra(
+        lambda net: lambda x, space=types.SimpleNamespace(fc=net.fc): space.fc(x)
+    ),
+    "weak reference": set_extra(lambda net: lambda x, fc=weakref.ref(net.fc): fc()(x)),  # noqa: B008
+    "global": through_a_global,
+    "containers": in_containers,
+    "tied": tie,
+    "hook": steering_hook,
+    "parametrization": lambda net: parametrizations.weight_norm(net.fc),
+    "old weight norm": lambda net: nn.utils.weight_norm(net.fc),
+    "pruning": lambda net: prune.l1_unstructured(net.fc, "weight", 3),
+    "accelerate": lambda net: add_hook_to_module(
+        net.fc, AlignDevicesHook(net.fc.weight.device.index or net.fc.weight.device)
+    ),
+    "compiled child": lambda net: setattr(net, "fc", torch.compile(net.fc, backend="eager")),
+    "compiled in place": lambda net: net.compile(backend="eager"),
+    "scripted child": lambda net: setattr(net, "fc", torch.jit.script(nn.Sequential(net.fc))),
+    "traced child": lambda net: setattr(net, "fc", torch.fx.symbolic_trace(nn.Sequential(net.fc))),
+    "checkpoint": recomputed(False),
+    "reentrant checkpoint": recomputed(True),
+}
+
+
+def step(model, home):
+    model.zero_grad()
+    output = model(torch.linspace(-1, 1, 35).view(7, 5).to(home))
+    if output.requires_grad:
+        output.square().sum().backward()
+    results = output.detach().cpu(), gradients(model)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.data.mul_(0.9)
+    return results
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_way_to_reach_state(devices, form):
+    torch.compiler.reset()
+    runs = []
+    for wrap in (lambda net: net, lambda net: pydevsync.DataParallel(net, devices[1:4])):
+        net = Net().to(devices[1])
+        FORMS[form](net)
+        parameters, model = dict(net.named_parameters()), wrap(net)
+        runs.append([step(model, devices[1]) for _ in range(3)])
+        assert (
+            all(parameters[name] is p for name, p in net.named_parameters())
+            and net.unused.bias.grad is None
+        )
+    torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-5)
+
+
+def swap_items(net):
+    net.factors[0], net.factors[1] = net.factors[1], net.factors[0]
+
+
+CHANGES = [
+    lambda net: net.load_state_dict({k: v + 1 for k, v in net.state_dict().items()}),
+    lambda net: net.load_state_dict({k: v / 2 for k, v in net.state_dict().items()}, assign=True),
+    lambda net: net.eval(),
+    lambda net: net.fc.weight.requires_grad_(False),
+    lambda net: net.fc.weight.requires_grad_(True),
+    lambda net: setattr(net, "handle", net.fc.register_forward_hook(lambda m, i, o: o / 3)),
+    lambda net: net.handle.remove(),
+    lambda net: net.factors.append(0.5),
+    swap_items,
+    lambda net: setattr(net.options, "gain", 4),
+    lambda net: setattr(net, "fc", nn.Sequential(net.fc, nn.Softsign())),
+    lambda net: parametrizations.weight_norm(net.fc[0]),
+]
+
+
+def test_every_change_shows_at_the_next_call(devices):
+    def make():
+        net = Net().to(devices[0])
+        net.factors, net.options = [1.0, 2.0], types.SimpleNamespace(gain=1, owner=net)
+        net.extra = lambda x: net.training + net.options.gain * net.factors[0] * len(net.factors)
+        return net
+
+    reference, wrapped = make(), pydevsync.DataParallel(make(), devices[:3])
+    for change in CHANGES:
+        step(wrapped, devices[0]), step(reference, devices[0])
+        change(wrapped.module), change(reference)
+        torch.testing.assert_close(
+            step(wrapped, devices[0]), step(reference, devices[0]), rtol=1e-4, atol=1e-4
+        )
+
+
+def test_replicas_persist_and_what_they_write_does_not(devices):
+    seen, collected = [], []
+
+    class Counting(Net):
+        def forward(self, x):
+            seen.append(self)
+            if self.counts is not None:
+                self.counts.append(1)
+            return self.fc(x) * len(self.counts or [1])
+
+    net = Counting().to(devices[0])
+    net.counts = None
+    net.fc.register_forward_hook(lambda module, inputs, output: collected.append(output))
+    wrapped = pydevsync.DataParallel(net, devices[:3])
+    x = torch.ones(3, 5)
+    wrapped(x), wrapped(x), wrapped(x)
+    assert len(collected) == 9
+    collected.clear()
+    net.fc._forward_hooks.clear()
+    seen.clear()
+    wrapped(x), wrapped(x)
+    assert len(set(seen)) == 3
+    net.counts = []
+    for calls in (1, 2):
+        torch.testing.assert_close(wrapped(x), net.fc(x.to(devices[0])) * calls)
+    assert net.counts == [1, 1]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_survives_other_calls_before_its_backward(devices, reentrant):
+    runs = []
+    for count in (1, 4):
+        net = Net().to(devices[0])
+        recomputed(reentrant)(net)
+        wrapped = pydevsync.DataParallel(net, devices[:count])
+        loss = wrapped(torch.ones(8, 5)).sum() + wrapped(torch.ones(2, 5) / 3).sum()
+        with torch.no_grad():
+            wrapped(torch.ones(8, 5))
+        loss.backward()
+        runs.append(gradients(net))
+    torch.testing.assert_close(*runs)
+
+
+def test_replicate(devices):
+    net = Net().to(devices[0])
+    tie(net)
+    net.log, net.fc.weight.tag = [], "decay"
+    replicas = pydevsync.replicate(net, devices[:3])
+    for replica, device in zip(replicas, devices, strict=False):
+        assert replica is not net and replica.log is not net.log and replica._is_replica
+        assert [(n, p.device) for n, p in replica.named_parameters()] == [
+            (n, device) for n, _ in net.named_parameters()
+        ]
+        assert replica.extra.weight is replica.fc.weight and replica.fc.weight.tag == "decay"
+    assert not hasattr(net, "_is_replica")
+    sum(replica.fc.bias.sum() for replica in replicas).backward()
+    assert_same(net.fc.bias.grad, torch.full((5,), 3.0))
+    assert not any(
+        p.requires_grad for r in pydevsync.replicate(net, devices[:2], True) for p in r.parameters()
+    )
+    assert pydevsync.replicate(net, []) == []
+
+
+@pytest.mark.virtual
+def test_memory_is_flat(devices):
+    wrapped, held = pydevsync.DataParallel(Net().to(devices[0]), devices[:2]), []
+    for _ in range(30):
+        step(wrapped, devices[0])
+        held.append(torch.accelerator.memory_allocated(1))
+    assert max(held[2:]) <= held[1]
