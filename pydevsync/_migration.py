@@ -5,20 +5,11 @@ from typing import Any
 import torch
 
 from pydevsync._backends import memory
-from pydevsync._backends.interface import Tensors
-from pydevsync._collectives.exchange import exchange
+from pydevsync._collectives.exchange import copy_apart
 from pydevsync._collectives.operands import Operands
 from pydevsync._collectives.plan import Plan
 from pydevsync._devices import DeviceLike, resolve_device
 from pydevsync._transport.copies import pick
-
-
-def _groups(tensors: Tensors, indices: list[int]) -> list[list[int]]:
-    """Those that travel together. One node for two graphs would make backward free them both."""
-    if not (torch.is_grad_enabled() and memory.any_requires_grad(tensors)):
-        return [indices]
-    together = [index for index in indices if tensors[index].is_leaf]
-    return [together, *([index] for index in indices if not tensors[index].is_leaf)]
 
 
 def migrate(
@@ -53,10 +44,9 @@ def migrate(
     places = {id(tensor): index for index, tensor in enumerate(tensors)}
     moving = [i for i in sorted(places.values()) if sources[i] != device or wanted[i] != present[i]]
     results = list(tensors)
-    for group in _groups(tensors, moving):
-        (moved,) = exchange([pick(tensors, group)], plan.only(group))
-        for index, tensor in zip(group, moved, strict=True):
-            results[index] = tensor
+    (moved,) = copy_apart(pick(tensors, moving), plan.only(moving))
+    for index, tensor in zip(moving, moved, strict=True):
+        results[index] = tensor
     if len(places) < len(tensors):
         results = [results[places[id(tensor)]] for tensor in tensors]
     return operands.tree(results)

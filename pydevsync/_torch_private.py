@@ -143,9 +143,10 @@ def set_function_modes(modes: list[Any]) -> None:
 
 
 def with_lowest(mode: Any) -> list[Any]:
-    """This thread's modes and ``mode``, which only a default device may lie below."""
+    """This thread's modes, with ``mode`` below all but that of ``set_default_device``."""
     modes = function_modes()
-    at = int(bool(modes) and type(modes[0]).__name__ == "DeviceContext")
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    at = int(modes[:1] == [default])
     return [*modes[:at], mode, *modes[at:]]
 
 

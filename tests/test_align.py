@@ -41,14 +41,18 @@ def test_the_cases_match_one_device(pair, case, fast_loss):
     torch.testing.assert_close(actual, case(CPU, CPU), **NEAR)
 
 
-BINARY = ["add", "sub", "mul", "div", "pow", "remainder", "fmod", "atan2", "maximum", "minimum", "hypot", "logaddexp", "xlogy", "copysign", "eq", "lt", "isclose", "allclose", "equal", "logical_and", "matmul", "mm", "inner", "kron", "dist", "cdist", "tensordot", "isin", "add_", "mul_", "div_", "pow_", "clamp_min_", "copy_", "__iadd__", "__rsub__", "__matmul__", "__rpow__"]
+BINARY = (
+    "add sub mul div pow remainder fmod atan2 maximum minimum hypot logaddexp xlogy copysign eq lt "
+    "isclose allclose equal logical_and matmul mm inner kron dist cdist tensordot isin add_ mul_ "
+    "div_ pow_ clamp_min_ copy_ __iadd__ __rsub__ __matmul__ __rpow__"
+)
 OPERATIONS = {
     **{
         name: functools.partial(
             lambda name, x, y, i: (getattr(torch.Tensor, name, None) or getattr(torch, name))(x, y),
             name,
         )
-        for name in BINARY
+        for name in BINARY.split()
     },
     "einsum": lambda x, y, i: torch.einsum("ij,jk,ki->i", x, y, x),
     "addmm_": lambda x, y, i: x.addmm_(y, y),

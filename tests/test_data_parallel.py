@@ -291,7 +291,8 @@ def test_with_no_accelerator_it_passes_through():
         import torch, pydevsync
         layer, x = torch.nn.Linear(2, 2), torch.ones(3, 2)
         for ids in ([0, 1], None, ["cpu", "cpu"]):
-            torch.testing.assert_close(pydevsync.DataParallel(layer, ids)(pydevsync.Split(x, 0)), layer(x))
+            output = pydevsync.DataParallel(layer, ids)(pydevsync.Split(x, 0))
+            torch.testing.assert_close(output, layer(x))
     """
     done = run_python(code, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr

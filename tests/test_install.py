@@ -67,7 +67,8 @@ def test_importing_patches_nothing_and_touches_no_device():
         before, loaded = [dict(vars(owner)) for owner in owners], set(sys.modules)
         import pydevsync
         assert before == [dict(vars(owner)) for owner in owners] and not torch.cuda.is_initialized()
-        assert not {"pydevsync._cuda", "pydevsync._cpu", "torch._dynamo"} & (set(sys.modules) - loaded)
+        added = set(sys.modules) - loaded
+        assert not added & {"pydevsync._cuda", "pydevsync._cpu", "torch._dynamo"}
     """
     done = run_python(code)
     assert done.returncode == 0, done.stderr

@@ -56,7 +56,10 @@ def tie(net):
 
 
 def in_containers(net):
-    net.parts = {"layers": [(net.fc, torch.arange(5.0))], "device": net.fc.weight.device}
+    net.parts = {
+        "layers": [(net.fc, torch.arange(5.0).to(net.fc.weight.device))],
+        "device": net.fc.weight.device,
+    }
     net.extra = lambda x: (
         net.parts["layers"][0][0](x + net.parts["layers"][0][1])
         + torch.ones(5, device=net.parts["device"])
@@ -80,7 +83,9 @@ FORMS = {
     "tensor method": set_extra(lambda net: net.fc.bias.mul),
     "helper object": set_extra(Helper),
     "namespace": set_extra(
-        lambda net: lambda x, space=types.SimpleNamespace(fc=net.fc): space.fc(x)
+        lambda net: functools.partial(
+            lambda space, x: space.fc(x), types.SimpleNamespace(fc=net.fc)
+        )
     ),
     "weak reference": set_extra(lambda net: lambda x, fc=weakref.ref(net.fc): fc()(x)),  # noqa: B008
     "global": through_a_global,
@@ -221,7 +226,7 @@ def test_replicate(devices):
         ]
         assert replica.extra.weight is replica.fc.weight and replica.fc.weight.tag == "decay"
     assert not hasattr(net, "_is_replica")
-    sum(replica.fc.bias.sum() for replica in replicas).backward()
+    sum(replica.fc.bias.sum().cpu() for replica in replicas).backward()
     assert_same(net.fc.bias.grad, torch.full((5,), 3.0))
     assert not any(
         p.requires_grad for r in pydevsync.replicate(net, devices[:2], True) for p in r.parameters()

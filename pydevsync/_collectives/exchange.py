@@ -1,7 +1,7 @@
 """Runs a plan as one autograd node, whose backward pass is the adjoint plan."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -118,6 +118,19 @@ def _without_node(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
         return execute(inputs, plan)
 
 
+def _in_groups(
+    inputs: Sequence[Tensors], plan: Plan, groups: Iterable[tuple[Any, list[int]]]
+) -> Sequence[Tensors]:
+    """Each group is a function like ``exchange``, and the leaves that it is to take."""
+    outputs: list[list[Any]] = [[None] * len(inputs[0]) for _ in plan.targets]
+    for run, leaves in groups:
+        parts = run([pick(row, leaves) for row in inputs], plan.only(leaves))
+        for row, part in zip(outputs, parts, strict=True):
+            for leaf, tensor in zip(leaves, part, strict=True):
+                row[leaf] = tensor
+    return outputs
+
+
 def exchange(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
     """The outputs, which share no memory with the inputs or each other. All is checked already."""
     if not inputs[0]:
@@ -138,10 +151,17 @@ def exchange(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
             groups.setdefault(_with_node if learns else _without_node, []).append(leaf)
     if len(groups) == 1:
         return next(iter(groups))(inputs, plan)
-    outputs: list[list[Any]] = [[None] * len(inputs[0]) for _ in plan.targets]
-    for run, leaves in groups.items():
-        parts = run([pick(row, leaves) for row in inputs], plan.only(leaves))
-        for row, part in zip(outputs, parts, strict=True):
-            for leaf, tensor in zip(leaves, part, strict=True):
-                row[leaf] = tensor
-    return outputs
+    return _in_groups(inputs, plan, groups.items())
+
+
+def copy_apart(tensors: Tensors, plan: Plan) -> Sequence[Tensors]:
+    """``exchange`` of one input, in which a tensor that has a graph behind it gets its own node.
+
+    With one node for two graphs, a backward pass through either would run, and free, both.
+    """
+    learning = torch.is_grad_enabled() and memory.any_requires_grad(tensors)
+    inner = [i for i, tensor in enumerate(tensors) if not tensor.is_leaf] if learning else []
+    if not inner:
+        return exchange([tensors], plan)
+    leaves = sorted(set(range(len(tensors))).difference(inner))
+    return _in_groups([tensors], plan, [(exchange, g) for g in (leaves, *([i] for i in inner))])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pydevsync import _torch_private
-from pydevsync._parallel.survey import Survey, cell_value, state_of
+from pydevsync._parallel.survey import HOOK_DEVICE, Survey, cell_value, state_of
 
 Setter = Callable[[Tensor | None], None]
 
@@ -87,7 +87,9 @@ class Copy:
             return _torch_private.replicate_script_module(value, copy)
         if isinstance(value, collections.deque):
             return collections.deque(maxlen=value.maxlen)
-        return cls.__new__(cls)
+        bases = collections.OrderedDict, dict, list, set, types.SimpleNamespace, object
+        base: Any = next(base for base in bases if isinstance(value, base))
+        return base.__new__(cls)
 
     def _function(self, value: types.FunctionType) -> types.FunctionType:
         names = {name: self._copy(item) for name, item in self._survey.globals_of(value).items()}
@@ -105,7 +107,7 @@ class Copy:
         if id(value) in self._tensors:
             self.slots.append((functools.partial(assign, holder, key), id(value)))
             assign(holder, key, self._tensors[id(value)])
-        elif key == "execution_device" and type(value) is int:  # of a hook of accelerate
+        elif type(value) is int and key == HOOK_DEVICE:
             assign(holder, key, self._device)
         else:
             assign(holder, key, self._copy(value))

@@ -11,13 +11,13 @@ from pydevsync import _torch_private
 from pydevsync._align.calls import can_move
 from pydevsync._backends import memory
 from pydevsync._backends.interface import Tensors
-from pydevsync._collectives.exchange import exchange
+from pydevsync._collectives.exchange import copy_apart
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._collectives.plan import Plan
 from pydevsync._devices import DeviceLike, resolve_device
 from pydevsync._migration import migrate
 from pydevsync._parallel.copying import Copy
-from pydevsync._parallel.survey import Snapshot, Survey
+from pydevsync._parallel.survey import HOOK_DEVICE, Snapshot, Survey
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -28,8 +28,8 @@ def named_state(model: nn.Module) -> list[tuple[str, Tensor]]:
 
 def hook_device(module: nn.Module) -> torch.device | None:
     """Where a device map has told this module to run."""
-    device = getattr(vars(module).get("_hf_hook"), "execution_device", None)
-    return None if device is None else resolve_device(device, "pydevsync", "execution_device")
+    device = getattr(vars(module).get("_hf_hook"), HOOK_DEVICE, None)
+    return None if device is None else resolve_device(device, "pydevsync", HOOK_DEVICE)
 
 
 def check_copyable(model: nn.Module, home: torch.device, who: str) -> None:
@@ -71,7 +71,7 @@ def _send(tensors: Tensors, devices: Sequence[torch.device]) -> Sequence[Tensors
     at_home = sources.count(devices[0]) == len(sources)
     first = tensors if at_home else migrate(list(tensors), devices[0])
     targets = [[device] * len(tensors) for device in devices[1:]]
-    rows = [first, *(exchange([tensors], Plan([sources], targets)) if targets else ())]
+    rows = [first, *(copy_apart(tensors, Plan([sources], targets)) if targets else ())]
     for index, attributes in enumerate(map(vars, tensors)):
         for row in rows if attributes else ():
             vars(row[index]).update(attributes)

@@ -149,7 +149,12 @@ class _Cutter:
 def _place(chunk: Any, device: torch.device, stays: Callable[[Tensor], bool], own: bool) -> Any:
     """With ``own``, the chunk shares no tensor with another."""
     leaves, shape = _tree.flatten(chunk, WHO, "arguments")
-    sent = [_Kept(v) if isinstance(v, Tensor) and stays(v) else v for v in leaves]
+    packed = [node.value for node in _tree.nodes_of(shape) if type(node.value) is PackedSequence]
+    indices = {id(part) for sequence in packed for part in sequence}
+    sent = [
+        _Kept(v) if isinstance(v, Tensor) and stays(v) and id(v) not in indices else v
+        for v in leaves
+    ]
     if own:
         copies = {id(v): v.clone() for v in sent if isinstance(v, Tensor) and v.device == device}
         sent = [copies.get(id(leaf), leaf) for leaf in sent]

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import inspect
 import itertools
 import logging
 import operator
@@ -23,6 +22,8 @@ MAX_FOREIGN_DEPTH = 4
 # A larger tensor that is neither parameter nor buffer is on the CPU on purpose.
 _MAX_STRAY_BYTES = 64 << 20
 
+# Where a hook of accelerate keeps its device, which may be a bare index.
+HOOK_DEVICE = "execution_device"
 CONTAINERS = (dict, list, tuple, set, collections.deque)
 _ATOMS = frozenset((type(None), bool, int, float, complex, bytes, torch.dtype, torch.Size))
 
@@ -61,6 +62,13 @@ def global_names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+def _is_all_attributes(value: Any) -> bool:
+    """Whether no base class keeps state in C, where a copy could not reach it."""
+    makers = (vars(cls).get("__new__") for cls in type(value).__mro__[:-1])
+    in_python = all(maker is None or isinstance(maker, staticmethod) for maker in makers)
+    return in_python or isinstance(value, types.SimpleNamespace)
+
+
 def _contents(value: Any) -> Iterable[Any]:
     if isinstance(value, types.FunctionType):
         defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
@@ -82,10 +90,8 @@ def _contents(value: Any) -> Iterable[Any]:
             return own
     elif isinstance(value, torch.jit.ScriptModule):
         return *value.children(), *value.parameters(False), *value.buffers(False)
-    elif inspect.getattr_static(type(value), "__new__") is not object.__new__ and not isinstance(
-        value, types.SimpleNamespace
-    ):
-        return ()  # its state is not all in attributes, so it cannot be copied
+    elif not _is_all_attributes(value):
+        return ()
     return *own, *state_of(value).values()
 
 
@@ -151,6 +157,8 @@ class Survey:
             if len(self.objects) > MAX_ITEMS:
                 raise ValueError(f"replicate: the model holds more than {MAX_ITEMS:,} objects.")
             self.objects[key] = value
+            if type(getattr(value, "__dict__", {}).get(HOOK_DEVICE)) is int:
+                self.copied.add(key)
             hooks: set[int] = set()
             if isinstance(value, nn.Module):
                 depth, in_hook = 0, False

@@ -15,7 +15,7 @@ from pydevsync._transport.links import send
 # A copy of this size takes about as long as starting one does.
 SMALL_BYTES = 128 << 10
 _PACKET_BYTES = 16 << 20
-_ALIGNMENT = 16
+ALIGNMENT = 16
 
 Item = TypeVar("Item")
 
@@ -61,7 +61,7 @@ def batches(sizes: Sequence[int], limit: int) -> Iterator[slice]:
 def layout(counts: Sequence[int], dtypes: Sequence[torch.dtype]) -> tuple[list[int], int]:
     """The offsets and the size of a packet."""
     sizes = map(operator.mul, counts, map(operator.attrgetter("itemsize"), dtypes))
-    *offsets, size = itertools.accumulate([n + -n % _ALIGNMENT for n in sizes], initial=0)
+    *offsets, size = itertools.accumulate([n + -n % ALIGNMENT for n in sizes], initial=0)
     return offsets, size
 
 

@@ -19,7 +19,7 @@ from pydevsync._collectives.execution import execute
 from pydevsync._collectives.operands import even_sizes
 from pydevsync._collectives.plan import Plan
 from pydevsync._migration import migrate
-from pydevsync._transport.copies import batches, copy_all, layout, pick
+from pydevsync._transport.copies import ALIGNMENT, batches, copy_all, layout, pick
 from pydevsync.distributed._route import Route, Shape
 from pydevsync.distributed._team import Team
 
@@ -53,9 +53,9 @@ class Transfer:
         """``pieces[j]`` go to rank j, and ``sizes[i]`` bytes come from rank i."""
         team = self.team
         if route.cut is None and route.dst is None and route.src is None:
-            return team.gather_bytes(self._pack(pieces[0], max(*sizes, 1)))
+            return team.gather_bytes(self._pack(pieces[0], max(*sizes, ALIGNMENT)))
         if route.cut is None and route.src is not None:
-            buffer = self._pack(pieces[0], max(*sizes, 1))
+            buffer = self._pack(pieces[0], max(*sizes, ALIGNMENT))
             with team.talking():
                 dist.broadcast(buffer, team.ranks[route.src], team.group)
             return [buffer] * team.size

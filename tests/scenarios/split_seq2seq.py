@@ -1,4 +1,4 @@
-"""A split encoder-decoder whose own code takes the loss: logits on the last device, labels on the first."""
+"""A split model whose own code takes the loss: logits on the last device, labels on the first."""
 
 import copy
 
