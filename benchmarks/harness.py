@@ -31,6 +31,7 @@ class Case:
         bus_bytes: The bytes of a collective as nccl-tests counts them for its bus bandwidth.
         unchecked: Contenders that only show a bound, and compute something else.
         reset: Runs untimed before each call.
+        agree: In a job of several ranks, turns a count of calls into the one that all will use.
         observe: Runs a contender once and returns further figures about it.
     """
 
@@ -42,6 +43,8 @@ class Case:
     tolerance: float = 1e-4
     unchecked: tuple[str, ...] = ()
     reset: Work | None = None
+    profile_memory: bool = True
+    agree: Callable[[int], int] = int
     observe: Callable[[Work], dict[str, float]] | None = None
 
 
@@ -135,8 +138,10 @@ def measure(case: Case, config: Config) -> dict[str, Any]:
     # Very short work is timed in batches of about 2 ms.
     first = {name: sample(work, 1) for name, work in runnable.items()}
     calls = 1 if case.reset or device.type == "cuda" else max(1, int(0.002 / min(first.values())))
+    calls = case.agree(calls)
     budget, fewest = (0.15, 2) if config.quick else (4.0, 5)
     rounds = min(max(fewest, int(budget / (calls * sum(first.values())))), 300)
+    rounds = case.agree(rounds)
     samples: dict[str, list[float]] = {name: [] for name in runnable}
     for _ in range(rounds):
         for name, work in runnable.items():
@@ -158,7 +163,7 @@ def measure(case: Case, config: Config) -> dict[str, Any]:
             row["target"] = case.targets[name]
         if case.reset:
             case.reset()
-        if device.type in ("cpu", "cuda"):
+        if device.type in ("cpu", "cuda") and case.profile_memory:
             row["peak_bytes"] = peak_bytes(work, device)
         if case.traffic:
             row["bandwidth_share"] = case.traffic / median / copy_bandwidth(device)

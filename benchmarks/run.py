@@ -15,7 +15,16 @@ from harness import Config, measure
 
 from pydevsync._devices import resolve_device
 
-FAMILIES = ("loss",)
+FAMILIES = (
+    "loss",
+    "sharded_loss",
+    "fused_head",
+    "migration",
+    "collectives",
+    "data_parallel",
+    "auto_align",
+    "distributed",
+)
 
 # A family's module has a generator of cases for each kind of process that it needs. Huge pages
 # must be asked for before torch starts, and virtual devices would hide the real ones.
@@ -31,6 +40,9 @@ def run_here(kind: str, families: list[str], config: Config) -> dict[str, list[r
     for family in families:
         torch.manual_seed(0)
         for case in getattr(importlib.import_module(f"families.{family}"), kind)(config):
+            if isinstance(case, dict):  # measured already, in other processes
+                results[family].append(case)
+                continue
             case.name += " (virtual devices: host time only)" if kind == "virtual_cases" else ""
             print(f"{family}: {case.name}", file=sys.stderr, flush=True)
             results[family].append(measure(case, config))

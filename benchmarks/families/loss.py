@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from harness import OURS, Case, Config, Work
 
 import pydevsync
-from families import missing, needs_gpu, short_name
+from families import missing, needs_gpu, short_name, with_gradients
 from pydevsync import _backends
 from pydevsync._backends import loading
 
@@ -40,11 +40,7 @@ def _case(
     labels = torch.randint(logits.shape[1], logits.shape[:1] + logits.shape[2:], device=device)
 
     def step(loss_of: Callable[..., torch.Tensor], x: torch.Tensor = logits) -> Work:
-        def work() -> tuple[torch.Tensor, ...]:
-            loss = loss_of(x, labels, **options)
-            return loss, *torch.autograd.grad(loss, x)
-
-        return work
+        return with_gradients(lambda: loss_of(x, labels, **options), x)
 
     case = Case(
         f"{' x '.join(map(str, logits.shape))} {short_name(dtype)}{note}",

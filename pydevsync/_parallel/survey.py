@@ -116,6 +116,7 @@ class Survey:
             fresh = set(self._holders.pop(waiting.pop(), ())) - self.copied
             self.copied |= fresh
             waiting += fresh
+        self.copied.discard(id(None))  # the holder of the root
 
     def names_home(self, value: Any) -> bool:
         return isinstance(value, (torch.device, str)) and str(value) == str(self.home) != "cpu"

@@ -9,12 +9,13 @@ from unittest import mock
 
 import ninja
 import torch
-from torch.utils import cpp_extension
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     """Load the library. The first call for each torch version compiles it, in about a minute."""
+    from torch.utils import cpp_extension  # slow, since it imports setuptools
+
     name = "pydevsync_virtual_" + re.sub(r"\W", "_", torch.__version__)
     sources = sorted(str(path) for path in Path(__file__).with_name("csrc").glob("*.cpp"))
     # torch looks for ninja on the PATH, which lacks it when the environment is not activated.
