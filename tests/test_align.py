@@ -78,6 +78,10 @@ OPERATIONS = {
     "native_batch_norm": lambda x, y, i: torch.native_batch_norm(
         y, None, None, x[0], x[1], True, 0.1, 1e-5
     ),
+    "a private batch norm": lambda x, y, i: torch._native_batch_norm_legit(
+        y, None, None, x[0], x[1], True, 0.1, 1e-5
+    ),
+    "addbmm": lambda x, y, i: x.addbmm(y[None], y[None]),
     "mse_loss": lambda x, y, i: F.mse_loss(x, y),
     "nll_loss": lambda x, y, i: F.nll_loss(x, i, y[0]),
     "operator": lambda x, y, i: torch.ops.aten.add_.Tensor(x[0], y.sum(0)),

@@ -70,14 +70,14 @@ def _workspace(config: Config) -> Case:
 
 
 def _step(config: Config) -> Case:
-    tokens = 16 if config.quick else 128
+    name, tokens = ("tiny GPT-2", 16) if config.quick else ("distilgpt2", 128)
     (fused, fused_step), (patched, patched_step), (_, stock_step) = (
         gpt2_step(config, tokens) for _ in range(3)
     )
     pydevsync.patch_transformers(fused, fuse_head=True)
     pydevsync.patch_transformers(patched)
     return Case(
-        f"a {'tiny GPT-2' if config.quick else 'distilgpt2'} step, 4 x {tokens} tokens, half ignored",
+        f"a {name} step, 4 x {tokens} tokens, half ignored",
         {OURS: fused_step, f"{OURS}, loss only": patched_step, STOCK: stock_step},
         targets={} if config.quick or config.device.type != "cpu" else {STOCK: 1.3},
     )

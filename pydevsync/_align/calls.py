@@ -27,9 +27,7 @@ _STATISTICS = ("running_mean", "running_var")
 _HIDDEN_WRITES: dict[Any, tuple[Key, ...]] = {
     torch.nn.functional.batch_norm: (1, 2, *_STATISTICS),
     torch.nn.functional.instance_norm: (1, 2, *_STATISTICS),
-    torch.batch_norm: (3, 4, *_STATISTICS),
     torch.instance_norm: (3, 4, *_STATISTICS),
-    torch.native_batch_norm: (3, 4, *_STATISTICS),
     torch.batch_norm_update_stats: (1, 2, *_STATISTICS),
     torch.fused_moving_avg_obs_fake_quant: (3, 4, 5, 6),
 }
@@ -86,7 +84,7 @@ class Call:
     def written(self) -> list[Tensor]:
         keys: list[Key] = ["out", *_torch_private.written_arguments(self.func)]
         keys += _HIDDEN_WRITES.get(self.func, ())
-        if self.name.endswith("batch_norm") and self.func not in _HIDDEN_WRITES:
+        if self.func not in _HIDDEN_WRITES and "batch_norm" in self.name:
             keys += (3, 4, *_STATISTICS)
         if self.name.startswith("_fused_"):  # an optimizer's step
             keys += range(len(self.args))
