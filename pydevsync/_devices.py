@@ -3,11 +3,14 @@
 import torch
 
 DeviceLike = torch.device | str | int
+_found = {torch.device("cpu")}
 _LACKED_DTYPES = {"mps": (torch.float64, torch.complex128)}
 
 
 def resolve_device(device: DeviceLike, who: str, name: str = "device") -> torch.device:
     """The CPU without an index, or an accelerator that exists with its index."""
+    if type(device) is torch.device and not torch.compiler.is_compiling() and device in _found:
+        return device
     if isinstance(device, bool) or not isinstance(device, (torch.device, str, int)):
         raise TypeError(
             f"{who}: {name} is {device!r}, but must be a torch.device, a string or an index."
@@ -33,6 +36,7 @@ def resolve_device(device: DeviceLike, who: str, name: str = "device") -> torch.
         raise ValueError(f"{who}: {name} is {device!r}, but there is no such device. {_choices()}")
     if index is None:
         return torch.device(named.type, torch.accelerator.current_device_index())
+    _found.add(named)
     return named
 
 

@@ -41,12 +41,10 @@ def migrate(
     dtypes = None if dtype is None else wanted
     plan = Plan([sources], operands.to([device], wanted), dtypes=dtypes, non_blocking=non_blocking)
 
+    if dtype is None and device not in sources and len(set(map(id, tensors))) == len(tensors):
+        return operands.tree(copy_apart(tensors, plan)[0])
     places = {id(tensor): index for index, tensor in enumerate(tensors)}
     moving = [i for i in sorted(places.values()) if sources[i] != device or wanted[i] != present[i]]
-    results = list(tensors)
     (moved,) = copy_apart(pick(tensors, moving), plan.only(moving))
-    for index, tensor in zip(moving, moved, strict=True):
-        results[index] = tensor
-    if len(places) < len(tensors):
-        results = [results[places[id(tensor)]] for tensor in tensors]
-    return operands.tree(results)
+    results = dict(zip(map(id, pick(tensors, moving)), moved, strict=True))
+    return operands.tree(list(map(results.get, map(id, tensors), tensors)))

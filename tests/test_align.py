@@ -251,7 +251,7 @@ def test_other_threads_are_not_aligned(devices):
 
 
 def test_fast_loss():
-    logits, labels = leaf(64, 999), torch.randint(999, (64,))
+    logits, labels = leaf(200, 999), torch.randint(999, (200,))
     with auto_align(fast_loss=True):
         loss = nn.CrossEntropyLoss(label_smoothing=0.1)(logits, labels)
         with pytest.raises(ValueError, match="batch_size"):

@@ -191,10 +191,10 @@ def test_the_operators_match_their_schemas_and_fakes():
     _, divisor, saved = ops.finish_rows(*finish)
     gradient = x, TARGET, None, saved, torch.tensor(1.0), divisor, *spec
     for operator, arguments in [
-        (ops.checked_labels, (TARGET, 50, -100, False, "test")),
-        (ops.row_stats, (x, TARGET, None, *spec)),
-        (ops.finish_rows, finish),
-        (ops.row_gradient, gradient),
-        (ops.row_gradient_, gradient),
+        (torch.ops.pydevsync.checked_labels, (TARGET, 50, -100, False, "test")),
+        (torch.ops.pydevsync.row_stats, (x, TARGET, None, *spec)),
+        (torch.ops.pydevsync.finish_rows, finish),
+        (torch.ops.pydevsync.row_gradient, gradient),
+        (torch.ops.pydevsync.row_gradient_, gradient),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

@@ -115,10 +115,19 @@ PDS_INLINE void gradient_of_row(const GradientProblem& g, const LossFactors<A>& 
     const Vec<A> gain = splat(saved.gain * upstream), floor = splat(-factors.floor * upstream);
     const T* from = x + tile.begin;
     T* to = out + tile.begin;
-    for_each_vector<A>(tile.end - tile.begin, [=](int64_t i, auto count, int) PDS_LAMBDA {
+    int64_t size = tile.end - tile.begin;
+    const auto gradient = [=](Vec<A> logits) PDS_LAMBDA {
+      return multiply_add(exp_nonpositive<A>(logits - saved.max), gain, floor);
+    };
+    // A NaN anywhere in the row has made its gain NaN.
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const int64_t done =
+          __builtin_isfinite(gain[0] + floor[0]) ? map_pairs(to, from, size, gradient) : 0;
+      from += done, to += done, size -= done;
+    }
+    for_each_vector<A>(size, [=](int64_t i, auto count, int) PDS_LAMBDA {
       prefetch(from + i, 4096);
-      const Vec<A> exp = exp_nonpositive<A>(load(from + i, count) - saved.max);
-      store(to + i, multiply_add(exp, gain, floor), count);
+      store(to + i, gradient(load(from + i, count)), count);
     });
   } else {
     alignas(64) A line[kBlock], q[kBlock];

@@ -4,7 +4,8 @@ An address keeps nothing alive: the caller holds the tensor until the kernel has
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from pydevsync._errors import describe
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 MAX_ROW_DIMS = 8
 
+Fact = TypeVar("Fact")
 View = tuple[int, int, tuple[int, ...]]
 # Addresses, codes and (index, width, pitch) of slices: SideArgs in csrc/common/bulk_arguments.h.
 Side = tuple[list[int], list[int], list[tuple[int, int, int]]]
@@ -97,18 +99,63 @@ def lie_alike(a: Tensor, b: Tensor) -> bool:
 # The rest work on whole lists, through map(): a Python loop would cost more than the kernels do.
 
 
+class Row(list[Tensor]):
+    """Tensors that nothing changes during one call, so that each fact about them is read once."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__(tensors)
+        self.facts: dict[str, Any] = {}
+
+
+def _fact(read: Callable[[Any], Fact]) -> Callable[[Any], Fact]:
+    """The caller must not change what it gets."""
+    name = read.__name__
+
+    def remembered(tensors: Any) -> Fact:
+        if type(tensors) is not Row:
+            return read(tensors)
+        if name not in tensors.facts:
+            tensors.facts[name] = read(tensors)
+        return tensors.facts[name]
+
+    return remembered
+
+
+def empty_like(
+    models: Tensors, places: Sequence[torch.device], types: Sequence[torch.dtype] | None
+) -> Row:
+    """A new tensor for each model, on its place and of its type, or else the model's."""
+    if types is not None:
+        triples = zip(models, places, types, strict=True)
+        made = Row([torch.empty_like(t, device=to, dtype=dtype) for t, to, dtype in triples])
+    elif places == devices(models):
+        made = Row(map(torch.empty_like, models))
+    else:
+        made = Row([torch.empty_like(t, device=to) for t, to in zip(models, places, strict=True)])
+    known = models.facts if type(models) is Row else {}
+    made.facts = {name: known[name] for name in ("shapes", "counts") if name in known}
+    made.facts |= {"devices": places, "dtypes": types or dtypes(models)}
+    if are_contiguous(models):
+        made.facts["are_contiguous"] = True
+    return made
+
+
+@_fact
 def devices(tensors: Tensors) -> list[torch.device]:
     return list(map(operator.attrgetter("device"), tensors))
 
 
+@_fact
 def dtypes(tensors: Tensors) -> list[torch.dtype]:
     return list(map(operator.attrgetter("dtype"), tensors))
 
 
+@_fact
 def shapes(tensors: Tensors) -> list[torch.Size]:
     return list(map(operator.attrgetter("shape"), tensors))
 
 
+@_fact
 def counts(tensors: Tensors) -> list[int]:
     return list(map(Tensor.numel, tensors))
 
@@ -117,6 +164,7 @@ def sizes_in_bytes(tensors: Tensors) -> list[int]:
     return list(map(operator.attrgetter("nbytes"), tensors))
 
 
+@_fact
 def codes(tensors: Tensors) -> list[int]:
     return codes_of(dtypes(tensors))
 
@@ -125,14 +173,17 @@ def codes_of(types: Sequence[torch.dtype]) -> list[int]:
     return list(map(_CODES.__getitem__, types))
 
 
+@_fact
 def any_requires_grad(tensors: Tensors) -> bool:
     return any(map(operator.attrgetter("requires_grad"), tensors))
 
 
+@_fact
 def are_contiguous(tensors: Tensors) -> bool:
     return all(map(Tensor.is_contiguous, tensors))
 
 
+@_fact
 def are_plain_types(values: Sequence[object]) -> bool:
     return _PLAIN_TYPES.issuperset(map(type, values))
 

@@ -47,7 +47,7 @@ class NativeBulk(ReferenceBulk, abc.ABC):
     def _run_reduce(self, devices: list[torch.device], table: Arguments) -> None: ...
 
     def _copy(self, to: memory.Side, source: memory.Side, like: Tensors, skip: set[int]) -> None:
-        counts = memory.counts(like)
+        counts = list(memory.counts(like))
         for index in skip:
             counts[index] = 0
         self._run_copy(like[0].device, (to, source, counts))

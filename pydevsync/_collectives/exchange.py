@@ -78,7 +78,8 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan, *flat: Tensor) -> tuple[Tensor, ...]:
         width = len(plan.sources[0])
-        inputs = rows_of(flat, width)
+        inputs = list(map(memory.Row, rows_of(flat, width)))
+        memory.shapes(inputs[0])  # outputs of the same shapes then need not be asked
         outputs = execute(inputs, plan)
         ctx.plan, ctx.adjoint = plan, None
         if plan.op in ("sum", "mean"):

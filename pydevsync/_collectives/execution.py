@@ -12,20 +12,8 @@ from pydevsync._transport.copies import by_devices, copy_all, spread
 from pydevsync._transport.reductions import reduce_all
 
 
-def _empty_like(
-    models: Tensors,
-    now: Sequence[torch.device],
-    devices: Sequence[torch.device],
-    dtypes: Sequence[torch.dtype] | None,
-) -> list[Tensor]:
-    if dtypes is None and now == devices:
-        return list(map(torch.empty_like, models))
-    triples = zip(models, devices, dtypes or memory.dtypes(models), strict=True)
-    return [torch.empty_like(model, device=device, dtype=dtype) for model, device, dtype in triples]
-
-
 def _reduce(terms: Sequence[Tensors], targets: Places, plan: Plan) -> list[list[Tensor]]:
-    outputs = [_empty_like(terms[0], plan.sources[0], row, plan.dtypes) for row in targets]
+    outputs: list[list[Tensor]] = [memory.empty_like(terms[0], row, plan.dtypes) for row in targets]
     for part in by_devices([*outputs, *terms], [*targets, *plan.sources]):
         if len(terms) == 1:
             spread(part[:-1], part[-1], plan.non_blocking)

@@ -13,7 +13,7 @@ from pydevsync._backends.interface import OPS, Tensors
 from pydevsync._collectives.plan import Places
 from pydevsync._devices import DeviceLike, lacked_dtypes, resolve_device
 from pydevsync._errors import DeviceMismatch, describe, dtype_name
-from pydevsync._transport.copies import pick
+from pydevsync._transport.copies import is_uniform, pick
 
 _META = torch.device("meta")
 
@@ -63,13 +63,14 @@ class Operands:
             rows, self.shape = _tree.flatten_alike(trees, who, "trees")
             self._leaves = rows[0]
         self._positions: Sequence[int] = range(len(self._leaves))
+        rows = rows if torch.compiler.is_compiling() else list(map(memory.Row, rows))
         if not all(map(memory.are_plain_types, rows)):
             self._positions = [i for i, leaf in enumerate(rows[0]) if isinstance(leaf, Tensor)]
             self._check_other_leaves(rows)
         self.rows: list[Tensors] = [pick(row, self._positions) for row in rows]
         self.devices = list(map(memory.devices, self.rows))
         for index, devices in enumerate(self.devices):
-            if _META in set(devices):
+            if _META in (devices[:1] if is_uniform(devices) else devices):
                 raise DeviceMismatch(
                     f"{who}: {self.name(index, devices.index(_META))} is on the meta device, so "
                     "it has no values to send. Load or create it on a real device."

@@ -13,7 +13,7 @@ from pydevsync._loss.rows import row_loss
 from pydevsync._transport.links import move
 
 # Up to this many logits, torch's whole loss takes less time than calling our kernels does.
-_TINY_ELEMENTS = 32_768
+_TINY_ELEMENTS = 131_072
 _TINY_DTYPES = (torch.float32, torch.float64)  # in 16 bits torch's CPU loss drops digits
 
 

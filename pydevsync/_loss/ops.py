@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pydevsync._backends import backend_for
+from pydevsync import _torch_private
+from pydevsync._backends import backend_for, memory
 from pydevsync._backends.interface import RowSpec, wide_dtype
 from pydevsync._loss.labels import check_labels
 
@@ -25,7 +26,18 @@ def define(schema: str, kernel: Any, fake: Any) -> Any:
     name = _library.define(schema)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pydevsync::{name}", fake, lib=_library)
-    return getattr(torch.ops.pydevsync, name).default
+    operator = getattr(torch.ops.pydevsync, name).default
+
+    def call(*arguments: Any) -> Any:
+        tensors = [value for value in arguments if isinstance(value, Tensor)]
+        if _torch_private.is_traced() or not memory.are_plain_types(tensors):
+            return operator(*arguments)
+        # The dispatcher's way round costs more than the kernels do on a small input.
+        with _torch_private.without_function_modes():
+            direct = not (tensors[0].is_meta or any(map(Tensor.is_neg, tensors)))
+            return (kernel if direct else operator)(*arguments)
+
+    return call
 
 
 def _checked_labels(

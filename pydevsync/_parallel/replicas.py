@@ -67,6 +67,7 @@ def batch_norms_in_training(modules: Sequence[nn.Module]) -> list[nn.Module]:
 
 def _send(tensors: Tensors, devices: Sequence[torch.device]) -> Sequence[Tensors]:
     """The first device keeps what it has. The copies for the others are one autograd node."""
+    tensors = memory.Row(tensors)
     sources = memory.devices(tensors)
     at_home = sources.count(devices[0]) == len(sources)
     first = tensors if at_home else migrate(list(tensors), devices[0])

@@ -25,11 +25,15 @@ def pick(items: Sequence[Item], indices: Sequence[int]) -> Sequence[Item]:
     return items if len(indices) == len(items) else [items[index] for index in indices]
 
 
+def is_uniform(devices: Sequence[torch.device]) -> bool:
+    return not devices or devices.count(devices[0]) == len(devices)
+
+
 def by_devices(
     rows: Sequence[Tensors], places: Sequence[Sequence[torch.device]]
 ) -> Iterator[Sequence[Tensors]]:
     """Cut equally long lists, which are on ``places``, into parts that are each on one device."""
-    if all(row.count(row[0]) == len(row) for row in places):
+    if all(map(is_uniform, places)):
         yield rows
         return
     groups: dict[tuple[torch.device, ...], list[int]] = {}
@@ -47,15 +51,15 @@ def refuse_capture() -> None:
         )
 
 
-def batches(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+def batches(sizes: Sequence[int], limit: int) -> Iterator[range]:
     """Runs of items whose sizes add up to about ``limit``."""
     first = total = 0
     for index, size in enumerate(sizes) if sum(sizes) > limit else ():
         if total >= limit:
-            yield slice(first, index)
+            yield range(first, index)
             first, total = index, 0
         total += size
-    yield slice(first, len(sizes))
+    yield range(first, len(sizes))
 
 
 def layout(counts: Sequence[int], dtypes: Sequence[torch.dtype]) -> tuple[list[int], int]:
@@ -118,15 +122,18 @@ def spread(rows: Sequence[Tensors], sources: Tensors, non_blocking: bool = False
         return
     refuse_capture()
     sizes = memory.sizes_in_bytes(sources)
-    small = [index for index, size in enumerate(sizes) if size <= SMALL_BYTES]
+    small: Sequence[int] = range(len(sizes))
+    if max(sizes) > SMALL_BYTES:
+        small = [index for index, size in enumerate(sizes) if size <= SMALL_BYTES]
     # A lone upload is packed too, since from pinned memory the host need not wait for it.
     if len(small) == 1 and home != CPU:
         small = []
     if small:
         picked = [pick(row, small) for row in (sources, *far)]
         for batch in batches(pick(sizes, small), _PACKET_BYTES):
-            _send_packed([row[batch] for row in picked[1:]], picked[0][batch])
-    if large := sorted(set(range(len(sizes))).difference(small)):
+            _send_packed([pick(row, batch) for row in picked[1:]], pick(picked[0], batch))
+    if len(small) < len(sizes):
+        large = sorted(set(range(len(sizes))).difference(small))
         memory.addresses(pick(sources, large))  # torch's copy would read a freed tensor
         _send_each([pick(row, large) for row in far], pick(sources, large), non_blocking)
 

@@ -25,7 +25,11 @@ _PIECE_BYTES = 16 << 20
 def _at_first_output(outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) -> None:
     home, fetched = outputs[0][0].device, []
     for row in terms:
-        fetched.append(row if row[0].device == home else list(map(torch.empty_like, outputs[0])))
+        fetched.append(
+            row
+            if row[0].device == home
+            else memory.empty_like(outputs[0], memory.devices(outputs[0]), None)
+        )
         if fetched[-1] is not row:
             spread([fetched[-1]], row)
     backend_for(home).reduce_many(outputs[:1], fetched, op)
@@ -93,7 +97,7 @@ def reduce_all(outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) ->
     if small := [index for index, size in enumerate(sizes) if size <= _LARGE_BYTES]:
         rows = [pick(row, small) for row in (*outputs, *terms)]
         for batch in batches(pick(sizes, small), _PIECE_BYTES):
-            part = [row[batch] for row in rows]
+            part = [pick(row, batch) for row in rows]
             _reduce_small(part[: len(outputs)], part[len(outputs) :], op)
     for index, size in enumerate(sizes):
         if size > _LARGE_BYTES:

@@ -158,7 +158,8 @@ class Transfer:
         results = list(tensors)
         for indices in groups.values():
             for batch in batches(pick(sizes, indices), _BUCKET_BYTES):
-                outputs = self._reduce_bucket(pick(tensors, indices[batch]), op)
-                for index, output in zip(indices[batch], outputs, strict=True):
+                chosen = pick(indices, batch)
+                outputs = self._reduce_bucket(pick(tensors, chosen), op)
+                for index, output in zip(chosen, outputs, strict=True):
                     results[index] = output
         return results

@@ -141,7 +141,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("convolution_overrideable", torch::CppFunction::makeFromBoxedFunction<&convolution>());
   // CUDA has a kernel for each of these. Without one, torch would decompose or refuse them, or pass
   // an output that the CPU kernel wants to enlarge.
-  for (const char* name : {"convolution_backward", "native_layer_norm", "native_group_norm", "mse_loss", "smooth_l1_loss", "addbmm"}) {
+  for (const char* name : {"convolution_backward", "native_layer_norm", "native_group_norm",
+                           "mse_loss", "smooth_l1_loss", "addbmm"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
 }
