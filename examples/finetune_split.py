@@ -6,9 +6,11 @@ language reference, which comes with the interpreter.
 
 import argparse
 import copy
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
 
 import torch
@@ -53,8 +55,9 @@ def training_step(model: nn.Module, ids: Tensor, loss_of: Loss) -> float:
     return loss.item()
 
 
-def speed_up(device: torch.device, vocabulary: int, tokens: int) -> tuple[float, float]:
-    """The median seconds of torch's loss and of ours, forward plus backward."""
+def speed_up(vocabulary: int, tokens: int) -> str:
+    """Times torch's loss and ours on this machine's real hardware."""
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     logits = torch.randn(1, tokens, vocabulary, device=device, requires_grad=True)
     labels = torch.randint(vocabulary, (1, tokens), device=device)
     times: dict[Loss, list[float]] = {torch_loss: [], our_loss: []}
@@ -63,7 +66,12 @@ def speed_up(device: torch.device, vocabulary: int, tokens: int) -> tuple[float,
             start = time.perf_counter()
             torch.autograd.grad(loss_of(logits, labels), logits)[0][0, 0, 0].item()
             samples.append(time.perf_counter() - start)
-    return statistics.median(times[torch_loss][1:]), statistics.median(times[our_loss][1:])
+    theirs, ours = (statistics.median(samples[1:]) * 1e3 for samples in times.values())
+    return (
+        f"\nForward plus backward on {device} ({pydevsync.doctor().kernels[str(device)]} kernel), "
+        f"{tokens} x {vocabulary} fp32:\n"
+        f"  torch {theirs:.1f} ms, pydevsync {ours:.1f} ms: {theirs / ours:.1f}x faster"
+    )
 
 
 def main() -> None:
@@ -72,7 +80,6 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     arguments = parser.parse_args()
 
-    real = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     if torch.cuda.device_count() >= 2:
         first, second = torch.device("cuda:0"), torch.device("cuda:1")
     else:
@@ -106,13 +113,9 @@ def main() -> None:
         print(f"  {step:4}   {ours:11.5f}   {theirs:17.5f}", flush=True)
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
-    vocabulary = whole.config.vocab_size
-    theirs, ours = speed_up(real, vocabulary, tokens=2048)
-    print(
-        f"\nForward plus backward on {real} ({kernels[str(real)]} kernel), 2048 x {vocabulary} "
-        f"fp32:\n  torch {theirs * 1e3:.1f} ms, pydevsync {ours * 1e3:.1f} ms: "
-        f"{theirs / ours:.1f}x faster"
-    )
+    # Virtual devices hide the real ones, so the timing needs a process of its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        print(pool.submit(speed_up, whole.config.vocab_size, tokens=2048).result())
 
 
 if __name__ == "__main__":
