@@ -42,7 +42,9 @@ PDS_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); 
 template <typename T>
 PDS_DEVICE T load(const T* from) {
   if constexpr (alignof(T) == 16) {
-    return bit_cast<T>(*reinterpret_cast<const uint4*>(from));
+    // A value of its own first: bit_cast straight from memory compiles to loads of single bytes.
+    const uint4 words = *reinterpret_cast<const uint4*>(from);
+    return bit_cast<T>(words);
   } else {
     return *from;
   }
