@@ -53,7 +53,7 @@ def _end_with_parent(folder: Path) -> None:
 
 def _worker(rank: int, size: int, folder: Path, threads: int) -> None:
     threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, and ends us
+    signal.signal(signal.SIGINT, lambda *_: None)  # the parent answers Ctrl-C, and ends us
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))

@@ -205,3 +205,36 @@ def replicate_script_module(module: Any, copy: Callable[[Any], Any]) -> torch.nn
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         setattr(replica, name, copy(tensor))
     return replica
+
+
+is_zero_tensor = torch.Tensor._is_zerotensor  # a gradient of zeros that has no memory
+
+
+def is_batched_gradient(tensor: torch.Tensor) -> bool:
+    """Whether it stands for several gradients, as in a vectorized Jacobian."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def mark_parameter(tensor: torch.Tensor) -> None:
+    """Make ``isinstance(tensor, nn.Parameter)`` true."""
+    vars(tensor)["_is_param"] = True
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """torch.compile may still trace through ``function``, but not start a graph with it.
+
+    After a graph break, torch 2.10 would compile a mode's handler for one operator and then use
+    that graph for others.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def decorate(context: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """As ``torch.no_grad()`` decorates, so a generator is inside the context at each step."""
+    return torch.utils._contextlib.context_decorator(context, function)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)

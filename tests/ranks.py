@@ -146,6 +146,13 @@ def values_and_gradients():
     (first,) = torch.autograd.grad(distributed.all_gather(x).pow(3).sum(), x, create_graph=True)
     first.sum().backward()
     assert (first.tolist(), x.grad.tolist()) == ([3 * size] * 3, [6 * size] * 3)
+    used, unused = leaf(2), leaf(2)
+    distributed.all_reduce([used, unused])[0].sum().backward()
+    assert (used.grad.tolist(), unused.grad) == ([size] * 2, None)
+    padded = distributed.sharded_cross_entropy(
+        torch.zeros(2, 4, me + 1), torch.zeros(2, me + 1).long(), dim=0
+    )
+    assert_near(padded, torch.tensor(4.0).log())
     frozen = torch.ones(2, requires_grad=me == 0)
     distributed.all_reduce(frozen).sum().backward()
     assert me or frozen.grad.tolist() == [size] * 2
@@ -188,6 +195,7 @@ def disagreements():
         (lambda: distributed.gather(x, dst=5), ValueError, "dst is 5"),
         (lambda: distributed.all_reduce(x.to("meta") if me else x), RuntimeError, "meta device"),
         (lambda: loss(x, labels - me * labels, dim=1), ValueError, "the labels"),
+        (lambda: loss(x[:1], torch.tensor([0, me]), dim=0), ValueError, "the labels"),
         (lambda: loss(x[me:], labels[me:], dim=1), ValueError, "the shard's shape"),
         (lambda: loss(x, labels + 1, dim=1), IndexError, "target[1] is 6"),
         (lambda: loss(x, labels * me, dim=0), IndexError, "(on rank 1)"),

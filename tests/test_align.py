@@ -325,3 +325,42 @@ def test_trainer_trains_a_split_model_that_takes_its_own_loss(devices, tmp_path)
     with auto_align():
         actual = train(OwnLoss(), tmp_path, prepare=place)
     torch.testing.assert_close(actual, train(OwnLoss(), tmp_path), rtol=1e-4, atol=1e-5)
+
+
+def test_first_gradients_and_the_results_of_hooks_go_home(devices):
+    x, mask = leaf(3, device=devices[0]), torch.full((3,), 2.0, device=devices[1])
+    with auto_align():
+        x.register_hook(lambda gradient: mask * gradient)
+        (x * 3).backward(torch.ones(3))
+        assert_same(torch.autograd.grad(x * 3, x, grad_outputs=[mask]), [torch.full((3,), 12.0)])
+    assert x.grad.tolist() == [6] * 3
+
+
+def test_legal_mixes_compile_in_one_graph(devices):
+    def legal(x, host, index):
+        return host[0] * x[index] + host.to(x)
+
+    torch.compiler.reset()
+    operands = torch.ones(3, device=devices[0]), torch.ones(2), torch.tensor([0, 2])
+    with auto_align():
+        assert_same(
+            torch.compile(legal, fullgraph=True, backend="eager")(*operands), legal(*operands)
+        )
+
+
+def test_a_decorated_generator(devices):
+    @auto_align()
+    def sums():
+        yield torch.ones(1, device=devices[0]) + torch.ones(1, device=devices[1])
+
+    assert [total.item() for total in sums()] == [2]
+
+
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_the_encoders_fast_path_is_kept():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, True, True]])
+    expected = encoder(x, src_key_padding_mask=padding)
+    with auto_align():
+        assert_same(encoder(x, src_key_padding_mask=padding), expected)

@@ -260,3 +260,20 @@ def test_freed_memory_is_never_read(devices, size):
     ):
         with pytest.raises(RuntimeError, match="no memory behind it"):
             bad()
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda v: pydevsync.reduce([v, v]),
+        lambda v: pydevsync.gather([v, v]),
+        lambda v: pydevsync.migrate(v, "cpu", dtype=torch.float64),
+        lambda v: pydevsync.cross_entropy(v, torch.tensor([0, 1]), reduction="none", z_loss=0.1),
+        lambda v: pydevsync.linear_cross_entropy(v, v, torch.tensor([0, 1]), reduction="none"),
+    ],
+)
+def test_gradients_that_have_no_memory_or_stand_for_several(through):
+    x = leaf(2, 3)
+    assert not torch.autograd.grad(through(x).sgn().sum(), x)[0].any()
+    jacobians = [torch.autograd.functional.jacobian(through, x, vectorize=v) for v in (True, False)]
+    torch.testing.assert_close(*jacobians)

@@ -213,6 +213,8 @@ def test_equal_seeds_are_made_different(devices, monkeypatch):
     assert seeds[0] == seeds[3] == 5 and len(set(seeds[:3])) == 3
 
 
+# Two of autograd's threads must not run one checkpoint again at the same time.
+@torch.autograd.set_multithreading_enabled(False)
 def test_inside_a_checkpoint_or_compile(devices):
     layer = nn.Sequential(nn.Linear(3, 2), nn.Tanh()).to(devices[0])
     wrapped, x = DataParallel(layer, devices[:3]), torch.randn(6, 3).to(devices[0])
@@ -363,7 +365,7 @@ def test_generate_and_the_sharded_loss(devices):
     reference, data = tiny("Llama").eval(), batch(5)
     wrapped = DataParallel(tiny("Llama").eval().to(devices[0]), devices[:3])
     ends = reference.generate(data["input_ids"], max_new_tokens=1)[:2, -1].tolist()
-    options = {"max_new_tokens": 4, "eos_token_id": ends}
+    options = {"max_new_tokens": 4, "eos_token_id": [*ends, 2, 2, 2]}
     assert_same(
         wrapped.call("generate", data["input_ids"], **options),
         reference.generate(data["input_ids"], **options),
@@ -401,3 +403,31 @@ def test_trainer_gets_the_losses_that_torchs_wrapper_gives(devices, tmp_path, na
             lambda model, ids: nn.DataParallel(pydevsync.patch_transformers(model), ids)
         )
     torch.testing.assert_close(losses(DataParallel), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_samples_in_a_sequence(devices, kind, ragged):
+    def forward(images, targets, factors):
+        return torch.stack(
+            [i.sum() * t["id"] * f for i, t, f in zip(images, targets, factors, strict=True)]
+        )
+
+    images = kind(torch.randn(3 + ragged * i, 4) for i in range(5))
+    arguments = images, kind({"id": i} for i in range(5)), kind(range(5))
+    torch.testing.assert_close(
+        DataParallel(Function(forward), devices[:3])(*arguments), forward(*arguments), **NEAR
+    )
+
+
+def test_a_batch_in_another_dimension_of_equal_chunks_is_not_guessed(devices):
+    with pytest.raises(ValueError, match="may be in dimension 1"):
+        DataParallel(Function(torch.t), devices[:2])(torch.randn(4, 6))
+
+
+def test_a_subclass_that_scatters_for_itself(devices):
+    class Unbalanced(DataParallel):
+        def scatter(self, inputs, kwargs, device_ids):
+            return [(x,) for x in pydevsync.scatter(inputs[0], device_ids, sizes=[1, 4])], [{}, {}]
+
+    assert Unbalanced(Function(torch.mean), devices[:2], scalars="mean")(torch.arange(5.0)) == 2

@@ -58,3 +58,13 @@ def test_a_bad_link_and_a_back_end_that_cannot_load(devices, unprobed, monkeypat
     monkeypatch.setattr("pydevsync._backends.loading.instruction_sets", lambda: ["portable"])
     monkeypatch.setenv("PYDEVSYNC_KERNELS", "avx512")
     assert "backend-unavailable" in codes()
+
+
+def test_state_that_to_does_not_reach(devices):
+    model = nn.Linear(2, 2, device=devices[0])
+    model.bias = nn.Parameter(torch.ones(2))
+    model.helpers, model.table = [nn.Linear(2, 2)], torch.ones(2, device="meta")
+    assert all(
+        words in str(pydevsync.doctor(model))
+        for words in ("bias on cpu", "helpers on cpu", "table: on the meta")
+    )

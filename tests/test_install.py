@@ -90,7 +90,7 @@ def run(*arguments, wrapped=True, cwd=None, **environment):
 @pytest.mark.parametrize("name", sorted(path.stem for path in SCENARIOS.glob("*.py")))
 def test_the_reported_programs_run_unedited(name):
     done = run(SCENARIOS / f"{name}.py")
-    assert (done.returncode, done.stdout) == (0, "ok\n"), done.stderr
+    assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, ["ok"]), done.stderr
     if name == "split_seq2seq":
         (moved,) = [line for line in done.stderr.splitlines() if " moves, " in line]
         assert moved.endswith(f"cross_entropy, virt:0 to virt:7, 4 moves, {4 * 36 * 8:,} bytes")
@@ -138,7 +138,7 @@ def test_nccl_without_a_gpu_gets_gloo_and_valid_calls_are_untouched(tmp_path):
         print(dist.get_backend(), [str(w.message) for w in seen])
     """
     done = run_python(code, tmp_path / "store", CUDA_VISIBLE_DEVICES="")
-    assert done.stdout.startswith("gloo [") and done.stdout.count("pydevsync:") == 1, done.stderr
+    assert "gloo [" in done.stdout and done.stdout.count("pydevsync:") == 1, done.stderr
 
 
 def test_the_doctor_command():

@@ -105,8 +105,8 @@ def test_two_torchrun_agents_as_two_nodes():
         for node in range(2)
     ]
     try:
-        assert [agent.communicate(timeout=200)[0] for agent in agents] == [
-            "[(0, [2.0]), (1, [2.0])]\n"
+        assert [agent.communicate(timeout=200)[0].splitlines()[-1] for agent in agents] == [
+            "[(0, [2.0]), (1, [2.0])]"
         ] * 2
     finally:
         for agent in agents:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import types
 from collections.abc import Mapping
 
@@ -57,7 +58,32 @@ def cache_of(x):
     return cache
 
 
+class Annotated(dict):
+    def __init__(self, extra):
+        super().__init__(kind=Side.LEFT)
+        self.extra = extra
+
+
+class Doubling(collections.UserDict):
+    def __getitem__(self, key):
+        return self.data[key] * 2
+
+
+class Hidden(Table):
+    def __init__(self, items):
+        self._get = lambda: items
+
+    _items = property(lambda self: self._get())
+
+
+class Side(tuple, enum.Enum):
+    LEFT = (0, 1)
+
+
 CONTAINERS = {
+    "attribute of a dict": (Annotated, lambda c: c["kind"] is Side.LEFT and c.extra),
+    "UserDict": (lambda x: Doubling(a=x), lambda c: c["a"] / 2),
+    "opaque Mapping": (lambda x: Hidden({"a": x}), lambda c: c["a"]),
     "namedtuple": (lambda x: Pair(x, "s"), lambda c: c.first),
     "frozen dataclass": (Frozen, lambda c: c.doubled / 2),
     "defaultdict": (lambda x: collections.defaultdict(list, a=x), lambda c: c["new"] or c["a"]),
@@ -69,7 +95,7 @@ CONTAINERS = {
     "torch.max": (lambda x: x[None].max(0), lambda c: c.values),
     "BatchEncoding": (lambda x: BatchEncoding({"input_ids": x}), lambda c: c.input_ids),
     "ModelOutput": (lambda x: CausalLMOutput(logits=x), lambda c: (c.logits + c["logits"]) / 2),
-    "cache": (cache_of, lambda c: c.layers[0].keys.flatten()),
+    "cache": (cache_of, lambda c: c.layers[0].keys.flatten().to(c.layers[0].device)),
     "TensorDict": (lambda x: TensorDict({"a": x}, batch_size=[3]), lambda c: c["a"]),
     "registered": (lambda x: Box(x, "l"), lambda c: c.label and c.content),
 }

@@ -1,5 +1,6 @@
 """However a module reaches its state, a replica reaches its own, and it never goes stale."""
 
+import contextvars
 import functools
 import types
 import weakref
@@ -91,6 +92,12 @@ FORMS = {
     "global": through_a_global,
     "containers": in_containers,
     "tied": tie,
+    "keyed by module": set_extra(
+        lambda net: functools.partial(lambda table, x: table.get(net.fc, 0), {net.fc: 3})
+    ),
+    "only parameters": set_extra(
+        lambda net: lambda x: sum(isinstance(p, nn.Parameter) for p in net.parameters())
+    ),
     "hook": steering_hook,
     "parametrization": lambda net: parametrizations.weight_norm(net.fc),
     "old weight norm": lambda net: nn.utils.weight_norm(net.fc),
@@ -241,3 +248,45 @@ def test_memory_is_flat(devices):
         step(wrapped, devices[0])
         held.append(torch.accelerator.memory_allocated(1))
     assert max(held[2:]) <= held[1]
+
+
+def test_helper_objects_and_host_tensors_advance_once_a_step(devices):
+    setting = contextvars.ContextVar("setting", default=0)
+
+    class Stateful(Net):
+        def forward(self, x):
+            self.helper.seen.append(1)
+            self.calls += 1
+            return x * len(self.helper.seen) * self.calls + self.table.numpy().sum() + setting.get()
+
+    net = Stateful().to(devices[0])
+    net.helper, net.calls, net.table = (
+        types.SimpleNamespace(seen=[]),
+        torch.tensor(0.0),
+        torch.ones(2),
+    )
+    wrapped = pydevsync.DataParallel(net, devices[:3])
+    setting.set(100)
+    with pytest.warns(UserWarning, match="only the first chunk"):
+        assert [wrapped(torch.ones(3)).tolist() for _ in range(2)] == [[103] * 3, [106] * 3]
+
+
+def test_a_module_that_records_through_a_hook_gets_every_chunk(devices):
+    class Recorder(nn.Module):
+        def hook(self, module, inputs, output):
+            self.rows.append(len(output))
+
+    recorder = Recorder()
+    recorder.net, recorder.rows = Net().to(devices[0]), []
+    recorder.net.fc.register_forward_hook(recorder.hook)
+    pydevsync.DataParallel(recorder.net, devices[:2])(torch.ones(6, 5))
+    assert recorder.rows == [3, 3]
+
+
+def test_a_loss_that_is_left_in_an_attribute_warns(devices):
+    net = Net().to(devices[0])
+    net.fc.register_forward_hook(
+        lambda module, inputs, output: setattr(module, "aux", output.sum())
+    )
+    with pytest.warns(UserWarning, match="only the first chunk"):
+        pydevsync.DataParallel(net, devices[:2])(torch.ones(6, 5))

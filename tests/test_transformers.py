@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import operator
 import pickle
 
 import pytest
@@ -102,6 +103,7 @@ def test_16_bit_logits_are_not_copied_to_float32(fuse, autocast):
     assert logits == ([] if fuse else [torch.bfloat16])
 
 
+@pytest.mark.filterwarnings("ignore:patch_transformers")
 def test_evaluation_and_generation_get_logits():
     model, reference = pydevsync.patch_transformers(tiny("GPT2"), fuse_head=True), tiny("GPT2")
     ids = batch()["input_ids"]
@@ -171,3 +173,22 @@ def test_what_cannot_be_patched_says_so():
 def test_transformers_is_optional():
     done = run_python("import sys, pydevsync; assert 'transformers' not in sys.modules")
     assert done.returncode == 0, done.stderr
+
+
+def test_nothing_is_skipped_in_silence():
+    class Derived(type(tiny("Llama"))):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    pair = torch.nn.ModuleDict({"teacher": tiny("Llama"), "student": Derived(tiny("Llama").config)})
+    pydevsync.patch_transformers(pair, fuse_head=True)
+    assert [model(**batch()).logits for model in pair.values()] == [None, None]
+    with pytest.warns(RuntimeWarning, match="no labels in a training step"):
+        pair.student(batch()["input_ids"])
+    pair.student.lm_head.register_forward_hook(
+        lambda module, inputs, logits: operator.imul(logits, 2) and None
+    )
+    pair.teacher.lm_head.register_full_backward_hook(lambda *_: None)
+    for model in pair.values():
+        with pytest.raises(RuntimeError, match="cannot be fused"):
+            model(**batch())

@@ -263,3 +263,10 @@ def test_selftest_shows_a_bad_pair_and_fails_on_a_wrong_result():
     )
     done = run_python(SELFTEST, "after the probe")
     assert done.returncode == 1 and "FAILED migrate, float32, virt:0 to virt:1" in done.stdout
+
+
+@pytest.mark.parametrize("setting", ["staged"], indirect=True)
+def test_one_element_of_any_stride_is_staged(devices, setting):
+    x = torch.arange(10.0).view(2, 5).to(devices[0])
+    assert pydevsync.migrate(x[:1, 2], devices[1]).tolist() == [2]
+    assert pydevsync.migrate(x[0, 3].expand(1), devices[1]).tolist() == [3]

@@ -142,7 +142,7 @@ def test_the_checker_watches_pinned_memory():
     with check_streams():
         host = torch.ones(8, device="virt:0").to("cpu", non_blocking=True)
         assert host.isnan().all()
-        torch.accelerator.synchronize(0)
+        torch.accelerator.current_stream(0).synchronize()
         assert host.sum() == 8
     with pytest.raises(AssertionError, match="changed before its upload"), check_streams():
         host.to("virt:1", non_blocking=True)

@@ -83,7 +83,8 @@ class Call:
 
     def written(self) -> list[Tensor]:
         keys: list[Key] = ["out", *_torch_private.written_arguments(self.func)]
-        keys += _HIDDEN_WRITES.get(self.func, ())
+        if self.kwargs.get("training") is not False:
+            keys += _HIDDEN_WRITES.get(self.func, ())
         if self.func not in _HIDDEN_WRITES and "batch_norm" in self.name:
             keys += (3, 4, *_STATISTICS)
         if self.name.startswith("_fused_"):  # an optimizer's step

@@ -2,17 +2,20 @@
 
 import contextlib
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
+from pydevsync import _torch_private
 from pydevsync._align.mode import aligning
 from pydevsync._align.moves import Move
 from pydevsync._align.reach import patched
 from pydevsync._align.repair import Policy
 
 MAX_BYTES = 2**30
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class auto_align(contextlib.ContextDecorator):
+class auto_align:
     """Inside this context, or decorated function, operands may be on different devices.
 
     An operand that is written fixes the device. Otherwise the call runs on the accelerator that
@@ -40,6 +43,9 @@ class auto_align(contextlib.ContextDecorator):
     def moves(self) -> list[Move]:
         """For each line, operator and pair of devices, the count and the bytes; largest first."""
         return self._policy.ledger.moves()
+
+    def __call__(self, function: Function) -> Function:
+        return cast(Function, _torch_private.decorate(lambda: self, function))
 
     def __enter__(self) -> "auto_align":
         stack = contextlib.ExitStack()

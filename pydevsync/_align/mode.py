@@ -12,13 +12,16 @@ from torch.overrides import TorchFunctionMode
 
 from pydevsync import _torch_private
 from pydevsync._align.calls import tensors_in
-from pydevsync._align.repair import Policy, repair
+from pydevsync._align.repair import Policy, repair, send_home
 from pydevsync._backends import CPU, memory
 from pydevsync._loss.cross_entropy import cross_entropy
 from pydevsync._transport.links import move
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_SPECIAL = frozenset((*_BACKWARDS, F.cross_entropy, _torch_private.pack_padded_sequence))
+_DEVICE_CHANGES = (Tensor.to, Tensor.type_as, Tensor.copy_, Tensor.view_as, Tensor.expand_as)
+_SPECIAL = frozenset(
+    (*_BACKWARDS, Tensor.register_hook, F.cross_entropy, _torch_private.pack_padded_sequence)
+)
 # A mode is off while it handles a call, so it leaves word here for the backward pass.
 _handling = threading.local()
 
@@ -33,14 +36,20 @@ def _is_mixed(values: Any, device: torch.device | None) -> bool:
     return False
 
 
+def _is_host_number(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and value.dim() == 0
+
+
 def _repair(func: Any, args: Any, kwargs: Any, policy: Policy) -> Any:
     if not policy.align:
         return func(*args, **kwargs)
     if not torch.compiler.is_compiling():
         return repair(func, args, kwargs, policy)
-    # The compiled graph is cut here, unless the stray is a number that torch takes anywhere.
-    others = [v for v in args[1:] if not (isinstance(v, Tensor) and v.is_cpu and v.dim() == 0)]
-    if not _is_mixed([*args[:1], *others, *kwargs.values()], None):
+    # The compiled graph is cut here, unless torch takes the call as it is.
+    others = [value for value in (*args, *kwargs.values()) if not _is_host_number(value)]
+    if func is Tensor.__getitem__ and not _is_mixed(others[1:], CPU):
+        return func(*args)
+    if func in _DEVICE_CHANGES or not _is_mixed(others, None):
         return func(*args, **kwargs)
     return torch.compiler.disable(repair)(func, args, kwargs, policy)
 
@@ -75,7 +84,12 @@ class AlignMode(TorchFunctionMode):
 
     def _special(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         policy = self.policy
+        if func is Tensor.register_hook:
+            hook = args[1] if torch.compiler.is_compiling() else _aligned_hook(policy, args[1])
+            return func(args[0], hook)
         if func in _BACKWARDS:
+            for name in kwargs.keys() & {"gradient", "grad_tensors", "grad_outputs"}:
+                kwargs[name] = _beside(policy, args[0], kwargs[name])
             _handling.policy = policy
             try:
                 return func(*args, **kwargs)
@@ -88,6 +102,30 @@ class AlignMode(TorchFunctionMode):
         if _is_mixed((*args, *kwargs.values()), None):
             return _repair(func, args, kwargs, policy)
         return func(*args, **kwargs)
+
+
+_torch_private.never_compile_alone(AlignMode.__torch_function__)
+
+
+def _beside(policy: Policy, outputs: Any, gradients: Any) -> Any:
+    """The first gradients of a backward pass, each on its output's device."""
+    places = [
+        getattr(o, "device", None)
+        for o in (outputs if isinstance(outputs, (list, tuple)) else [outputs])
+    ]
+    if not isinstance(gradients, (list, tuple)):
+        return send_home(policy, "backward", gradients, places[0])
+    places += [None] * len(gradients)
+    return [send_home(policy, "backward", *pair) for pair in zip(gradients, places, strict=False)]
+
+
+def _aligned_hook(policy: Policy, hook: Any) -> Any:
+    def run(gradient: Tensor | None) -> Any:
+        with aligning(policy):
+            result = hook(gradient)
+        return send_home(policy, "a tensor's hook", result, getattr(gradient, "device", None))
+
+    return run
 
 
 def _fast_cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
@@ -108,6 +146,10 @@ def current_policy() -> Policy | None:
     return getattr(_handling, "policy", None)
 
 
+def is_aligning() -> bool:
+    return (policy := current_policy()) is not None and policy.align
+
+
 def add_mode(mode: AlignMode) -> None:
     """Below other modes, which leave by taking the top one off."""
     _torch_private.set_function_modes(_torch_private.with_lowest(mode))
@@ -118,20 +160,25 @@ def remove_mode(mode: AlignMode) -> None:
 
 
 @contextlib.contextmanager
-def aligning(policy: Policy | None) -> Iterator[None]:
-    """On this thread, in place of any outer alignment. None changes nothing."""
-    if policy is None:
-        yield
-        return
-    mode = AlignMode(policy)
-    outer = [m for m in _torch_private.function_modes() if isinstance(m, AlignMode)]
-    for other in outer:
-        remove_mode(other)
-    add_mode(mode)
+def suspended() -> Iterator[None]:
+    """Without this thread's alignment."""
+    outer = [mode for mode in _torch_private.function_modes() if isinstance(mode, AlignMode)]
+    for mode in outer:
+        remove_mode(mode)
     try:
         yield
     finally:
-        remove_mode(mode)
-        for other in reversed(outer):
-            if other.policy.align or other.policy.fast_loss:
-                add_mode(other)
+        for mode in reversed(outer):
+            if mode.policy.align or mode.policy.fast_loss:  # else it was uninstalled meanwhile
+                add_mode(mode)
+
+
+@contextlib.contextmanager
+def aligning(policy: Policy) -> Iterator[None]:
+    """On this thread, in place of any outer alignment."""
+    with suspended():
+        add_mode(mode := AlignMode(policy))
+        try:
+            yield
+        finally:
+            remove_mode(mode)

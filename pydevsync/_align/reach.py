@@ -16,11 +16,10 @@ from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._align.calls import tensors_in
-from pydevsync._align.mode import aligning, current_policy
-from pydevsync._align.repair import Policy
+from pydevsync._align.mode import aligning, current_policy, suspended
+from pydevsync._align.repair import send_home
 from pydevsync._import_hook import AfterImport
 from pydevsync._patches import replaced
-from pydevsync._transport.links import move
 
 _lock = threading.Lock()
 _users = 0
@@ -30,14 +29,6 @@ _patches = contextlib.ExitStack()
 def _under_present_policy(function: Callable[..., Any]) -> Callable[..., Any]:
     policy = current_policy()
     return function if policy is None else aligning(policy)(function)
-
-
-def _send_home(policy: Policy, name: str, value: Any, device: torch.device | None) -> Any:
-    repairs = policy.align and not policy.strict
-    if not (repairs and isinstance(value, Tensor)) or device is None or device == value.device:
-        return value
-    policy.ledger.add(name, value.device, device, value.numel() * value.element_size())
-    return move(value, device)
 
 
 def _after_apply(cls: type, inputs: tuple[Any, ...], outputs: Any) -> None:
@@ -53,7 +44,7 @@ def _after_apply(cls: type, inputs: tuple[Any, ...], outputs: Any) -> None:
             results = run(*upstream)
         results = results if isinstance(results, tuple) else (results,)
         places = devices + [None] * len(results)
-        return tuple(_send_home(policy, name, *pair) for pair in zip(results, places, strict=False))
+        return tuple(send_home(policy, name, *pair) for pair in zip(results, places, strict=False))
 
     for node in {tensor.grad_fn for tensor in tensors_in(outputs)}:
         _torch_private.wrap_backward(node, cls, backward)
@@ -73,6 +64,21 @@ def _group_by_first(group: Callable[..., Any], lists: Any, with_indices: bool = 
     return groups
 
 
+def _keeping_fast_path(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Any mode turns off TransformerEncoder's fast path, whose output differs where it is padded."""
+
+    @functools.wraps(forward)
+    def aligned_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.training or torch.compiler.is_compiling():
+            return forward(self, *args, **kwargs)
+        operands = tensors_in([*args, *kwargs.values(), *self.parameters()])
+        agree = len({tensor.device for tensor in operands}) == 1
+        with suspended() if agree else contextlib.nullcontext():
+            return forward(self, *args, **kwargs)
+
+    return aligned_forward
+
+
 def _patch_trainer(module: Any) -> None:
     """Trainer refuses a loss that is not on its own device."""
     train = module.Trainer.train
@@ -85,7 +91,7 @@ def _patch_trainer(module: Any) -> None:
         home = torch.empty(0, device=self.args.device).device
 
         def training_step(*args: Any, **kwargs: Any) -> Any:
-            return _send_home(policy, "Trainer.training_step", step(*args, **kwargs), home)
+            return send_home(policy, "Trainer.training_step", step(*args, **kwargs), home)
 
         with replaced(self, "training_step", training_step):
             return train(self, *args, **kwargs)
@@ -101,6 +107,8 @@ def patched() -> Iterator[None]:
             hooks = _torch_private.autograd_hooks(
                 _under_present_policy, _after_apply, _group_by_first
             )
+            encoder = torch.nn.TransformerEncoder
+            hooks.append((encoder, "forward", _keeping_fast_path(encoder.forward)))
             for owner, name, value in hooks:
                 _patches.enter_context(replaced(owner, name, value))
             _patches.callback(AfterImport("transformers.trainer", _patch_trainer).cancel)

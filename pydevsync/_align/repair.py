@@ -164,6 +164,15 @@ def _repair_elements(call: Call, elements: list[Call], policy: Policy) -> Any:
     return type(results[0])(result[0] for result in results)
 
 
+def send_home(policy: Policy, name: str, value: Any, device: torch.device | None) -> Any:
+    """For a result that must be on ``device``, such as a gradient."""
+    repairs = policy.align and not policy.strict
+    if not (repairs and isinstance(value, Tensor)) or device is None or device == value.device:
+        return value
+    policy.ledger.add(name, value.device, device, _size(value))
+    return move(value, device)
+
+
 def repair(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy) -> Any:
     call = Call(func, args, kwargs)
     if call.is_left_alone:

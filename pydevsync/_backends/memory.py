@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from pydevsync import _torch_private
 from pydevsync._backends.interface import Tensors
 from pydevsync._errors import describe
 
@@ -42,12 +43,13 @@ def address(tensor: Tensor, device: torch.device) -> int:
     """Where the values are, for a kernel that runs on ``device``."""
     if tensor.device != device or not is_plain(tensor) or tensor.is_neg() or tensor.is_conj():
         raise RuntimeError(f"pydevsync: a kernel on {device} cannot read {describe(tensor)}.")
-    if tensor.numel() and (tensor.is_meta or not tensor.untyped_storage().nbytes()):
+    start = tensor.data_ptr()
+    if tensor.numel() and not (start and tensor.untyped_storage().nbytes()):
         raise RuntimeError(
             f"pydevsync: {describe(tensor)} has no memory behind it. It was offloaded or freed, "
             "and must be loaded before it is used."
         )
-    return tensor.data_ptr()
+    return start
 
 
 def array(tensor: Tensor | None, device: torch.device, dtype: torch.dtype, count: int) -> int:
@@ -82,6 +84,13 @@ def share_storage(tensors: Tensors) -> bool:
     """Whether writing to one might change another, or its version."""
     starts = [t.untyped_storage().data_ptr() for t in tensors if is_plain(t) and t.numel()]
     return len(set(starts)) < len(starts)
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with the values of a plain one."""
+    if _torch_private.is_zero_tensor(tensor):
+        return torch.zeros_like(tensor)
+    return tensor.resolve_conj().resolve_neg()
 
 
 def order_of(tensor: Tensor) -> list[int]:
@@ -195,6 +204,7 @@ def are_ordinary(tensors: Tensors) -> bool:
         and {torch.strided}.issuperset(map(operator.attrgetter("layout"), tensors))
         and not any(map(operator.attrgetter("is_nested"), tensors))
         and not any(map(Tensor.is_neg, tensors))
+        and not any(map(_torch_private.is_zero_tensor, tensors))
     ):
         return False
     present = set(dtypes(tensors))

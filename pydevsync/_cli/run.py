@@ -3,6 +3,8 @@
 import atexit
 import os
 import sys
+import threading
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -44,4 +46,7 @@ def begin() -> None:
     """In the program's process, and in each of its children."""
     chosen = _settings.run_features()
     installation.install(**{feature: feature in chosen for feature in FEATURES})
+    if threading.current_thread() is not threading.main_thread():
+        message = "pydevsync run: the main thread is not aligned, as another imported torch first."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     atexit.register(_report, os.getpid())

@@ -49,7 +49,8 @@ def _linear_backward(ctx: Any, upstream: Gradients, used: list[int]) -> Sequence
         [zeros(output, leaf) if (given := row[leaf]) is None else given for leaf in used]
         for output, row in enumerate(upstream)
     ]
-    results = exchange(filled, ctx.adjoint.only(used))
+    run = _by_formula if _torch_private.is_batched_gradient(filled[0][0]) else exchange
+    results = run(filled, ctx.adjoint.only(used))
     if ctx.plan.op == "mean":
         return [[gradient / len(results) for gradient in row] for row in results]
     return results

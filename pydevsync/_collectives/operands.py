@@ -1,6 +1,7 @@
 """The trees of one call as lists of tensors, and the checks that they fit together."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def even_sizes(length: int, parts: int) -> list[int]:
 
 def check_sizes(sizes: Sequence[int], parts: int, who: str) -> None:
     fits = isinstance(sizes, Sequence) and len(sizes) == parts
-    if not (fits and all(type(size) is int and size >= 0 for size in sizes)):
+    if not (fits and all(isinstance(size, Integral) and int(size) >= 0 for size in sizes)):
         raise ValueError(
             f"{who}: sizes is {sizes!r}, but must be {parts} integers, one for each device and "
             "none below 0."
@@ -154,7 +155,7 @@ class Operands:
                     f"{self.who}: sizes {list(sizes)} add up to {sum(sizes)}, but "
                     f"{self.about(0, leaf)}, with {tensor.shape[dim]} along dimension {dim}."
                 )
-        return [[list(sizes)] * len(row) for row in self.rows]
+        return [[list(map(int, sizes))] * len(row) for row in self.rows]
 
     def to(self, devices: Sequence[torch.device], dtypes: Sequence[torch.dtype] = ()) -> Places:
         """Every leaf on each device, as ``Plan.targets``."""

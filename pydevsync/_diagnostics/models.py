@@ -76,14 +76,16 @@ def _mapped(
 
 def _stray_attributes(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for key, value in vars(module).items():
-        if key not in ("_parameters", "_buffers") and isinstance(
+        if key not in ("_parameters", "_buffers", "_modules") and isinstance(
             value, (Tensor, list, tuple, dict)
         ):
             try:
                 leaves = _tree.flatten(value, "doctor", key)[0]
             except ValueError:  # a cyclic nest is no concern of this report
                 continue
-            yield from ((key, leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim())
+            for leaf in leaves:
+                state = leaf.parameters() if isinstance(leaf, nn.Module) else [leaf]
+                yield from ((key, t) for t in state if isinstance(t, Tensor) and t.dim())
 
 
 def model_findings(model: nn.Module, accelerators: Sequence[torch.device]) -> Iterator[Finding]:
@@ -93,16 +95,15 @@ def model_findings(model: nn.Module, accelerators: Sequence[torch.device]) -> It
         if offloaded:
             used.add(str(device))
             continue
-        empty += [_path(name, key) for key, tensor in own if tensor.is_meta]
+        extras = list(_stray_attributes(module))
+        empty += [_path(name, key) for key, tensor in [*own, *extras] if tensor.is_meta]
         away = [t for _, t in own if device is not None and t.device != device and not t.is_meta]
         moved += [
             f"{name or type(module).__name__} (mapped to {device}, now on {t.device})"
             for t in away[:1]
         ]
-        extras = list(_stray_attributes(module))
-        homes = {str(t.device) for t in module.parameters(recurse=False)} or (
-            _places(module) if extras else set()
-        )
+        weights = [str(tensor.device) for tensor in module.parameters(recurse=False)]
+        homes = set(weights[:1]) or (_places(module) if extras else set())
         for key, tensor in [*own, *extras] if homes else ():
             if str(tensor.device) not in homes and not tensor.is_meta:
                 strays.append(f"{_path(name, key)} on {tensor.device}")

@@ -22,6 +22,11 @@ SPEC = (
 )
 
 
+def _needs_dispatcher(tensor: Tensor) -> bool:
+    lazy = tensor.is_neg() or _torch_private.is_zero_tensor(tensor)
+    return lazy or tensor.is_meta or _torch_private.is_batched_gradient(tensor)
+
+
 def define(schema: str, kernel: Any, fake: Any) -> Any:
     name = _library.define(schema)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
@@ -29,13 +34,14 @@ def define(schema: str, kernel: Any, fake: Any) -> Any:
     operator = getattr(torch.ops.pydevsync, name).default
 
     def call(*arguments: Any) -> Any:
+        if _torch_private.is_traced():
+            return operator(*arguments)
         tensors = [value for value in arguments if isinstance(value, Tensor)]
-        if _torch_private.is_traced() or not memory.are_plain_types(tensors):
+        if not memory.are_plain_types(tensors) or any(map(_needs_dispatcher, tensors)):
             return operator(*arguments)
         # The dispatcher's way round costs more than the kernels do on a small input.
         with _torch_private.without_function_modes():
-            direct = not (tensors[0].is_meta or any(map(Tensor.is_neg, tensors)))
-            return (kernel if direct else operator)(*arguments)
+            return kernel(*arguments)
 
     return call
 

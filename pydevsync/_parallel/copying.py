@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from pydevsync import _torch_private
-from pydevsync._parallel.survey import HOOK_DEVICE, Survey, cell_value, state_of
+from pydevsync._parallel.survey import Survey, cell_value, state_of
 
+# Where a hook of accelerate keeps its device, which may be a bare index.
+HOOK_DEVICE = "execution_device"
 Setter = Callable[[Tensor | None], None]
 
 
@@ -124,7 +126,9 @@ class Copy:
                 collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             )
             for key, item in base.items(value):
-                self._put(base.__setitem__, made, key, item)
+                self._put(
+                    base.__setitem__, made, key if type(key) is str else self._copy(key), item
+                )
             if isinstance(value, collections.defaultdict):
                 made.default_factory = value.default_factory
         elif isinstance(value, (list, collections.deque)):

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from pydevsync._align.context import auto_align
-from pydevsync._align.mode import current_policy
+from pydevsync._align.mode import is_aligning
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._devices import DeviceLike, accelerators, resolve_device
 from pydevsync._migration import migrate
-from pydevsync._parallel import replicas, workers
-from pydevsync._parallel.hints import Split, without_hints
+from pydevsync._parallel import generation, replicas, workers
+from pydevsync._parallel.hints import without_hints
 from pydevsync._parallel.merging import Merger
-from pydevsync._parallel.splitting import WHO, Chunks, split_call
+from pydevsync._parallel.splitting import WHO, Chunks, batch_length, split_call
 from pydevsync._parallel.survey import Opaque
 from pydevsync._parallel.verification import Verification, verify
 from pydevsync._tracing import eager
@@ -177,7 +177,13 @@ class DataParallel(nn.DataParallel[Any]):
 
     def _run_chunks(self, args: Any, kwargs: Any, kept: replicas.Replicas) -> Any:
         runtime = self._runtime
+        if runtime.method == "generate":
+            kwargs = generation.with_options_replicated(kwargs, self.module)
         inputs, keywords = self.scatter(args, kwargs, self.device_ids)
+        if runtime.chunks is None:  # a subclass has cut them itself
+            calls = zip(inputs, keywords, strict=True)
+            rows = [batch_length([*given, *named.values()], self.dim) for given, named in calls]
+            runtime.chunks = Chunks(list(inputs), list(keywords), rows, set(), False)
         if len(inputs) > 1 and kept.batch_norms:
             runtime.warn(
                 "batch norm in training sees only its own chunk, and keeps the first chunk's "
@@ -185,19 +191,19 @@ class DataParallel(nn.DataParallel[Any]):
             )
         modules = self.replicate(self.module, self.device_ids[: len(inputs)])
         # What was left on the CPU may turn out to be needed on the device after all.
-        strays = runtime.chunks and runtime.chunks.left_on_host and not current_policy()
-        with auto_align() if strays else contextlib.nullcontext():
+        strays = kept.has_strays or runtime.chunks.left_on_host
+        with auto_align() if strays and not is_aligning() else contextlib.nullcontext():
             outputs = self.parallel_apply(modules, inputs, keywords)
-        if kept.wrote_to_a_copy():
+        if kept.lost_a_write():
             runtime.warn(
-                "the model writes to a buffer in forward. Only the first chunk's write is kept."
+                "the model writes its own state in forward; only the first chunk's write is kept."
             )
         if not self.gather_outputs:
             return without_hints(outputs)
         if len(self.device_ids) == 1:
             return migrate(without_hints(outputs[0]), self.output_device)
         if runtime.method == "generate":
-            outputs = _padded_sequences(outputs, self.module, kwargs)
+            outputs = generation.padded_sequences(outputs, self.module, kwargs)
         return self.gather(outputs, self.output_device)
 
     # torch's four steps, which a subclass may override.
@@ -214,6 +220,7 @@ class DataParallel(nn.DataParallel[Any]):
             # Stacked scalars show the chunks, so those must be torch's.
             as_torch=self.scalars == "stack" and self.gather_outputs,
             is_recurrent=active is not None and active.is_recurrent,
+            can_align=active is not None and not active.is_scripted,
         )
         return tuple(chunks.args), tuple(chunks.kwargs)
 
@@ -233,8 +240,9 @@ class DataParallel(nn.DataParallel[Any]):
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         device, chunks = resolve_device(output_device, WHO, "output_device"), self._runtime.chunks
-        if chunks is None or len(chunks.rows) != len(outputs):  # a subclass has cut them itself
-            return super().gather(outputs, output_device)
+        if chunks is None or len(chunks.rows) != len(outputs):  # called apart from a step
+            rows = [batch_length([output], self.dim) for output in outputs]
+            return Merger(rows, device, self.dim, set(), "stack", rows).merge(outputs)
         scalars, weights = self.scalars, chunks.rows
         if callable(scalars):
             weights = [scalars(*a, **k) for a, k in zip(chunks.args, chunks.kwargs, strict=True)]
@@ -249,20 +257,3 @@ def _in_declared_order(kwargs: dict[str, Any], target: Any) -> dict[str, Any]:
     function = inspect.unwrap(target.forward if isinstance(target, nn.Module) else target)
     names = getattr(getattr(function, "__code__", None), "co_varnames", ())
     return {name: kwargs[name] for name in names if name in kwargs} | kwargs
-
-
-def _padded_sequences(outputs: list[Any], model: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """Each replica stops generating when its own rows have ended."""
-    if not all(isinstance(output, Tensor) and output.dim() == 2 for output in outputs):
-        return outputs
-    configs = kwargs.get("generation_config"), getattr(model, "generation_config", None)
-    for name in ("pad_token_id", "eos_token_id"):
-        for token in (kwargs.get(name), *(getattr(config, name, None) for config in configs)):
-            if token is not None:
-                longest = max(output.shape[1] for output in outputs)
-                value = torch.as_tensor(token).flatten()[0].item()
-                return [
-                    Split(nn.functional.pad(o, (0, longest - o.shape[1]), value=value), 0)
-                    for o in outputs
-                ]
-    return outputs

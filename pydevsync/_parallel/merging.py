@@ -136,6 +136,8 @@ class Merger:
             return self._join(values, path, dim)
         if len(others) == 1:
             return self._join(values, path, others[0])
+        if fitting and first.shape != (1,) and not self._all_equal(values):
+            raise self._unclear(path, values, f"its batch may be in dimension {fitting[0]}")
         if isinstance(first, Tensor) and all(value.shape == (1,) for value in values):
             return self._scalars(values, path)
         lengths = [] if dim is None else [value.shape[dim] for value in values]

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from pydevsync import _torch_private
 from pydevsync._align.calls import can_move
-from pydevsync._backends import memory
+from pydevsync._backends import CPU, memory
 from pydevsync._backends.interface import Tensors
 from pydevsync._collectives.exchange import copy_apart
 from pydevsync._collectives.operands import resolve_devices
-from pydevsync._collectives.plan import Plan
+from pydevsync._collectives.plan import Places, Plan
 from pydevsync._devices import DeviceLike, resolve_device
 from pydevsync._migration import migrate
-from pydevsync._parallel.copying import Copy
-from pydevsync._parallel.survey import HOOK_DEVICE, Snapshot, Survey
+from pydevsync._parallel.copying import HOOK_DEVICE, Copy
+from pydevsync._parallel.survey import Snapshot, Survey
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -65,17 +65,17 @@ def batch_norms_in_training(modules: Sequence[nn.Module]) -> list[nn.Module]:
     ]
 
 
-def _send(tensors: Tensors, devices: Sequence[torch.device]) -> Sequence[Tensors]:
-    """The first device keeps what it has. The copies for the others are one autograd node."""
+def _send(tensors: Tensors, targets: Places) -> Sequence[Tensors]:
+    """Copies that pass for the originals. All of them are one autograd node."""
+    if not targets:
+        return []
     tensors = memory.Row(tensors)
-    sources = memory.devices(tensors)
-    at_home = sources.count(devices[0]) == len(sources)
-    first = tensors if at_home else migrate(list(tensors), devices[0])
-    targets = [[device] * len(tensors) for device in devices[1:]]
-    rows = [first, *(copy_apart(tensors, Plan([sources], targets)) if targets else ())]
-    for index, attributes in enumerate(map(vars, tensors)):
-        for row in rows if attributes else ():
-            vars(row[index]).update(attributes)
+    rows = copy_apart(tensors, Plan([memory.devices(tensors)], targets))
+    for index, tensor in enumerate(tensors):
+        for row in rows if vars(tensor) else ():
+            vars(row[index]).update(vars(tensor))
+        for row in rows if type(tensor) is nn.Parameter else ():
+            _torch_private.mark_parameter(row[index])
     return rows
 
 
@@ -86,8 +86,8 @@ def _traits(tensors: Tensors) -> list[Any]:
 class Replicas:
     """Those of one model as it is now.
 
-    The first is the model itself, so that what it writes in ``forward`` is kept, unless it has
-    tensors that must first be brought to its device.
+    The first is the model itself, so that what it writes in ``forward`` is kept. Tensors that are
+    not on its device have their copies where they are, and alignment fetches them when needed.
     """
 
     def __init__(self, model: nn.Module, home: torch.device) -> None:
@@ -95,7 +95,8 @@ class Replicas:
         self.survey = survey = Survey(model, home)
         self._tensors = list(survey.tensors.values())
         self._traits = _traits(self._tensors)
-        self._needs_first_copy = any(tensor.device != home for tensor in self._tensors)
+        self.has_strays = any(t.device != home and t.dim() for t in self._tensors)
+        self._is_new = True
         functions = [
             (f.__globals__, name) for f in survey.objects.values() for name in survey.globals_of(f)
         ]
@@ -104,6 +105,7 @@ class Replicas:
         self._filled: list[int] = []
         self.batch_norms = batch_norms_in_training(survey.modules)
         self.is_recurrent = any(isinstance(module, nn.RNNBase) for module in survey.modules)
+        self.is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in survey.modules)
         normalised = {id(buffer) for module in self.batch_norms for buffer in module.buffers()}
         self._constants = [
             index
@@ -134,11 +136,12 @@ class Replicas:
         self._copies = {i: copy for i, copy in self._copies.items() if i < len(devices)}
         self._filled = [index for index in self._filled if index in self._copies]
         self.release()
-        replicas, rows = [], _send(self._tensors, devices)
-        for index, (device, row) in enumerate(zip(devices, rows, strict=True)):
-            if index == 0 and not self._needs_first_copy:
-                replicas.append(self.survey.root)
-                continue
+        home, sources = devices[0], memory.devices(self._tensors)
+        rows = _send(
+            self._tensors, [[to if at == home else at for at in sources] for to in devices[1:]]
+        )
+        replicas = [self.survey.root]
+        for index, (device, row) in enumerate(zip(devices[1:], rows, strict=True), 1):
             tensors = dict(zip(self.survey.tensors, row, strict=True))
             if index in self._copies:
                 copy, snapshot = self._copies[index]
@@ -150,12 +153,21 @@ class Replicas:
                 self._copies[index] = copy, Snapshot(list(copy.made.values()))
             self._filled.append(index)
             replicas.append(copy.root)
-        sent = [rows[-1][i] for i in self._constants if rows[-1][i] is not self._tensors[i]]
+        sent = [row[index] for row in rows[-1:] for index in self._constants]
         self._versions = [(tensor, _torch_private.version_of(tensor)) for tensor in sent]
         return replicas
 
-    def wrote_to_a_copy(self) -> bool:
-        return any(_torch_private.version_of(t) != version for t, version in self._versions)
+    def lost_a_write(self) -> bool:
+        """Whether the step wrote a buffer, or left a scalar such as a loss in an attribute."""
+        if any(_torch_private.version_of(t) != version for t, version in self._versions):
+            return True
+        # A model that assigns in forward is surveyed anew at each step, so once is enough.
+        is_new, self._is_new = self._is_new, False
+        for module in self.survey.modules if is_new and self._filled else ():
+            scalars = [v for v in vars(module).values() if isinstance(v, Tensor) and not v.dim()]
+            if any(id(t) not in self.survey.tensors for t in (*module.buffers(False), *scalars)):
+                return True
+        return False
 
 
 def replicate(network: nn.Module, devices: Sequence[DeviceLike], detach: bool = False) -> list[Any]:
@@ -171,7 +183,12 @@ def replicate(network: nn.Module, devices: Sequence[DeviceLike], detach: bool = 
     check_copyable(network, home, "replicate")
     survey = Survey(network, home)
     tensors = [tensor.detach() if detach else tensor for tensor in survey.tensors.values()]
+    # A number on the CPU serves any device.
+    numbers = [t.is_cpu and not t.dim() and home != CPU for t in tensors]
+    moved = iter(migrate([t for t, n in zip(tensors, numbers, strict=True) if not n], places[0]))
+    first = [t if number else next(moved) for t, number in zip(tensors, numbers, strict=True)]
+    others = _send(tensors, [[CPU if number else to for number in numbers] for to in places[1:]])
     return [
         Copy(survey, device, dict(zip(survey.tensors, row, strict=True))).root
-        for device, row in zip(places, _send(tensors, places), strict=True)
+        for device, row in zip(places, [first, *others], strict=True)
     ]

@@ -57,21 +57,41 @@ def lengths_in(value: Any, dim: int) -> list[int | None]:
     return [length_of(part, dim) for part in parts_of(value) if isinstance(part, arrays)]
 
 
-def _batch_lengths(value: Any, dim: int) -> Iterator[tuple[int, int]]:
-    """Candidates, each with its rank: a hint, then a tensor, then a list."""
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list) or type(value) is tuple
+
+
+def _candidates(value: Any, dim: int) -> Iterator[tuple[int, int]]:
+    """Lengths that may be the batch's, each with its rank: a hint, then a tensor, then a list."""
     if isinstance(value, Split):
-        inner = value.value
-        by_item = isinstance(inner, list) and value.dim == 0
-        lengths = [len(inner)] if by_item else lengths_in(inner, value.dim) or [len(inner)]
+        inner, lengths = value.value, lengths_in(value.value, value.dim)
+        by_item = len(set(lengths)) != 1 or (isinstance(inner, list) and value.dim == 0)
+        lengths = [len(inner)] if by_item and _is_sequence(inner) else lengths
         yield from ((0, length) for length in lengths if length is not None)
     elif (length := length_of(value, dim)) is not None:
         yield 1, length
     elif (kind := kind_of(type(value))) is not None:
-        if isinstance(value, list) and value:
-            # Items of different lengths can only be samples.
-            yield 1 if len(set(lengths_in(value, dim))) > 1 else 2, len(value)
+        ragged = len(set(lengths_in(value, dim))) > 1  # such items can only be samples
+        if _is_sequence(value) and (ragged or (value and isinstance(value, list))):
+            yield 1 if ragged else 2, len(value)
         for child in kind.open(value)[0]:
-            yield from _batch_lengths(child, dim)
+            yield from _candidates(child, dim)
+
+
+def batch_length(arguments: Sequence[Any], dim: int) -> int:
+    """What the first ``Split`` says, else the length of the first tensor or list."""
+    found = [pair for value in arguments for pair in _candidates(value, dim)]
+    return min(found, key=lambda pair: pair[0], default=(0, 1))[1]
+
+
+def _lists_of_samples(arguments: Sequence[Any]) -> bool:
+    """As for a detector: no bare tensor, and lists of one length, one of them not of tensors."""
+    holders = [
+        v for v in arguments if isinstance(v, Split) or lengths_in(v, 0) or (_is_sequence(v) and v)
+    ]
+    if len(holders) < 2 or not all(map(_is_sequence, holders)):
+        return False
+    return len(set(map(len, holders))) == 1 and any(not isinstance(v[0], Tensor) for v in holders)
 
 
 def chunk_sizes(length: int, devices: int, as_torch: bool) -> list[int]:
@@ -101,18 +121,12 @@ class _Cutter:
 
     def _holds_samples(self, value: Any, dim: int, hinted: bool) -> bool:
         """Whether a list has an item for each row, rather than, say, a tensor for each layer."""
-        if not isinstance(value, (list, tuple)) or len(value) != self.batch:
+        if not _is_sequence(value) or len(value) != self.batch:
             return False
-        lengths = lengths_in(value, dim)
-        if isinstance(value, tuple):  # as default_collate gives strings
-            return (
-                type(value) is tuple
-                and not lengths
-                and (hinted or all(isinstance(v, (str, bytes)) for v in value))
-            )
         if any(isinstance(item, (Split, Replicated)) for item in value):
             return False
-        return (hinted and dim == 0) or set(lengths) != {self.batch}
+        by_item = hinted and dim == 0 and isinstance(value, list)
+        return by_item or set(lengths_in(value, dim)) != {self.batch}
 
     def cut(self, value: Any, dim: int, hinted: bool = False) -> Sequence[Any]:
         count = len(self.rows)
@@ -170,8 +184,9 @@ def split_call(
     *,
     as_torch: bool,
     is_recurrent: bool,
+    can_align: bool,
 ) -> Chunks:
-    """The batch is as long as the first ``Split`` says, else as the first tensor or list is."""
+    """Without ``can_align``, a tensor that was left on the CPU could not be fetched later."""
     # This also refuses a cyclic or endless nest, before anything recurses into it.
     leaves, shape = _tree.flatten(without_hints((args, kwargs)), WHO, "arguments")
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -183,16 +198,25 @@ def split_call(
     kwargs, counts = dict(kwargs), None
     if length_of(kwargs.get(_PER_DEVICE_KEYWORD), 0) == len(devices):
         counts = kwargs.pop(_PER_DEVICE_KEYWORD)
-    _, batch = min(_batch_lengths((args, kwargs), dim), key=lambda pair: pair[0], default=(0, 1))
+    arguments = [*args, *kwargs.values()]
+    by_item = _lists_of_samples(arguments)
+    batch = (
+        max(map(len, filter(_is_sequence, arguments))) if by_item else batch_length(arguments, dim)
+    )
     cutter = _Cutter(chunk_sizes(batch, len(devices), as_torch), dim)
-    cut_args = [cutter.cut(value, dim) for value in args]
-    cut_kwargs = {key: cutter.cut(value, dim) for key, value in kwargs.items()}
+
+    def cut(value: Any) -> Sequence[Any]:
+        if by_item and _is_sequence(value) and value:
+            return [value[part] for part in cutter.slices]
+        return cutter.cut(value, dim)
+
+    cut_args, cut_kwargs = list(map(cut, args)), {key: cut(v) for key, v in kwargs.items()}
     if counts is not None:
         cut_kwargs[_PER_DEVICE_KEYWORD] = counts.split(1)
 
     # Packing a sequence needs its lengths on the CPU. They look like labels, so an integer vector
     # stays if the caller has moved other tensors and not this one, or if the model is recurrent.
-    keeps_vectors = is_recurrent or not all(tensor.is_cpu for tensor in tensors)
+    keeps_vectors = is_recurrent or (can_align and not all(tensor.is_cpu for tensor in tensors))
 
     def stays(tensor: Tensor) -> bool:
         integers = tensor.dtype in (torch.int32, torch.int64)

@@ -1,6 +1,7 @@
 """Finds everything through which a model can reach its own state, and notices when that changes."""
 
 import collections
+import enum
 import functools
 import itertools
 import logging
@@ -19,12 +20,11 @@ from pydevsync._tree.kinds import attributes_of
 
 # How many objects that are not the model's own may lie between it and its state.
 MAX_FOREIGN_DEPTH = 4
-# A larger tensor that is neither parameter nor buffer is on the CPU on purpose.
+# A larger tensor that is neither parameter nor buffer is on another device on purpose.
 _MAX_STRAY_BYTES = 64 << 20
 
-# Where a hook of accelerate keeps its device, which may be a bare index.
-HOOK_DEVICE = "execution_device"
 CONTAINERS = (dict, list, tuple, set, collections.deque)
+_THREAD_MODULES = ("threading", "queue", "concurrent", "multiprocessing", "asyncio")
 _ATOMS = frozenset((type(None), bool, int, float, complex, bytes, torch.dtype, torch.Size))
 
 
@@ -35,6 +35,7 @@ class Opaque:
 _OPAQUE = (
     Opaque,
     type,
+    enum.Enum,
     types.ModuleType,
     logging.Logger,
     threading.Thread,
@@ -62,11 +63,19 @@ def global_names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _is_all_attributes(value: Any) -> bool:
-    """Whether no base class keeps state in C, where a copy could not reach it."""
+def _can_copy(value: Any) -> bool:
+    """Not if a base class keeps state in C, or if threads meet at the object."""
+    if type(value).__module__.partition(".")[0] in _THREAD_MODULES:
+        return False
     makers = (vars(cls).get("__new__") for cls in type(value).__mro__[:-1])
     in_python = all(maker is None or isinstance(maker, staticmethod) for maker in makers)
     return in_python or isinstance(value, types.SimpleNamespace)
+
+
+def _is_mutable(value: Any) -> bool:
+    if isinstance(value, (nn.Module, dict, list, set, collections.deque)):
+        return True
+    return _can_copy(value) and bool(state_of(value))  # one without attributes may be a sentinel
 
 
 def _contents(value: Any) -> Iterable[Any]:
@@ -85,22 +94,33 @@ def _contents(value: Any) -> Iterable[Any]:
     if isinstance(value, functools.partial):
         own = value.func, *value.args, *value.keywords.values()
     elif isinstance(value, CONTAINERS):
-        own = dict.values(value) if isinstance(value, dict) else value
+        own = value
+        if isinstance(value, dict):
+            keys = [key for key in dict.keys(value) if isinstance(key, (nn.Module, Tensor))]
+            own = *dict.values(value), *keys
         if not getattr(value, "__dict__", None):
             return own
     elif isinstance(value, torch.jit.ScriptModule):
         return *value.children(), *value.parameters(False), *value.buffers(False)
-    elif not _is_all_attributes(value):
+    elif not _can_copy(value):
         return ()
     return *own, *state_of(value).values()
+
+
+class _Zone(enum.IntEnum):
+    """What lies between the model and an object."""
+
+    OWN = 0
+    FUNCTION = 1
+    HOOK = 2
 
 
 class Survey:
     """``copied`` holds the ids of what each replica needs its own copy of.
 
-    That is every module and every container that is an attribute of one, and whatever else leads
-    to those, to a tensor or to the model's device. In a hook, a tensor counts only where the hook
-    holds it directly: a list in which it collects outputs is shared, so that it gets them all.
+    That is every module, the containers and helper objects in its attributes, and whatever else
+    leads to those, to a tensor or to the model's device. In a hook, a tensor counts only where the
+    hook holds it directly: a list in which it collects outputs is shared, so that it gets them all.
     """
 
     def __init__(self, root: nn.Module, home: torch.device) -> None:
@@ -109,7 +129,7 @@ class Survey:
         self.tensors: dict[int, Tensor] = {}
         self.copied: set[int] = set()
         self._holders: dict[int, list[int]] = collections.defaultdict(list)
-        self._walk_own()
+        self._walk()
         self.modules = [v for v in self.objects.values() if isinstance(v, nn.Module)]
         waiting = [*self.copied, *self.tensors]
         while waiting:
@@ -121,64 +141,49 @@ class Survey:
     def names_home(self, value: Any) -> bool:
         return isinstance(value, (torch.device, str)) and str(value) == str(self.home) != "cpu"
 
-    def _is_stray_constant(self, tensor: Tensor) -> bool:
-        """A number on the CPU serves any device."""
+    def _add_tensor(self, tensor: Tensor, holder: Any, zone: _Zone) -> None:
+        held = isinstance(holder, (types.CellType, types.FunctionType, functools.partial))
         size = tensor.numel() * tensor.element_size()
-        on_host = tensor.is_cpu and self.home.type != "cpu"
-        return on_host and (tensor.dim() == 0 or size > _MAX_STRAY_BYTES)
+        parked = tensor.is_meta or (tensor.device != self.home and size > _MAX_STRAY_BYTES)
+        if isinstance(tensor, nn.Parameter) or not (parked or (zone == _Zone.HOOK and not held)):
+            self.tensors[id(tensor)] = tensor
 
-    def _walk_own(self) -> None:
-        # Each entry: a value, its holder, how many foreign objects lie above it, and whether it is
-        # in a hook. Own state goes to the front, so that it is known before a hook refers to it.
-        waiting: collections.deque[tuple[Any, Any, int, bool]] = collections.deque(
-            [(self.root, None, 0, False)]
-        )
-        registered: set[int] = set()
+    def _walk(self) -> None:
+        # Each entry: a value, its holder, how many foreign objects lie above it, and its zone.
+        # Own state goes to the front, so that it is known before a function refers to it.
+        waiting: collections.deque[tuple[Any, Any, int, _Zone]] = collections.deque()
+        waiting.append((self.root, None, 0, _Zone.OWN))
         while waiting:
-            value, holder, depth, in_hook = waiting.popleft()
+            value, holder, depth, zone = waiting.popleft()
             if self.names_home(value):
                 self.copied.add(id(holder))
-            if type(value) in _ATOMS or isinstance(value, (str, *_OPAQUE)):
+            if isinstance(value, (str, *_OPAQUE)):
                 continue
-            key = id(value)
+            key, is_module = id(value), isinstance(value, nn.Module)
             self._holders[key].append(id(holder))
             if isinstance(value, Tensor):
-                collected = in_hook and not isinstance(
-                    holder, (types.CellType, types.FunctionType, functools.partial)
-                )
-                if id(holder) in registered or not (
-                    collected or value.is_meta or self._is_stray_constant(value)
-                ):
-                    self.tensors[key] = value
+                self._add_tensor(value, holder, zone)
                 continue
-            if key in self.objects or (
-                depth > MAX_FOREIGN_DEPTH and not isinstance(value, nn.Module)
-            ):
+            if key in self.objects or (depth > MAX_FOREIGN_DEPTH and not is_module):
                 continue
             if len(self.objects) > MAX_ITEMS:
                 raise ValueError(f"replicate: the model holds more than {MAX_ITEMS:,} objects.")
             self.objects[key] = value
-            if type(getattr(value, "__dict__", {}).get(HOOK_DEVICE)) is int:
-                self.copied.add(key)
-            hooks: set[int] = set()
-            if isinstance(value, nn.Module):
-                depth, in_hook = 0, False
-                hooks = {id(v) for name, v in vars(value).items() if name.endswith("_hooks")}
-                registered.update(id(vars(value).get(name)) for name in ("_parameters", "_buffers"))
+            if is_module and zone != _Zone.HOOK:
+                depth, zone = 0, _Zone.OWN
             elif not isinstance(value, (*CONTAINERS, types.CellType, types.MethodType)):
                 depth += 1
-            if not depth:
-                if isinstance(value, (nn.Module, dict, list, set, collections.deque)):
-                    self.copied.add(key)
-                own = [
-                    (v, value, 0, in_hook or id(v) in hooks)
-                    for v in _contents(value)
-                    if type(v) not in _ATOMS
-                ]
-                waiting.extendleft(reversed([entry for entry in own if _is_own(entry[0])]))
-                waiting.extend(entry for entry in own if not _is_own(entry[0]))
-                continue
-            waiting.extend((child, value, depth, in_hook) for child in _contents(value))
+            if isinstance(value, (types.FunctionType, functools.partial)):
+                zone = max(zone, _Zone.FUNCTION)
+            if zone == _Zone.OWN and depth <= 1 and _is_mutable(value):
+                self.copied.add(key)
+            hooks = (
+                {id(v) for n, v in vars(value).items() if n.endswith("_hooks")} if is_module else ()
+            )
+            for child in reversed([v for v in _contents(value) if type(v) not in _ATOMS]):
+                first = not depth and isinstance(child, (nn.Module, Tensor, *CONTAINERS))
+                entry = child, value, depth, _Zone.HOOK if id(child) in hooks else zone
+                (waiting.appendleft if first and entry[3] == _Zone.OWN else waiting.append)(entry)
             for child in self.globals_of(value).values():
                 self._holders[id(child)].append(key)
 
@@ -193,10 +198,6 @@ class Survey:
             if id(item) in self.tensors
             or (isinstance(item, nn.Module) and id(item) in self.objects)
         }
-
-
-def _is_own(value: Any) -> bool:
-    return isinstance(value, (nn.Module, Tensor, *CONTAINERS))
 
 
 class Snapshot:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -88,7 +89,7 @@ def run_all(
     if _torch_private.is_traced() or _torch_private.has_saved_tensor_hooks():
         return [_run(*job) for job in jobs]
     state = _CallerState(devices)
-    futures = [pool.submit(_work, state, *job) for job in jobs[1:]]
+    futures = [pool.submit(contextvars.copy_context().run, _work, state, *job) for job in jobs[1:]]
     try:
         first = _run(*jobs[0])
     except Exception:

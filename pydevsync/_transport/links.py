@@ -14,8 +14,9 @@ _PIECE_BYTES = 4 << 20
 _PIECES_IN_FLIGHT = 3
 
 
-def _bytes_of(tensor: Tensor, order: list[int]) -> Tensor:
-    return tensor.permute(order).view(-1).view(torch.uint8)
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """Of a tensor without gaps, in the order of its memory."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _stage(target: Tensor, source: Tensor) -> None:
@@ -43,8 +44,7 @@ def _through_host(target: Tensor, source: Tensor) -> None:
     if target.device.type != source.device.type or not takes_pinned_memory(source.device):
         target.copy_(source.to(CPU))
     elif memory.lie_alike(target, source):
-        order = memory.order_of(target)
-        _stage(_bytes_of(target, order), _bytes_of(source, order))
+        _stage(_bytes_of(target), _bytes_of(source))
     else:
         received = torch.empty(target.shape, dtype=target.dtype, device=target.device)
         _through_host(received, source.contiguous())

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -78,19 +79,62 @@ def _with_attributes(new: Any, old: Any, before: Iterable[Any], after: list[Any]
     return new
 
 
-def _close_dict(old: Any, keys: Keys, children: list[Any]) -> Any:
-    base: Any = collections.OrderedDict if isinstance(old, collections.OrderedDict) else dict
-    new = base.__new__(type(old))
-    for key, child in _as_dict(keys, children).items():
+def _items_of(value: Any) -> Any:
+    """As they are stored, whatever a subclass makes of them."""
+    return value.data if isinstance(value, collections.UserDict) else value
+
+
+def _open_subclass(value: Any) -> tuple[Sequence[Any], Keys]:
+    """Of dict or UserDict. A tensor in an attribute is a child too."""
+    items = _items_of(value)
+    keys = list(items.keys())
+    read = dict.__getitem__ if isinstance(items, dict) else type(items).__getitem__
+    children = [read(items, key) for key in keys]
+    known = set(map(id, children))
+    extras = {
+        n: v
+        for n, v in attributes_of(value).items()
+        if isinstance(v, torch.Tensor) and id(v) not in known
+    }
+    return [*children, *extras.values()], [*keys, *map(Attribute, extras)]
+
+
+def _close_subclass(old: Any, keys: Keys, children: list[Any]) -> Any:
+    items = list(zip(keys or (), children, strict=True))[: len(_items_of(old))]
+    bases = collections.OrderedDict, dict, object
+    base: Any = next(base for base in bases if isinstance(old, base))
+    new = _with_attributes(base.__new__(type(old)), old, _open_subclass(old)[0], children)
+    if isinstance(old, collections.UserDict):
+        vars(new)["data"] = dict(items)
+        return new
+    for key, child in items:
         base.__setitem__(new, key, child)
     if isinstance(old, collections.defaultdict):
         new.default_factory = old.default_factory
-    return _with_attributes(new, old, old.values(), children)
+    return new
 
 
-def _close_user_dict(old: Any, keys: Keys, children: list[Any]) -> Any:
-    new = _with_attributes(object.__new__(type(old)), old, old.values(), children)
-    vars(new)["data"] = _as_dict(keys, children)
+def _keeps_items_in_attributes(value: Any) -> bool:
+    found = attributes_of(value).values()
+    return any(isinstance(item, torch.Tensor) or kind_of(type(item)) for item in found)
+
+
+def _open_other_mapping(value: Any) -> tuple[Sequence[Any], Keys]:
+    return _open_object(value) if _keeps_items_in_attributes(value) else _open_mapping(value)
+
+
+def _close_other_mapping(old: Any, keys: Keys, children: list[Any]) -> Any:
+    """Its constructor is unknown, so that is the last resort."""
+    if _keeps_items_in_attributes(old):
+        return _close_object(old, keys, children)
+    return type(old)(_as_dict(keys, children))
+
+
+def _close_cache(old: Any, keys: Keys, children: list[Any]) -> Any:
+    """A layer of a transformers cache notes the device and dtype of its tensors."""
+    new = _close_object(old, keys, children)
+    if isinstance(stored := vars(new).get("keys"), torch.Tensor):
+        vars(new).update({n: getattr(stored, n) for n in ("device", "dtype") if n in vars(new)})
     return new
 
 
@@ -117,7 +161,6 @@ def _close_tensordict(old: Any, keys: Keys, children: list[Any]) -> Any:
     return type(old)(_as_dict(keys, children), batch_size=shape, device=device)
 
 
-_OBJECT = Kind(_open_object, _close_object)
 _PACKED_FIELDS = [Attribute(name) for name in ("data", "sorted_indices", "unsorted_indices")]
 _exact: dict[type, Kind] = {
     list: Kind(_numbered, lambda old, keys, children: children),
@@ -146,25 +189,24 @@ def kind_of(cls: type) -> Kind | None:
     for base in cls.__mro__:
         if base in _registered:
             return _registered[base]
-    if issubclass(cls, (torch.Tensor, torch.Size, torch.nn.Module)):
+    if issubclass(cls, (torch.Tensor, torch.Size, torch.nn.Module, enum.Enum)):
         return None
-    if issubclass(cls, dict):
-        return Kind(_open_mapping, _close_dict)
-    if issubclass(cls, collections.UserDict):
-        return Kind(_open_mapping, _close_user_dict)
+    if issubclass(cls, (dict, collections.UserDict)):
+        return Kind(_open_subclass, _close_subclass)
     if issubclass(cls, list):
         return Kind(_numbered, _close_list)
     if issubclass(cls, tuple):
         return Kind(_open_tuple, _close_tuple)
     if cls.__name__ == "TensorDict":
         return Kind(_open_mapping, _close_tensordict)
-    if (
-        dataclasses.is_dataclass(cls)
-        # Any other Mapping keeps its items in some attribute, and its constructor is unknown.
-        or issubclass(cls, (Mapping, collections.UserList, types.SimpleNamespace))
-        or any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__)
+    if issubclass(cls, Mapping):
+        return Kind(_open_other_mapping, _close_other_mapping)
+    if any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__):
+        return Kind(_open_object, _close_cache)
+    if dataclasses.is_dataclass(cls) or issubclass(
+        cls, (collections.UserList, types.SimpleNamespace)
     ):
-        return _OBJECT
+        return Kind(_open_object, _close_object)
     return None
 
 

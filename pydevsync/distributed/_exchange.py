@@ -1,5 +1,7 @@
 """Runs a route as one autograd node. Its gradient is that of the sum of all ranks' losses."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +37,7 @@ def _carry_out(team: Team, job: Job, tensors: Tensors) -> list[Tensor]:
     route, transfer = job.route, Transfer(team, team.wire(job.accelerated))
     with _torch_private.unobserved():
         if not memory.are_ordinary(tensors):
-            tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
+            tensors = list(map(memory.in_memory, tensors))
         if route.src is route.cut is route.join is None:
             outputs = transfer.all_reduce(tensors, route.op)
         else:
@@ -82,19 +84,25 @@ class _Exchange(torch.autograd.Function):
         )
         ctx.team, ctx.job, ctx.call = team, job, team.memory.calls
         ctx.shapes, ctx.streams = memory.shapes(tensors), current_streams(memory.devices(tensors))
+        ctx.zeros = [
+            functools.partial(torch.zeros, t.shape, dtype=t.dtype, device=t.device) for t in outputs
+        ]
+        ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         job, team = ctx.job, Team(f"the backward pass of {ctx.team.who}", ctx.team.group)
-        leaves = [leaf for leaf, learns in enumerate(job.learns) if learns]
         results: list[Tensor | None] = [None] * len(upstream)
+        given = {leaf: g.to_dense() for leaf, g in enumerate(upstream) if g is not None}
         with backward_on(ctx.streams):
-            team.share(f"{team.who}, call {ctx.call} of the group", lambda: None)
-            found = exchange(
-                team, _adjoint(job, leaves), [upstream[leaf].to_dense() for leaf in leaves]
-            )
-            for leaf, gradient in zip(leaves, found, strict=True):
+            # A leaf that no rank has used gets no gradient.
+            used = team.share(f"{team.who}, call {ctx.call} of the group", lambda: list(given))
+            leaves = sorted(set(itertools.chain(*used)))
+            filled = [given[leaf] if leaf in given else ctx.zeros[leaf]() for leaf in leaves]
+            for leaf, gradient in zip(
+                leaves, exchange(team, _adjoint(job, leaves), filled), strict=True
+            ):
                 if job.route.src not in (None, team.rank):  # zeros, tied to the graph
                     gradient = gradient.sum().expand(ctx.shapes[leaf])
                 results[leaf] = gradient / team.size if job.route.op == "mean" else gradient

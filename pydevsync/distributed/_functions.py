@@ -33,7 +33,7 @@ def _stand_in(team: Team, source: int, operands: Operands, outline: Outline) -> 
     leaves, shape = _tree.flatten(team.share("the structure", template)[source], team.who, "tree")
     if operands.shape is not None or operands.rows[0]:
         return operands
-    device = current_device() if outline.accelerated else CPU
+    device = (team.memory.device or current_device()) if outline.accelerated else CPU
     leaves = [
         torch.empty((), dtype=v.dtype, device=device).expand(v.shape)
         if isinstance(v, torch.Tensor)
@@ -53,6 +53,7 @@ def _collective(name: str, tree: Any, group: Any, **options: Any) -> tuple[Opera
             key: team.member(key, options[key]) for key in ("src", "dst") if key in options
         }
         route, operands = Route(**options | ends), Operands(team.who, [tree], single=True)
+        team.adopt(set(operands.devices[0]))
         made.append((route, operands))
         if tree is None and route.src not in (None, team.rank):
             return None, sizes

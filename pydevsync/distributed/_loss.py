@@ -26,6 +26,8 @@ from pydevsync._transport.links import move
 from pydevsync.distributed._team import Team
 from pydevsync.distributed._transfer import with_length
 
+_LABELS = "the labels"
+
 
 class _Note(NamedTuple):
     terms: dict[str, Any]  # on which all ranks must agree
@@ -109,13 +111,16 @@ class _Shard:
         options = self.options._replace(output_device=None)._asdict()
         if (normalizer := self.options.normalizer) is not None:
             options["normalizer"] = float(normalizer)
-        labels = rows.labels_in(self.target) if self.by_class else None
+        labels = rows.labels_in(self.target) if self.assumes else None
+        shape = without(self.shard.shape, self.dim)
+        if not self.by_class and self.options.reduction != "none":  # each may pad to its own length
+            shape = [self.shard.shape[self.class_dim]]
         return options | {
             "dim and class_dim": (self.dim, self.class_dim),
             "the shard's dtype": dtype_name(self.shard.dtype),
-            "the shard's shape, apart from dim": without(self.shard.shape, self.dim),
+            "the shard's shape, apart from dim": shape,
             "the kind of target": self.target.is_floating_point() and dtype_name(self.target.dtype),
-            "the labels": _digest(labels),
+            _LABELS: _digest(labels),
             "the class weights": _digest(self.weight),
         }
 
@@ -170,6 +175,7 @@ def _loss(team: Team, *arguments: Any) -> Tensor:
     def prepare() -> _Note:
         if not shards:
             shards.append(_Shard(*arguments))
+            team.adopt([shards[0].shard.device])
             assumed.extend(
                 team.memory.shard_lengths.get(shards[0].by_class) or [shards[0].length] * team.size
             )
@@ -185,7 +191,9 @@ def _loss(team: Team, *arguments: Any) -> Tensor:
     notes = team.share(team.who, prepare, grow=True)
     for index, note in enumerate(notes):
         for subject, value in notes[0].terms.items():
-            if note.terms[subject] != value:
+            # Labels are compared only where they are those of the whole batch.
+            own_labels = subject == _LABELS and None in (value, note.terms[subject])
+            if note.terms[subject] != value and not own_labels:
                 raise team.disagreement(subject, index, value, note.terms[subject])
     shard, lengths = shards[0], [note.length for note in notes]
     expected = team.memory.shard_lengths.get(shard.by_class)

@@ -49,7 +49,7 @@ def outline_of(operands: Operands) -> Outline:
                 f"{operands.who}: {operands.name(0, leaf)} is sparse, quantized or of a subclass, "
                 "but must be a plain dense tensor."
             )
-    if tensors:
+    if tensors and memory.are_ordinary(tensors):
         memory.addresses(tensors)
     learning = torch.is_grad_enabled()
     return Outline(

@@ -10,7 +10,7 @@ import hashlib
 import pickle
 import struct
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +33,7 @@ class Memory:
 
     frame: int = 1024
     calls: int = 0
+    device: torch.device | None = None  # the exception: this rank's accelerator
     shard_lengths: dict[bool, list[int]] = dataclasses.field(default_factory=dict)
 
 
@@ -71,10 +72,15 @@ class Team:
             )
         return 0 if rank is None else self.ranks.index(rank)
 
+    def adopt(self, devices: Iterable[torch.device]) -> None:
+        """A program need not make its device current, so the first one that it uses counts."""
+        if self.memory.device is None:
+            self.memory.device = next((device for device in devices if device != CPU), None)
+
     def wire(self, accelerated: bool) -> torch.device:
         """Where a buffer must be for the back end. gloo only ever gets host memory."""
         if accelerated or "cpu" not in self._backends:
-            device = current_device()
+            device = self.group.bound_device_id or self.memory.device or current_device()
             if self._backends.get(device.type, "gloo") != "gloo":
                 return device
         return CPU

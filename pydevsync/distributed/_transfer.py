@@ -130,7 +130,7 @@ class Transfer:
         counts, dtype = memory.counts(tensors), tensors[0].dtype
         if not sum(counts):
             return list(map(torch.empty_like, tensors))
-        if len(tensors) == 1:
+        if len(tensors) == 1 and tensors[0].is_contiguous():
             (tensor,), flat = tensors, self._empty(counts[0], dtype)
             copy_all([[flat.view(tensor.shape)]], tensors)
             return [migrate(self._reduce_flat(flat, op).resize_(tensor.shape), tensor.device)]

@@ -11,8 +11,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from torch import is_grad_enabled, nn
+from torch import compiler, is_grad_enabled, nn
 
+from pydevsync import _torch_private
 from pydevsync._backends import memory
 from pydevsync._integrations.transformers.deferred import DeferredLogits, refusal
 from pydevsync._integrations.transformers.interception import active, intercepting
@@ -24,17 +25,38 @@ _LOSS_NAMES = {"loss_function", "CrossEntropyLoss", "cross_entropy"}
 _STOCK_LOSSES = {"ForCausalLMLoss", "ForMaskedLMLoss", "ForTokenClassification"}
 
 
-def _find(model: nn.Module, who: str) -> Any:
-    """The outermost transformers model, inside any wrappers."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__):
-            return module
+def _models_in(module: nn.Module) -> list[Any]:
+    """The outermost transformers models, inside any wrappers."""
+    if any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__):
+        return [module]
+    return [model for child in module.children() for model in _models_in(child)]
+
+
+def _find(model: nn.Module, who: str) -> list[Any]:
+    if isinstance(model, nn.Module) and (found := _models_in(model)):
+        return found
     raise TypeError(f"{who}: a {type(model).__name__} is not a transformers model, and holds none.")
 
 
-def _names_a_loss(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and not _LOSS_NAMES.isdisjoint(code.co_names)
+def _forwards(cls: type) -> list[Any]:
+    """Its own first, which may only call a base class's."""
+    return [
+        inspect.unwrap(vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base)
+    ]
+
+
+def _labels_at(cls: type) -> int | None:
+    """The position of ``labels`` among the arguments of ``forward``."""
+    for forward in _forwards(cls):
+        if "labels" in (names := list(inspect.signature(forward).parameters)):
+            return names.index("labels") - 1
+    return None
+
+
+def _takes_a_loss(model: nn.Module) -> bool:
+    forwards = [f for cls in set(map(type, model.modules())) for f in _forwards(cls)]
+    names = {name for f in forwards if hasattr(f, "__code__") for name in f.__code__.co_names}
+    return _labels_at(type(model)) is not None and not _LOSS_NAMES.isdisjoint(names)
 
 
 def _head_of(model: Any) -> list[nn.Linear]:
@@ -46,6 +68,8 @@ def _head_of(model: Any) -> list[nn.Linear]:
         raise refusal(f"get_output_embeddings() of {type(model).__name__} is no linear layer")
     if not all(memory.is_plain(m.weight) and m.weight.is_floating_point() for m in layers):
         raise refusal("its weight is quantized or distributed")
+    if any(map(_torch_private.has_backward_hooks, head.modules())):
+        raise refusal("it has a backward hook, which would never be called")
     return layers
 
 
@@ -59,25 +83,28 @@ def _without_logits(output: Any) -> Any:
     return output
 
 
+def _warn(model: Any, problem: str) -> None:
+    message = f"patch_transformers: {type(model).__name__} {problem}, so the patch has no effect."
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
 def _forward(model: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     position = getattr(type(model), "_pydevsync_labels_at", None)
     if position is None or active():
         return inner(*args, **kwargs)
+    training = model.training and is_grad_enabled()
     if (args[position] if position < len(args) else kwargs.get("labels")) is None:
+        if training and not compiler.is_compiling():
+            _warn(model, "got no labels in a training step (Trainer withholds them for smoothing)")
         return inner(*args, **kwargs)
-    fuse = type(model)._pydevsync_fuses and model.training and is_grad_enabled()
+    fuse = type(model)._pydevsync_fuses and training
     with intercepting() as interception:
         interception.head = _head_of(model) if fuse else []
         output = inner(*args, **kwargs)
     if fuse and not interception.took_head:
         raise refusal("the output of its linear layer never reached a cross-entropy")
     if not interception.took_loss:
-        warnings.warn(
-            f"patch_transformers: {type(model).__name__} took no cross-entropy for these labels, "
-            "so its loss is still its own.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        _warn(model, "took no cross-entropy for these labels")
     return _without_logits(output) if fuse else output
 
 
@@ -115,8 +142,7 @@ def _patched_class(base: Any, fuse_head: bool) -> type:
         "forward": forward,
         "loss_function": base.loss_function.getter(loss_function),
         "_pydevsync_fuses": fuse_head,
-        "_pydevsync_labels_at": list(inspect.signature(base.forward).parameters).index("labels")
-        - 1,
+        "_pydevsync_labels_at": _labels_at(base),
     }
     return type(base.__name__, (base,), members)
 
@@ -144,27 +170,28 @@ def patch_transformers(model: Model, *, fuse_head: bool = False) -> Model:
         RuntimeError: The head cannot be fused. What a model does between its head and its loss
             shows only when it runs, so the first training step may raise this too.
     """
-    found = _find(model, "patch_transformers")
-    base = _unpatched_class(found)
-    takes_labels = "labels" in inspect.signature(base.forward).parameters
-    if not (takes_labels and any(map(_names_a_loss, found.modules()))):
+    candidates = _find(model, "patch_transformers")
+    if not (models := list(filter(_takes_a_loss, candidates))):
         raise TypeError(
-            f"patch_transformers: {base.__name__} takes no cross-entropy of `labels`, so there is "
-            "nothing to patch. Call pydevsync.cross_entropy where you take the loss."
+            f"patch_transformers: {type(candidates[0]).__name__} takes no cross-entropy of "
+            "`labels`, so there is nothing to patch. Call pydevsync.cross_entropy where you take "
+            "the loss."
         )
-    if fuse_head:
+    for found in models if fuse_head else ():
         _head_of(found)
-    found.__class__ = _patched_class(base, bool(fuse_head))
-    # A device map, or mixed precision, has put a forward on the instance that bypasses its class.
-    if (inner := vars(found).get("forward")) is not None and not _is_ours(inner):
-        found.forward = functools.update_wrapper(functools.partial(_forward, found, inner), inner)
+    for found in models:
+        found.__class__ = _patched_class(_unpatched_class(found), bool(fuse_head))
+        # A device map, or mixed precision, has put a forward on the instance, past its class.
+        if (inner := vars(found).get("forward")) is not None and not _is_ours(inner):
+            ours = functools.partial(_forward, found, inner)
+            found.forward = functools.update_wrapper(ours, inner)
     return model
 
 
 def unpatch_transformers(model: Model) -> Model:
     """Undo :func:`patch_transformers`, if it was applied, and return the model."""
-    found = _find(model, "unpatch_transformers")
-    found.__class__ = _unpatched_class(found)
-    if _is_ours(forward := vars(found).get("forward")):
-        found.forward = forward.args[1]
+    for found in _find(model, "unpatch_transformers"):
+        found.__class__ = _unpatched_class(found)
+        if _is_ours(forward := vars(found).get("forward")):
+            found.forward = forward.args[1]
     return model

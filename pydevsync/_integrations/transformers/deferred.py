@@ -126,6 +126,8 @@ class DeferredLogits:
     def __sub__(self, other: Any) -> "DeferredLogits":
         return self.add(other * -1)
 
+    # A change in place would have to show through every other reference.
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = lambda *_: _refuse()
     __rsub__ = __neg__ = __pow__ = __matmul__ = __setitem__ = __lt__ = __gt__ = lambda *_: _refuse()
 
     def cross_entropy(

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pydevsync import _torch_private
 from pydevsync._integrations.transformers.deferred import DeferredLogits
 from pydevsync._loss.cross_entropy import cross_entropy
 from pydevsync._loss.operands import autocast_dtype
@@ -47,6 +48,9 @@ class Interception(TorchFunctionMode):
             self.took_head = True
             return args[0].cross_entropy(*args[1:], **kwargs, output_dtype=dtype)
         return cross_entropy(*args, **kwargs, output_dtype=dtype)
+
+
+_torch_private.never_compile_alone(Interception.__torch_function__)
 
 
 def active() -> Interception | None:
