@@ -65,7 +65,7 @@ def _group_by_first(group: Callable[..., Any], lists: Any, with_indices: bool = 
 
 
 def _keeping_fast_path(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Any mode turns off TransformerEncoder's fast path, whose output differs where it is padded."""
+    """Any mode turns off TransformerEncoder's fast path, whose output differs at padding."""
 
     @functools.wraps(forward)
     def aligned_forward(self: Any, *args: Any, **kwargs: Any) -> Any:

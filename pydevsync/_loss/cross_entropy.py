@@ -128,7 +128,7 @@ def loss_of(
     target = operands.prepare_target(target, class_dim, classes, device, options)
     weight = operands.prepare_weight(weight, device, dtype)
 
-    spec, reduction = options.spec(classes), options.kernel_reduction
+    spec, reduction = options.spec(classes), options.kernel_reduction()
     if soft and classes == 0:
         loss = logits.sum(-1).flatten().to(wide_dtype(dtype))
         loss = loss if reduction == "none" else loss.sum() / (0 if reduction == "mean" else 1)

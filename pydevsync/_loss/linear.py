@@ -214,7 +214,7 @@ def linear_cross_entropy(
     target = move(target, device).reshape((len(flat), classes) if soft else len(flat))
     tensors = flat, linear_weight, bias, target, operands.prepare_weight(weight, device, dtype)
     skip = device.type == "cpu" if skip_ignored is None else skip_ignored
-    spec, reduction = chosen.spec(classes), chosen.kernel_reduction
+    spec, reduction = chosen.spec(classes), chosen.kernel_reduction()
     settings = _Settings(dtype, chunk_rows or 0, skip, float(z_loss), reduction, spec)
     learning = torch.is_grad_enabled()
     wanted = tuple(learning and t is not None and t.requires_grad for t in tensors[:3])

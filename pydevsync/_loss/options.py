@@ -26,7 +26,6 @@ class Options(NamedTuple):
     output_dtype: torch.dtype | None
     output_device: DeviceLike | None
 
-    @property
     def kernel_reduction(self) -> str:
         return self.reduction if self.normalizer is None else "sum"
 

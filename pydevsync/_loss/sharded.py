@@ -124,7 +124,7 @@ def sharded_cross_entropy(
         loss = (
             torch.cat(parts, dim)
             if reduction == "none"
-            else total_of(parts, options.kernel_reduction)
+            else total_of(parts, options.kernel_reduction())
         )
     else:
         if target.is_floating_point() and shift:
@@ -133,7 +133,7 @@ def sharded_cross_entropy(
             slice_of(shard, target, weight, options.spec(classes, start))
             for shard, start in zip(shards, starts, strict=True)
         ]
-        finish = Finish(classes, int(ignore_index), float(z_loss), options.kernel_reduction)
+        finish = Finish(classes, int(ignore_index), float(z_loss), options.kernel_reduction())
         loss = vocabulary_loss(slices, weight, finish, inplace)
         loss = loss.view(shards[0].shape[:-1]) if reduction == "none" else loss
     if reduction == "none":

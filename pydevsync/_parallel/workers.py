@@ -89,7 +89,8 @@ def run_all(
     if _torch_private.is_traced() or _torch_private.has_saved_tensor_hooks():
         return [_run(*job) for job in jobs]
     state = _CallerState(devices)
-    futures = [pool.submit(contextvars.copy_context().run, _work, state, *job) for job in jobs[1:]]
+    calls = [functools.partial(_work, state, *job) for job in jobs[1:]]
+    futures = [pool.submit(contextvars.copy_context().run, call) for call in calls]
     try:
         first = _run(*jobs[0])
     except Exception:

@@ -149,7 +149,7 @@ class _Shard:
 
     def finish(self, parts: list[Tensor], lengths: Sequence[int]) -> Tensor:
         options, shape = self.options, without(self.shard.shape, self.class_dim)
-        reduction = options.kernel_reduction
+        reduction = options.kernel_reduction()
         if not self.by_class:
             return (
                 torch.cat(parts, self.row_dim)

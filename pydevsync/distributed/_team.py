@@ -55,7 +55,8 @@ class Team:
                 f"{who}: there is no process group. Start the processes with pydevsync.launch, or "
                 "call torch.distributed.init_process_group."
             )
-        self.who, self.group = who, dist.group.WORLD if group is None else group
+        self.who = who
+        self.group: Any = dist.group.WORLD if group is None else group
         self.rank = dist.get_rank(self.group)
         if self.rank < 0:
             raise ValueError(f"{who}: rank {dist.get_rank()} is not a member of this group.")

@@ -130,10 +130,12 @@ class Transfer:
         counts, dtype = memory.counts(tensors), tensors[0].dtype
         if not sum(counts):
             return list(map(torch.empty_like, tensors))
-        if len(tensors) == 1 and tensors[0].is_contiguous():
+        # Strides may differ by rank, so they must not decide how many bytes are sent.
+        if len(tensors) == 1:
             (tensor,), flat = tensors, self._empty(counts[0], dtype)
             copy_all([[flat.view(tensor.shape)]], tensors)
-            return [migrate(self._reduce_flat(flat, op).resize_(tensor.shape), tensor.device)]
+            total = migrate(self._reduce_flat(flat, op).resize_(tensor.shape), tensor.device)
+            return [total if tensor.is_contiguous() else torch.empty_like(tensor).copy_(total)]
         offsets, size = layout(counts, [dtype] * len(tensors))
         # Zeros, since the gaps between the tensors are summed too.
         packet = Packet(self._empty(size).zero_(), offsets, [dtype] * len(tensors))
