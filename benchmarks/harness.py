@@ -139,8 +139,9 @@ def measure(case: Case, config: Config) -> dict[str, Any]:
     first = {name: sample(work, 1) for name, work in runnable.items()}
     calls = 1 if case.reset or device.type == "cuda" else max(1, int(0.002 / min(first.values())))
     calls = case.agree(calls)
-    budget, fewest = (0.15, 2) if config.quick else (4.0, 5)
-    rounds = min(max(fewest, int(budget / (calls * sum(first.values())))), 300)
+    one_round = calls * sum(first.values())
+    budget, fewest = (0.15, 2) if config.quick else (4.0, 5 if one_round < 20 else 3)
+    rounds = min(max(fewest, int(budget / one_round)), 300)
     rounds = case.agree(rounds)
     samples: dict[str, list[float]] = {name: [] for name in runnable}
     for _ in range(rounds):

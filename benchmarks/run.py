@@ -71,6 +71,7 @@ def main() -> None:
         config = Config(resolve_device(arguments.device, "run.py", "--device"), arguments.quick)
     except ValueError as error:
         parser.error(str(error))
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
     families = list(dict.fromkeys(arguments.only or FAMILIES))
     arguments.out.mkdir(parents=True, exist_ok=True)
     if arguments.process:

@@ -51,11 +51,12 @@ def cases(config: Config) -> Iterator[Case]:
 
     yield Case("5000 x + y on tiny tensors", dict(works), observe=overhead, profile_memory=False)
     if not missing("transformers"):
-        _, step = gpt2_step(config, 16 if config.quick else 128)
+        model, step = gpt2_step(config, 16 if config.quick else 128)
         yield Case(
             f"a {'tiny GPT-2' if config.quick else 'distilgpt2'} step with nothing to repair",
             {OURS: _under(pydevsync.auto_align(), step), PLAIN: step},
             targets={} if config.quick else {PLAIN: 0.97},
+            reset=model.zero_grad,
         )
 
 

@@ -10,6 +10,7 @@ import pydevsync
 from families import gpt2_step, missing, needs_gpu, short_name, with_gradients
 
 PRODUCTS, CHUNKED, STOCK = "its three products", "torch's chunked loss", "the stock step"
+EAGER = "eager torch"
 
 
 def _liger(*operands: torch.Tensor) -> torch.Tensor:
@@ -48,7 +49,7 @@ def _case(config: Config, tokens: int, features: int, classes: int, dtype: torch
 
     liger = with_gradients(lambda: _liger(x, w, labels), x, w)
     case.contenders |= {
-        "eager torch": with_gradients(lambda: F.cross_entropy(F.linear(x, w), labels), x, w),
+        EAGER: with_gradients(lambda: F.cross_entropy(F.linear(x, w), labels), x, w),
         PRODUCTS: products,
         "Liger": needs_gpu(device) or missing("liger_kernel") or liger,
     }
@@ -58,20 +59,17 @@ def _case(config: Config, tokens: int, features: int, classes: int, dtype: torch
 
 def _workspace(config: Config) -> Case:
     """Few features, since only the memory matters here."""
-    few, many = (_case(config, tokens, 16, 50_257, torch.float32) for tokens in (8193, 81_920))
-    work = many.contenders[OURS]
-    assert callable(work)
-    few.observe = lambda ours: (
-        {"peak MB at 81,920 tokens": peak_bytes(work, config.device) / 1e6}
-        if ours is few.contenders[OURS]
-        else {}
-    )
-    return few
+    few, many = (_case(config, tokens, 16, 50_257, torch.float32) for tokens in (8192, 81_920))
+    ours, longer = few.contenders[OURS], many.contenders[OURS]
+    assert callable(longer)
+    peak = {"peak MB at 81,920 tokens": peak_bytes(longer, config.device) / 1e6}
+    contenders = {OURS: ours, EAGER: few.contenders[EAGER]}
+    return Case(few.name, contenders, observe=lambda work: peak if work is ours else {})
 
 
 def _step(config: Config) -> Case:
     name, tokens = ("tiny GPT-2", 16) if config.quick else ("distilgpt2", 128)
-    (fused, fused_step), (patched, patched_step), (_, stock_step) = (
+    (fused, fused_step), (patched, patched_step), (stock, stock_step) = (
         gpt2_step(config, tokens) for _ in range(3)
     )
     pydevsync.patch_transformers(fused, fuse_head=True)
@@ -80,6 +78,7 @@ def _step(config: Config) -> Case:
         f"a {name} step, 4 x {tokens} tokens, half ignored",
         {OURS: fused_step, f"{OURS}, loss only": patched_step, STOCK: stock_step},
         targets={} if config.quick or config.device.type != "cpu" else {STOCK: 1.3},
+        reset=lambda: [model.zero_grad() for model in (fused, patched, stock)],
     )
 
 
