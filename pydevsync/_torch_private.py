@@ -152,19 +152,20 @@ def with_lowest(mode: Any) -> list[Any]:
 
 def autograd_hooks(
     carry: Callable[[Callable[..., Any]], Callable[..., Any]],
-    after_apply: Callable[[type, tuple[Any, ...], Any], None],
+    on_node: Callable[[Any, type], None],
     group: Callable[..., Any],
 ) -> list[tuple[Any, str, Any]]:
     """Replacements, each an owner, a name and a value, that call these three functions.
 
     Args:
         carry: Wraps a backward pass, or the function that a checkpoint will run again.
-        after_apply: Gets the class, inputs and outputs of each custom autograd function.
+        on_node: Gets the new node and the class at each call of a custom autograd function.
+            Replacing ``apply`` would miss a name that was bound to it earlier.
         group: Gets an optimizer's function for grouping tensors, and its arguments.
     """
     run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
     frame, make_frame = checkpoint._CheckpointFrame, checkpoint._CheckpointFrame.__init__
-    function, optimizer = torch.autograd.function._SingleLevelFunction, torch.optim.Optimizer
+    node, optimizer = torch.autograd.function.BackwardCFunction, torch.optim.Optimizer
     grouping = functools.partial(group, optimizer._group_tensors_by_device_and_dtype)
 
     def backward(*args: Any, **kwargs: Any) -> Any:
@@ -173,24 +174,29 @@ def autograd_hooks(
     def start_frame(self: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
         make_frame(self, carry(recompute), *args, **kwargs)
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        outputs = super(function, cls).apply(*args, **kwargs)
-        after_apply(cls, args, outputs)
-        return outputs
+    def start_node(self: Any) -> None:
+        on_node(self, self._forward_cls)
 
     return [
         (torch.autograd, "_engine_run_backward", backward),
         (frame, "__init__", start_frame),
-        (function, "apply", classmethod(apply)),
+        (node, "__init__", start_node),
         (optimizer, "_group_tensors_by_device_and_dtype", staticmethod(grouping)),
     ]
 
 
-def wrap_backward(node: Any, cls: type, wrapper: Callable[..., Any]) -> None:
-    """If ``node`` belongs to the custom function ``cls``, it runs ``wrapper(backward, *grads)``."""
-    if getattr(node, "_forward_cls", None) is cls:
-        backward, alive = type(node).apply, weakref.ref(node)
-        node.apply = functools.partial(wrapper, lambda *upstream: backward(alive(), *upstream))
+def _gradient_devices(node: Any) -> list[torch.device | None]:
+    """For each input of a custom function, where autograd wants its gradient, if it wants one."""
+    wanted = (to._input_metadata[i].device for to, i in node.next_functions if to is not None)
+    return [next(wanted) if needed else None for needed in node.needs_input_grad]
+
+
+def wrap_backward(node: Any, wrapper: Callable[..., Any]) -> None:
+    """A custom function's node will run ``wrapper(backward, the gradients' devices)``."""
+    backward, alive = type(node).apply, weakref.ref(node)
+    node.apply = lambda *upstream: wrapper(
+        functools.partial(backward, alive(), *upstream), _gradient_devices(alive())
+    )
 
 
 def mark_replica(module: torch.nn.Module) -> None:

@@ -97,7 +97,7 @@ def main() -> None:
     checks = {
         "sdist": lambda: release.main_job(sdist(), "cpu kernels: built"),
         "wheel": lambda: release.main_job(release.artefact("*.whl").as_uri(), "cpu kernels: built"),
-        "git": lambda: release.main_job(f"git+{ROOT.as_uri()}", "cpu kernels: built"),
+        "git": lambda: release.main_job(f"git+file://localhost{ROOT}", "cpu kernels: built"),
         "no-nvcc": lambda: release.main_job(sdist(), "cuda kernels: not built", CUDACXX="absent"),
         "no-compiler": lambda: release.main_job(sdist(), "no working C++ compiler", CXX="false"),
         "oldest": lambda: release.tests(OLDEST),

@@ -186,6 +186,33 @@ def test_backward(pair, how, inside):
     torch.testing.assert_close(run(*pair), run(CPU, CPU), **NEAR)
 
 
+def test_a_custom_function_bound_early_with_inputs_that_need_no_gradient(pair):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, number, frozen, x, gain):
+            ctx.factor = number * frozen
+            ctx.save_for_backward(x, gain)
+            return ctx.factor * x * gain
+
+        @staticmethod
+        def backward(ctx, upstream):
+            x, gain = ctx.saved_tensors
+            upstream = upstream * ctx.factor
+            return None, None, upstream * gain, (upstream * x).sum(0)
+
+    scale = Scale.apply
+
+    def run(a, b):
+        torch.manual_seed(0)
+        x, gain = leaf(5, 3, device=a), leaf(6, device=b)
+        with auto_align():
+            output = scale(2, torch.arange(3.0).to(b), x, gain.chunk(2)[1])
+        output.sum().backward()
+        return x.grad, gain.grad
+
+    torch.testing.assert_close(run(*pair), run(CPU, CPU), **NEAR)
+
+
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
 def test_an_optimizer_whose_state_was_left_behind(devices, options):
     results = []

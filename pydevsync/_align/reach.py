@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._align.calls import tensors_in
@@ -31,23 +30,21 @@ def _under_present_policy(function: Callable[..., Any]) -> Callable[..., Any]:
     return function if policy is None else aligning(policy)(function)
 
 
-def _after_apply(cls: type, inputs: tuple[Any, ...], outputs: Any) -> None:
+def _align_backward(node: Any, cls: type) -> None:
     """The node's backward runs aligned, and returns each gradient to its input's device."""
     policy = current_policy()
     if policy is None or cls.__module__.startswith(("pydevsync.", "torch._functorch")):
         return
-    devices = [value.device if isinstance(value, Tensor) else None for value in inputs]
     name = f"{cls.__name__}.backward"
 
-    def backward(run: Callable[..., Any], *upstream: Any) -> Any:
+    def backward(run: Callable[[], Any], devices: list[torch.device | None]) -> Any:
         with aligning(policy):
-            results = run(*upstream)
+            results = run()
         results = results if isinstance(results, tuple) else (results,)
         places = devices + [None] * len(results)
         return tuple(send_home(policy, name, *pair) for pair in zip(results, places, strict=False))
 
-    for node in {tensor.grad_fn for tensor in tensors_in(outputs)}:
-        _torch_private.wrap_backward(node, cls, backward)
+    _torch_private.wrap_backward(node, backward)
 
 
 def _group_by_first(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
@@ -105,7 +102,7 @@ def patched() -> Iterator[None]:
     with _lock:
         if not _users:
             hooks = _torch_private.autograd_hooks(
-                _under_present_policy, _after_apply, _group_by_first
+                _under_present_policy, _align_backward, _group_by_first
             )
             encoder = torch.nn.TransformerEncoder
             hooks.append((encoder, "forward", _keeping_fast_path(encoder.forward)))
