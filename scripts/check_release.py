@@ -15,6 +15,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+GIT_URL = ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # pip wants a host
 OLDEST, USUAL, NEWEST = "2.10.0", "2.13.0", "2.14.1"
 NO_SPILLS = "-Xptxas -v,--warn-on-spills,--warning-as-error"
 
@@ -97,7 +98,7 @@ def main() -> None:
     checks = {
         "sdist": lambda: release.main_job(sdist(), "cpu kernels: built"),
         "wheel": lambda: release.main_job(release.artefact("*.whl").as_uri(), "cpu kernels: built"),
-        "git": lambda: release.main_job(f"git+file://localhost{ROOT}", "cpu kernels: built"),
+        "git": lambda: release.main_job(GIT_URL, "cpu kernels: built"),
         "no-nvcc": lambda: release.main_job(sdist(), "cuda kernels: not built", CUDACXX="absent"),
         "no-compiler": lambda: release.main_job(sdist(), "no working C++ compiler", CXX="false"),
         "oldest": lambda: release.tests(OLDEST),
