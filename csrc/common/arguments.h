@@ -16,15 +16,22 @@ using Sizes = std::vector<int64_t>;
 
 // address, dtype, strides
 using ViewArgs = std::tuple<Address, int, Sizes>;
-// first_class, total_classes, ignore_index, smoothing, scale, softcap
-using SpecArgs = std::tuple<int64_t, int64_t, int64_t, double, double, double>;
-// shape, logits, soft targets, labels, weight, spec
-using LossArgs = std::tuple<Sizes, ViewArgs, ViewArgs, Address, Address, SpecArgs>;
-// out, saved, upstream, upstream_step, divisor
-using GradientArgs = std::tuple<ViewArgs, Address, Address, int64_t, Address>;
-// The fields of FinishProblem, in order.
-using FinishArgs = std::tuple<int, int64_t, int64_t, Address, Address, Address, int64_t, int64_t,
-                              double, int, Address, Address, Address>;
+// ignore_index, smoothing, scale, softcap, z_loss, reduction
+using OptionArgs = std::tuple<int64_t, double, double, double, double, int>;
+// shape, logits, soft targets, labels, weight, first_class, total_classes, options
+using LossArgs =
+    std::tuple<Sizes, ViewArgs, ViewArgs, Address, Address, int64_t, int64_t, OptionArgs>;
+// out, saved, grad_output, grad_output_step
+using GradientArgs = std::tuple<ViewArgs, Address, Address, int64_t>;
+// dtype, rows, parts, stats, labels, weight, classes, options, loss, divisor, saved
+using FinishArgs = std::tuple<int, int64_t, int64_t, Address, Address, Address, int64_t, OptionArgs,
+                              Address, Address, Address>;
+// shape, values, factor
+using ScaleArgs = std::tuple<Sizes, ViewArgs, Address>;
+// Contiguous logits with labels: logits, dtype, rows, classes, labels, options, loss_dtype, saved.
+// `saved` holds SavedRow[rows] and then the mean's divisor.
+using ContiguousArgs =
+    std::tuple<Address, int, int64_t, int64_t, Address, OptionArgs, int, Address>;
 
 template <typename T = void>
 T* pointer(Address address) {
@@ -65,15 +72,25 @@ inline Rows lay_out(const Sizes& shape, std::initializer_list<Operand> operands)
   return rows;
 }
 
+inline void set_options(LossProblem& p, const OptionArgs& options) {
+  std::tie(p.ignore_index, p.smoothing, p.scale, p.softcap, p.z_loss, std::ignore) = options;
+}
+
+inline Reduction reduction_of(const OptionArgs& options) {
+  return static_cast<Reduction>(std::get<5>(options));
+}
+
 // `out` is a further operand with the logits' shape.
 inline LossProblem loss_problem(const LossArgs& args, Operand out) {
-  const auto& [shape, logits, soft, labels, weight, spec] = args;
+  const auto& [shape, logits, soft, labels, weight, first_class, total_classes, options] = args;
   LossProblem p{};
   p.rows = lay_out(shape, {{logits, p.logits}, {soft, p.soft}, out});
   p.classes = shape.back();
+  p.first_class = first_class;
+  p.total_classes = total_classes;
   p.labels = pointer<int64_t>(labels);
   p.weight = pointer(weight);
-  std::tie(p.first_class, p.total_classes, p.ignore_index, p.smoothing, p.scale, p.softcap) = spec;
+  set_options(p, options);
   return p;
 }
 
@@ -83,28 +100,90 @@ inline LossProblem loss_problem(const LossArgs& args) {
 }
 
 inline GradientProblem gradient_problem(const LossArgs& loss, const GradientArgs& args) {
-  const auto& [out, saved, upstream, upstream_step, divisor] = args;
-  GradientProblem p{{}, {}, pointer(saved), pointer(upstream), upstream_step, pointer(divisor)};
-  p.loss = loss_problem(loss, {out, p.out});
-  return p;
+  const auto& [out, saved, grad_output, grad_output_step] = args;
+  GradientProblem g{};
+  g.loss = loss_problem(loss, {out, g.out});
+  g.saved = pointer(saved);
+  g.grad_output = pointer(grad_output);
+  g.grad_output_dtype = wide_dtype(g.out.dtype);
+  g.grad_output_step = grad_output_step;
+  return g;
 }
 
 inline FinishProblem finish_problem(const FinishArgs& args) {
-  const auto& [dtype, rows, parts, stats, labels, weight, classes, ignore_index, z_loss, reduction,
-               loss, divisor, saved] = args;
-  return {static_cast<DType>(dtype),
-          rows,
-          parts,
-          pointer(stats),
-          pointer<int64_t>(labels),
-          pointer(weight),
-          classes,
-          ignore_index,
-          z_loss,
-          static_cast<Reduction>(reduction),
-          pointer(loss),
-          pointer(divisor),
-          pointer(saved)};
+  const auto& [dtype, rows, parts, stats, labels, weight, classes, options, loss, divisor, saved] =
+      args;
+  FinishProblem p{};
+  p.dtype = p.loss_dtype = static_cast<DType>(dtype);
+  p.rows = rows;
+  p.parts = parts;
+  p.stats = pointer(stats);
+  p.labels = pointer<int64_t>(labels);
+  p.weight = pointer(weight);
+  p.classes = classes;
+  std::tie(p.ignore_index, std::ignore, std::ignore, std::ignore, p.z_loss, std::ignore) = options;
+  p.reduction = reduction_of(options);
+  p.loss = pointer(loss);
+  p.divisor = pointer(divisor);
+  p.saved = pointer(saved);
+  return p;
 }
+
+inline ScaleProblem scale_problem(const ScaleArgs& args) {
+  const auto& [shape, values, factor] = args;
+  ScaleProblem p{};
+  p.rows = lay_out(shape, {{values, p.values}});
+  p.size = shape.back();
+  p.factor = pointer(factor);
+  return p;
+}
+
+// The three steps of the loss of contiguous logits, which Python asks for in one call a pass.
+class ContiguousLoss {
+ public:
+  explicit ContiguousLoss(const ContiguousArgs& args) {
+    const auto& [logits, dtype, rows, classes, labels, options, loss_dtype, saved] = args;
+    loss_.rows = {rows, 1, {rows}};
+    loss_.classes = loss_.total_classes = classes;
+    loss_.logits = {pointer(logits), static_cast<DType>(dtype), 1, {classes}};
+    loss_.labels = pointer<int64_t>(labels);
+    set_options(loss_, options);
+    const DType wide = wide_dtype(loss_.logits.dtype);
+    const Address divisor = saved + rows * (sizeof(SavedRow<float>) / 4) * size_of(wide);
+    finish_ = finish_problem(
+        {static_cast<int>(wide), rows, 1, 0, labels, 0, classes, options, 0, divisor, saved});
+    finish_.loss_dtype = static_cast<DType>(loss_dtype);
+  }
+
+  const LossProblem& loss() const { return loss_; }
+
+  int64_t stats_bytes() const {
+    return loss_.rows.count * (sizeof(RowStats<float>) / 4) * size_of(finish_.dtype);
+  }
+
+  FinishProblem finish(const void* stats, Address loss) const {
+    FinishProblem p = finish_;
+    p.stats = stats;
+    p.loss = pointer(loss);
+    return p;
+  }
+
+  GradientProblem gradient(Address grad_output, Address out) const {
+    GradientProblem g{};
+    g.loss = loss_;
+    g.out = loss_.logits;
+    g.out.data = pointer(out);
+    g.saved = finish_.saved;
+    g.grad_output = pointer(grad_output);
+    g.grad_output_dtype = finish_.loss_dtype;
+    g.grad_output_step = finish_.reduction == Reduction::kNone ? 1 : 0;
+    g.divisor = finish_.reduction == Reduction::kMean ? finish_.divisor : nullptr;
+    return g;
+  }
+
+ private:
+  LossProblem loss_{};
+  FinishProblem finish_{};
+};
 
 }  // namespace pydevsync

@@ -109,6 +109,28 @@ PDS_INLINE Float16 narrow<Float16>(float x) {
 #endif
 }
 
+// One element of an array whose type is known only at run time.
+template <typename A>
+PDS_INLINE A read_as(const void* data, DType dtype, int64_t index) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
+  if (dtype == DType::kBFloat16) return widen(static_cast<const BFloat16*>(data)[index]);
+  if (dtype == DType::kFloat16) return widen(static_cast<const Float16*>(data)[index]);
+  return static_cast<A>(static_cast<const double*>(data)[index]);
+}
+
+template <typename A>
+PDS_INLINE void write_as(void* data, DType dtype, int64_t index, A value) {
+  const float single = static_cast<float>(value);
+  if (dtype == DType::kFloat32) static_cast<float*>(data)[index] = single;
+  if (dtype == DType::kBFloat16) static_cast<BFloat16*>(data)[index] = narrow<BFloat16>(single);
+  if (dtype == DType::kFloat16) static_cast<Float16*>(data)[index] = narrow<Float16>(single);
+  if (dtype == DType::kFloat64) static_cast<double*>(data)[index] = value;
+}
+
+PDS_INLINE DType wide_dtype(DType dtype) {
+  return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+}
+
 // Calls `body` with a value of the C++ type that `dtype` names.
 template <typename Body>
 inline __attribute__((always_inline)) void with_type(DType dtype, Body&& body) {

@@ -7,7 +7,8 @@
 namespace pydevsync::cpu::PDS_ISA {
 
 extern const LossKernels kAlong, kAcross;
+extern const InPlaceKernels kInPlace;
 extern const BulkKernels kBulk;
-extern const Kernels kKernels{PDS_NAME(PDS_ISA), kAlong, kAcross, kBulk};
+extern const Kernels kKernels{PDS_NAME(PDS_ISA), kAlong, kAcross, kInPlace, kBulk};
 
 }  // namespace pydevsync::cpu::PDS_ISA

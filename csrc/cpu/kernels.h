@@ -20,6 +20,12 @@ struct LossKernels {
   void (*gradient)(const GradientProblem&, Tile);
 };
 
+struct InPlaceKernels {
+  // For a tile of whole, contiguous rows: writes stats[row], and the gradient over the row.
+  void (*stats_and_gradient)(const GradientProblem&, Tile, void* stats);
+  void (*scale)(const ScaleProblem&, Tile);
+};
+
 struct BulkKernels {
   void (*cast)(void* to, DType to_dtype, const void* from, DType from_dtype, int64_t count);
   void (*reduce)(const ReduceJob&, int64_t first, int64_t end);
@@ -29,6 +35,7 @@ struct Kernels {
   const char* name;
   const LossKernels& along;   // a vector holds neighbouring classes of one row
   const LossKernels& across;  // a vector holds one class of neighbouring rows
+  const InPlaceKernels& in_place;
   const BulkKernels& bulk;
 };
 

@@ -41,22 +41,4 @@ PDS_INLINE void prefetch(const void* address, int64_t ahead) {
                      2);
 }
 
-// to[i] = change(from[i]) for as many whole double vectors as there are; returns that count.
-// The even and odd elements are the two halves of 32-bit lanes, which spares every shuffle.
-// Ties round away from zero, and `change` must not return NaN.
-template <typename Change>
-PDS_INLINE int64_t map_pairs(BFloat16* to, const BFloat16* from, int64_t size, Change change) {
-  const auto half = [&](Bits<float> bits) PDS_LAMBDA {
-    return bit_cast<Bits<float>>(change(bit_cast<Vec<float>>(bits))) + 0x8000;
-  };
-  int64_t i = 0;
-#pragma GCC unroll 2
-  for (; i + 2 * kLanes<float> <= size; i += 2 * kLanes<float>) {
-    prefetch(from + i, 4096);
-    const auto pairs = load_raw<Bits<float>>(from + i, Whole{});
-    store_raw(to + i, half(pairs << 16) >> 16 | (half(pairs & 0xffff0000) & 0xffff0000), Whole{});
-  }
-  return i;
-}
-
 }  // namespace pydevsync::cpu::PDS_ISA

@@ -92,6 +92,31 @@ void row_gradient(const Kernels& kernels, const GradientProblem& p) {
   for_each_tile(p.loss, plan, [&](int64_t, Tile tile) { plan.kernels.gradient(p, tile); });
 }
 
+// A row belongs to one thread, so a few long rows are left to the kernels that share them.
+bool reads_once(const Kernels& kernels, const LossProblem& p) {
+  const Plan plan = plan_for(kernels, p);
+  const bool along = &plan.kernels == &kernels.along && p.logits.step == 1;
+  return along && (plan.parts == 1 || p.rows.count >= 8);
+}
+
+void stats_and_gradient(const Kernels& kernels, const GradientProblem& g, void* stats) {
+  const int64_t classes = g.loss.classes;
+  parallel_for(g.loss.rows.count, ceil_div(kGrain, classes), [&](int64_t first, int64_t end) {
+    kernels.in_place.stats_and_gradient(g, Tile{first, end, 0, classes}, stats);
+  });
+}
+
+void scale(const Kernels& kernels, const ScaleProblem& p) {
+  if (read_as<double>(p.factor, wide_dtype(p.values.dtype), 0) == 1) return;
+  const int64_t parts = ceil_div(p.size, kGrain);
+  parallel_for(p.rows.count * parts, ceil_div(kGrain, p.size), [&](int64_t first, int64_t end) {
+    for (int64_t task = first; task < end; ++task) {
+      const int64_t row = task / parts, begin = task % parts * kGrain;
+      kernels.in_place.scale(p, Tile{row, row + 1, begin, lesser(begin + kGrain, p.size)});
+    }
+  });
+}
+
 int64_t first_bad_label(const int64_t* labels, int64_t count, int64_t classes,
                         int64_t ignore_index) {
   for (int64_t i = 0; i < count; ++i) {

@@ -10,6 +10,11 @@ void row_stats(const Kernels& kernels, const LossProblem& p, void* stats);
 void finish_rows(const FinishProblem& p);
 void row_gradient(const Kernels& kernels, const GradientProblem& p);
 
+// Whether stats_and_gradient suits these logits. It needs whole rows, and writes over them.
+bool reads_once(const Kernels& kernels, const LossProblem& p);
+void stats_and_gradient(const Kernels& kernels, const GradientProblem& g, void* stats);
+void scale(const Kernels& kernels, const ScaleProblem& p);
+
 // The index of the first label that is neither a class nor ignored, or -1.
 int64_t first_bad_label(const int64_t* labels, int64_t count, int64_t classes,
                         int64_t ignore_index);

@@ -46,8 +46,9 @@ template <typename T, typename A = Wide<T>>
 void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
   const LossFactors<A> factors(p);
   alignas(64) A z[kGroup][kRun], q[kRun], max[kRun];
-  alignas(64) A sum[kRun] = {}, spread[kRun] = {}, mass[kRun] = {};
-  for (A& value : max) value = -kLargest<A>;
+  alignas(64) A rest[kRun] = {}, spread[kRun] = {}, mass[kRun] = {};
+  for (A& value : max) value = RowStats<A>::empty().max;
+  const Vec<A> lowest = splat(-kLargest<A>);
   const int64_t step = p.logits.step, stride = p.logits.strides[0];
   const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, run.first_row);
 
@@ -58,32 +59,39 @@ void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
       if (p.transforms()) transform_line(factors, run.size, z[c]);
     }
     for (int64_t i = 0; i < run.size; i += kLanes<A>) {
-      Vec<A> top = load(max + i);
-      for (int64_t c = 0; c < group; ++c) top = max_of(top, load(z[c] + i));
-      const Vec<A> fall = max_of(load(max + i) - top, splat(-kLargest<A>));
-      Vec<A> total = load(sum + i) * exp_nonpositive<A>(fall);
+      // Each class meets the maximum so far, and the lower of the two goes to the rest.
+      Vec<A> top = load(max + i), lower[kGroup];
+      for (int64_t c = 0; c < group; ++c) {
+        const Vec<A> value = load(z[c] + i);
+        lower[c] = value > top ? top : value;
+        top = max_of(top, value);
+      }
+      const Vec<A> pivot = max_of(top, lowest);
+      const Vec<A> fall = max_of(max_of(load(max + i), lowest) - pivot, lowest);
+      Vec<A> total = load(rest + i) * exp_nonpositive<A>(fall);
       for (int64_t c = 0; c < group; ++c) {
         // The next group of classes, or after the last one the first group of the next run.
         const int64_t next = begin + kGroup < tile.end ? (begin + kGroup + c) * step
                                                        : (tile.begin + c) * step + kRun * stride;
         prefetch(x, (next + i * stride) * static_cast<int64_t>(sizeof(T)));
-        total += exp_nonpositive<A>(load(z[c] + i) - top);
+        total += exp_nonpositive<A>(lower[c] - pivot);
       }
       store(max + i, top);
-      store(sum + i, total);
+      store(rest + i, total);
       store(spread + i, load(spread + i) - load(mass + i) * fall);
     }
     for (int64_t c = 0; p.dense() && c < group; ++c) {
       load_masses(p, factors, run, begin + c, q);
       for (int64_t i = 0; i < run.size; i += kLanes<A>) {
-        store(spread + i, load(spread + i) + load(q + i) * (load(max + i) - load(z[c] + i)));
+        const Vec<A> gap = max_of(load(max + i), lowest) - load(z[c] + i);
+        store(spread + i, load(spread + i) + load(q + i) * gap);
         store(mass + i, load(mass + i) + load(q + i));
       }
     }
   }
   for (int64_t i = 0; i < run.size; ++i) {
     const int64_t row = run.first_row + i, label = p.label_in(row, tile.begin, tile.end);
-    RowStats<A> stats{max[i], sum[i], spread[i], mass[i]};
+    RowStats<A> stats{max[i], rest[i], spread[i], mass[i]};
     if (label >= 0) add_label(p, factors, label, widen(x[label * step + i * stride]), stats);
     out[row] = p.ignores(row) ? RowStats<A>::empty() : stats;
   }
@@ -94,7 +102,7 @@ void gradient_of_run(const GradientProblem& g, Tile tile, Run run) {
   const LossProblem& p = g.loss;
   const LossFactors<A> factors(p);
   alignas(64) A line[kRun], q[kRun] = {}, label_mass[kRun] = {};
-  alignas(64) A max[kRun] = {}, gain[kRun] = {}, upstream[kRun] = {};
+  alignas(64) A max[kRun] = {}, gain[kRun] = {}, correction[kRun] = {}, factor[kRun] = {};
   // For each row: its label's place in the tile, kNowhere, or kIgnored. Tiles are narrow enough
   // for a float to hold a place exactly.
   alignas(64) A place[kRun] = {};
@@ -104,7 +112,8 @@ void gradient_of_run(const GradientProblem& g, Tile tile, Run run) {
     const SavedRow<A> saved = static_cast<const SavedRow<A>*>(g.saved)[row];
     max[i] = saved.max;
     gain[i] = saved.gain;
-    upstream[i] = g.upstream_of<A>(row);
+    correction[i] = saved.correction;
+    factor[i] = g.factor_of<A>(row);
     place[i] = p.ignores(row) ? kIgnored
                : label < 0    ? kNowhere
                               : static_cast<A>(label - tile.begin);
@@ -120,8 +129,9 @@ void gradient_of_run(const GradientProblem& g, Tile tile, Run run) {
       prefetch(x, ((c + 2) * step + i * stride) * static_cast<int64_t>(sizeof(T)));
       const Vec<A> here = load(place + i);
       const Vec<A> own = here == static_cast<A>(c - tile.begin) ? load(label_mass + i) : Vec<A>{};
-      const Vec<A> gradient = gradient_of(factors, load(line + i), load(q + i) + own, load(max + i),
-                                          load(gain + i), load(upstream + i));
+      const SavedLanes<A> saved{load(max + i), load(gain + i), load(correction + i),
+                                load(factor + i)};
+      const Vec<A> gradient = gradient_of(factors, saved, load(line + i), load(q + i) + own);
       store(line + i, here == kIgnored ? Vec<A>{} : gradient);
     }
     store_line(out + c * g.out.step, g.out.strides[0], run.size, line);

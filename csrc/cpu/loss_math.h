@@ -26,12 +26,27 @@ PDS_INLINE void transform_line(const LossFactors<A>& factors, int64_t size, A* l
     store(line + i, transform(factors, load(line + i)).z);
 }
 
+// A SavedRow in each lane, with the factor of its gradient.
+template <typename A>
+struct SavedLanes {
+  Vec<A> max;
+  Vec<A> gain;
+  Vec<A> correction;
+  Vec<A> factor;
+};
+
+template <typename A>
+PDS_INLINE SavedLanes<A> in_all_lanes(SavedRow<A> saved, A factor) {
+  return {splat(saved.max), splat(saved.gain), splat(saved.correction), splat(factor)};
+}
+
 // The subtraction comes before any rounding to 16 bits, which matters as a probability nears 1.
 template <typename A>
-PDS_INLINE Vec<A> gradient_of(const LossFactors<A>& factors, Vec<A> x, Vec<A> q, Vec<A> max,
-                              Vec<A> gain, Vec<A> upstream) {
+PDS_INLINE Vec<A> gradient_of(const LossFactors<A>& factors, const SavedLanes<A>& saved, Vec<A> x,
+                              Vec<A> q) {
   const auto [z, slope] = transform(factors, x);
-  return (gain * exp_nonpositive<A>(z - max) - q) * slope * upstream;
+  const Vec<A> e = exp_nonpositive<A>(z - saved.max);
+  return multiply_add(saved.correction, e, multiply_add(saved.gain, e, -q)) * slope * saved.factor;
 }
 
 // The kernels treat every class alike, and put the label's entry right with these two. They use
@@ -45,10 +60,9 @@ PDS_INLINE void add_label(const LossProblem& p, const LossFactors<A>& factors, i
 
 template <typename A>
 PDS_INLINE A label_gradient(const LossProblem& p, const LossFactors<A>& factors, int64_t label, A x,
-                            SavedRow<A> saved, A upstream) {
+                            const SavedLanes<A>& saved) {
   const A q = (factors.keep + factors.floor) * p.weight_of<A>(label);
-  return gradient_of(factors, splat(x), splat(q), splat(saved.max), splat(saved.gain),
-                     splat(upstream))[0];
+  return gradient_of(factors, saved, splat(x), splat(q))[0];
 }
 
 }  // namespace pydevsync::cpu::PDS_ISA

@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <memory>
+
 #include "common/bulk_arguments.h"
 #include "cpu/bulk.h"
 #include "cpu/host.h"
@@ -41,6 +43,45 @@ PYBIND11_MODULE(_cpu, m) {
       "row_gradient",
       [](size_t set, const LossArgs& loss, const GradientArgs& args) {
         row_gradient(*usable_kernels().at(set), gradient_problem(loss, args));
+      },
+      no_gil);
+
+  m.def("reads_once", [](size_t set, const LossArgs& loss) {
+    return reads_once(*usable_kernels().at(set), loss_problem(loss));
+  });
+  m.def(
+      "stats_and_gradient",
+      [](size_t set, const LossArgs& loss, const GradientArgs& args, Address stats) {
+        stats_and_gradient(*usable_kernels().at(set), gradient_problem(loss, args), pointer(stats));
+      },
+      no_gil);
+  m.def(
+      "scale",
+      [](size_t set, const ScaleArgs& args) {
+        scale(*usable_kernels().at(set), scale_problem(args));
+      },
+      no_gil);
+
+  // Returns false, having computed nothing, if it is to check the labels and finds a bad one.
+  m.def(
+      "contiguous_loss",
+      [](size_t set, const ContiguousArgs& args, Address loss, bool check_labels) {
+        const ContiguousLoss steps(args);
+        const LossProblem& p = steps.loss();
+        if (check_labels &&
+            first_bad_label(p.labels, p.rows.count, p.classes, p.ignore_index) >= 0) {
+          return false;
+        }
+        const std::unique_ptr<char[]> stats(new char[steps.stats_bytes()]);
+        row_stats(*usable_kernels().at(set), p, stats.get());
+        finish_rows(steps.finish(stats.get(), loss));
+        return true;
+      },
+      no_gil);
+  m.def(
+      "contiguous_gradient",
+      [](size_t set, const ContiguousArgs& args, Address grad_output, Address out) {
+        row_gradient(*usable_kernels().at(set), ContiguousLoss(args).gradient(grad_output, out));
       },
       no_gil);
 

@@ -5,7 +5,7 @@
 #if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__SSE2__)
-#include <xmmintrin.h>
+#include <emmintrin.h>
 #endif
 
 #include "common/dtypes.h"
@@ -152,6 +152,28 @@ PDS_INLINE void store_raw(T* to, Raw raw, int count) {
   }
 #else
   memcpy(to, &raw, count * sizeof(T));
+#endif
+}
+
+// Stores a whole vector, at an address aligned to its size, without first reading the cache line.
+// Other threads may read it only after finish_streaming().
+template <typename Raw>
+PDS_INLINE void stream_raw(void* to, Raw raw) {
+  static_assert(sizeof(Raw) == kVectorBytes);
+#if defined(__AVX512F__)
+  _mm512_stream_si512(static_cast<__m512i*>(to), bit_cast<__m512i>(raw));
+#elif defined(__AVX2__)
+  _mm256_stream_si256(static_cast<__m256i*>(to), bit_cast<__m256i>(raw));
+#elif defined(__SSE2__)
+  _mm_stream_si128(static_cast<__m128i*>(to), bit_cast<__m128i>(raw));
+#else
+  memcpy(to, &raw, sizeof(raw));
+#endif
+}
+
+PDS_INLINE void finish_streaming() {
+#if defined(__SSE2__)
+  _mm_sfence();
 #endif
 }
 

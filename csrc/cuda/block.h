@@ -29,11 +29,18 @@ PDS_DEVICE int to_boundary(const T* address) {
   return static_cast<int>((0 - reinterpret_cast<uintptr_t>(address)) % 16 / sizeof(T));
 }
 
+// Merges `value` over each run of `lanes` threads, a power of two up to 32. All get the result.
+template <typename Value>
+PDS_DEVICE Value merge_over_warp(Value value, int lanes) {
+  for (int mask = 1; mask < lanes; mask *= 2) value.merge(shuffle_xor(value, mask));
+  return value;
+}
+
 // Merges `value` over each run of `group` threads, a power of two, in a fixed order. The first
 // thread of a run gets the result. Every thread of the block must call it, once per kernel.
 template <typename Value>
 PDS_DEVICE Value merge_over_group(Value value, int group) {
-  for (int mask = 1; mask < lesser(group, 32); mask *= 2) value.merge(shuffle_xor(value, mask));
+  value = merge_over_warp(value, lesser(group, 32));
   if (group <= 32) return value;
   __shared__ Value of_warp[kThreads / 32];
   const int warp = threadIdx.x / 32;

@@ -26,11 +26,17 @@ PDS_DEVICE T shuffle_xor(T value, int mask) {
   return bit_cast<T>(words);
 }
 
-// e^x for x <= 0 on the special-function unit, within (2 + 1.5 |x|) units in the last place.
-// In 16 bits the exact expf would make the kernels wait for arithmetic instead of memory.
-PDS_DEVICE float exp_nonpositive(float x) {
+// 2^x within 2 units in the last place, and 1 / x within one, on the special-function unit.
+// In 16 bits the exact functions would make the kernels wait for arithmetic instead of memory.
+PDS_DEVICE float fast_exp2(float x) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.4426950408889634f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+PDS_DEVICE float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
@@ -58,14 +64,42 @@ PDS_DEVICE void store(T* to, T value) {
     *to = value;
   }
 }
+
+// The block's dynamic shared memory, as an array of 16-byte values.
+PDS_DEVICE uint4* shared_slots() {
+  extern __shared__ uint4 slots[];
+  return slots;
+}
+
+template <typename T>
+PDS_DEVICE T load_shared(int slot) {
+  return load(reinterpret_cast<const T*>(shared_slots() + slot));
+}
+
+template <typename T>
+PDS_DEVICE void store_shared(int slot, T value) {
+  store(reinterpret_cast<T*>(shared_slots() + slot), value);
+}
 #endif
+
+// The most shared memory that one block can be given on a device.
+inline cudaError_t get_shared_limit(int* bytes, int device) {
+  return cudaDeviceGetAttribute(bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+}
+
+// Without this, a launch on the current device may ask for at most 48 KiB.
+template <typename Args>
+cudaError_t allow_shared_bytes(void (*kernel)(Args), int bytes) {
+  return cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                              cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+}
 
 template <typename Args>
 cudaError_t launch_kernel(void (*kernel)(Args), unsigned blocks, unsigned threads,
-                          cudaStream_t stream, Args args) {
+                          size_t shared_bytes, cudaStream_t stream, Args args) {
   void* pointers[] = {&args};
-  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, threads, pointers, 0,
-                          stream);
+  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, threads, pointers,
+                          shared_bytes, stream);
 }
 
 }  // namespace pydevsync::cuda

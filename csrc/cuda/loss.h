@@ -16,4 +16,9 @@ void finish_rows(Place place, const FinishProblem& p, void* scratch);
 
 void row_gradient(Place place, const GradientProblem& p);
 
+// Whether stats_and_gradient takes these logits. It needs whole rows, and writes over them.
+bool reads_once(const LossProblem& p);
+void stats_and_gradient(Place place, const GradientProblem& g, void* stats);
+void scale(Place place, const ScaleProblem& p);
+
 }  // namespace pydevsync::cuda

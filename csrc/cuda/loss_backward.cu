@@ -1,4 +1,4 @@
-// The gradient of the logits, rebuilt from the two numbers saved for each row.
+// The gradient of the logits, rebuilt from the three numbers saved for each row.
 //
 // Every element is read and then written by one thread, the label's included, so writing over the
 // logits has no race. Packs follow the alignment of the output; logits that are aligned otherwise
@@ -6,6 +6,7 @@
 //
 // Cost: one read and one write of the logits' size. An ignored row is only written.
 #include "cuda/loss.h"
+#include "cuda/loss_elements.h"
 #include "cuda/loss_rows.h"
 
 namespace pydevsync::cuda {
@@ -21,14 +22,14 @@ struct GradientArgs {
   RowPlan plan;
 };
 
-template <typename T, bool kGeneral, typename A = Wide<T>>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kGeneral>)
+template <typename T, Variant kVariant, typename A = Wide<T>>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kVariant>)
     gradient_kernel(const __grid_constant__ GradientArgs<A> args) {
   const GradientProblem& g = args.g;
   const LossProblem& p = g.loss;
   const RowShare share(p, args.plan);
   if (share.row >= p.rows.count) return;
-  const Elements<A, kGeneral> elements(p, args.factors, share);
+  const Elements<T, kVariant> elements(p, args.factors, share.row, share.begin);
   const int64_t step = p.logits.step, out_step = g.out.step;
   const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, share.row) +
                share.begin * step;
@@ -37,27 +38,19 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kGeneral>)
 
   const bool counted = !p.ignores(share.row);
   const SavedRow<A> saved = static_cast<const SavedRow<A>*>(g.saved)[share.row];
-  const A upstream = g.upstream_of<A>(share.row);
+  const RowGradient<T, kVariant> gradient(elements, saved, g.factor_of<A>(share.row));
+  const PackedRun<T> run(out, out_step, share.size);
+
+  // The thread that will write the label's entry puts it right at the end.
   const int64_t label = p.label_in(share.row, share.begin, share.begin + share.size);
-  const int own = label < 0 ? -1 : static_cast<int>(label - share.begin);
-  const A own_mass = label < 0 ? 0 : args.factors.keep * p.weight_of<A>(label);
+  const int own = label < 0 ? 0 : static_cast<int>(label - share.begin);
+  const bool has_label = counted && label >= 0 && run.thread_of(own, share.group) == share.lane;
+  const T label_logit = has_label ? load(x + own * step) : T{};
 
-  // The subtraction comes before any rounding to 16 bits, which matters as a probability nears 1.
-  const auto gradient = [&](T logit, int c) {
-    A slope;
-    const A z = elements.transform(widen(logit), slope);
-    const A q = elements.mass(c) + (c == own ? own_mass : 0);
-    return narrow<T>((saved.gain * exp_nonpositive(z - saved.max) - q) * (slope * upstream));
-  };
-
-  const int head = out_step == 1 ? lesser(to_boundary(out), share.size) : share.size;
-  const int tail = head + (share.size - head) / kPack<T> * kPack<T>;
-  const int stride = share.group * kPack<T>;
-  int c = head + share.lane * kPack<T>;
+  const int tail = run.tail, stride = share.group * kPack<T>;
+  int c = run.head + share.lane * kPack<T>;
   const auto finish_pack = [&](Pack<T> pack, int first) {
-#pragma unroll
-    for (int i = 0; i < kPack<T>; ++i) pack.at[i] = gradient(pack.at[i], first + i);
-    store_pack(out + first, pack);
+    store_pack(out + first, gradient.of_pack(pack, first));
   };
   if (!counted) {
     for (; c < tail; c += stride) store_pack(out + c, Pack<T>{});
@@ -84,23 +77,22 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kGeneral>)
   }
 
   // The elements before and after the packs, which is all of them if the output is strided.
-  const int singles = head + (share.size - tail);
 #pragma unroll 1
-  for (int first = share.lane; first < singles; first += kUnroll * share.group) {
+  for (int first = share.lane; first < run.singles(); first += kUnroll * share.group) {
     T logits[kUnroll];
     int index[kUnroll];
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      const int single = first + u * share.group;
-      index[u] = single < head ? single : single - head + tail;
+      index[u] = run.single(first + u * share.group);
       if (counted && index[u] < share.size) logits[u] = load(x + index[u] * step);
     }
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       if (index[u] >= share.size) break;
-      store(out + index[u] * out_step, counted ? gradient(logits[u], index[u]) : T{});
+      store(out + index[u] * out_step, counted ? gradient.of(logits[u], index[u]) : T{});
     }
   }
+  if (has_label) store(out + own * out_step, gradient.of_label(label_logit, label));
 }
 
 }  // namespace
@@ -111,9 +103,10 @@ void row_gradient(Place place, const GradientProblem& g) {
   const RowPlan plan = plan_rows(g.loss, 2 * kUnroll, int64_t{1} << 20, 1024);
   with_type(g.out.dtype, [&](auto type) {
     using T = decltype(type);
-    launch(needs_general_kernel(g.loss) ? gradient_kernel<T, true> : gradient_kernel<T, false>,
-           plan.blocks(g.loss), place.stream,
-           GradientArgs<Wide<T>>{g, LossFactors<Wide<T>>(g.loss), plan});
+    with_variant<T>(g.loss, [&](auto variant) {
+      launch(gradient_kernel<T, decltype(variant)::value>, plan.blocks(g.loss), place.stream,
+             GradientArgs<Wide<T>>{g, LossFactors<Wide<T>>(g.loss), plan});
+    });
   });
 }
 

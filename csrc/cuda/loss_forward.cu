@@ -1,11 +1,11 @@
 // The statistics of each row from a single read of the logits, and from them the loss.
 //
 // Each thread keeps a running RowStats, and its group merges them in a fixed order. No probability
-// is stored. An odd vocabulary misaligns most rows, so a share is read as single elements up to a
-// 16-byte boundary, then as packs, then as single elements again.
+// is stored.
 //
 // Cost: rows * classes * sizeof(T) bytes read, less the ignored rows.
 #include "cuda/loss.h"
+#include "cuda/loss_elements.h"
 #include "cuda/loss_rows.h"
 
 namespace pydevsync::cuda {
@@ -22,90 +22,67 @@ struct StatsArgs {
   RowStats<A>* out;  // [parts][rows]
 };
 
-// Adds kCount logits, of which value(i) is class index(i). The maximum moves once for them all.
-template <int kCount, typename A, bool kGeneral, typename Value, typename Index>
-PDS_DEVICE void add(RowStats<A>& stats, const Elements<A, kGeneral>& elements, Value value,
-                    Index index) {
-  A z[kCount], slope, max = stats.max, sum = 0;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    z[i] = elements.transform(value(i), slope);
-    max = fmax(max, z[i]);
-  }
-  stats.raise_max(max);
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) sum += exp_nonpositive(z[i] - max);
-  stats.sum += sum;
-  if (!elements.p.dense()) return;
-  RowStats<A> target{max, 0, 0, 0};
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) target.add_mass(elements.mass(index(i)), z[i]);
-  stats.spread += target.spread;
-  stats.mass += target.mass;
-}
-
-template <typename T, bool kGeneral, typename A = Wide<T>>
-PDS_DEVICE RowStats<A> stats_of_share(const StatsArgs<A>& args, const RowShare& share) {
-  const LossProblem& p = args.p;
-  const Elements<A, kGeneral> elements(p, args.factors, share);
-  const int64_t step = p.logits.step;
+// Leaves out the label's mass.
+template <typename T, Variant kVariant, typename A = Wide<T>>
+PDS_DEVICE RowStats<A> stats_of_share(const Elements<T, kVariant>& elements, const T* x,
+                                      const RowShare& share) {
+  const int64_t step = elements.p.logits.step;
   const int group = share.group;
-  const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, share.row) +
-               share.begin * step;
   auto stats = RowStats<A>::empty();
 
   const auto add_singly = [&](int begin, int end) {
     int c = begin + share.lane;
     for (; c + (kUnroll - 1) * group < end; c += kUnroll * group) {
-      const auto index = [&](int i) { return c + i * group; };
-      add<kUnroll>(stats, elements, [&](int i) { return widen(load(x + index(i) * step)); }, index);
+      T logits[kUnroll];
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) logits[u] = load(x + (c + u * group) * step);
+      elements.add(stats, logits, c, group);
     }
     for (; c < end; c += group) {
-      add<1>(
-          stats, elements, [&](int) { return widen(load(x + c * step)); }, [&](int) { return c; });
+      const T logits[] = {load(x + c * step)};
+      elements.add(stats, logits, c, 0);
     }
   };
 
-  const int head = step == 1 ? lesser(to_boundary(x), share.size) : share.size;
-  const int tail = head + (share.size - head) / kPack<T> * kPack<T>;
+  const PackedRun<T> run(x, step, share.size);
   const int stride = group * kPack<T>;
-  for (int c = head + share.lane * kPack<T>; c < tail; c += kUnroll * stride) {
+  for (int c = run.head + share.lane * kPack<T>; c < run.tail; c += kUnroll * stride) {
     Pack<T> packs[kUnroll];
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (c + u * stride < tail) packs[u] = load_pack(x + c + u * stride);
+      if (c + u * stride < run.tail) packs[u] = load_pack(x + c + u * stride);
     }
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (c + u * stride >= tail) break;
-      add<kPack<T>>(
-          stats, elements, [&](int i) { return widen(packs[u].at[i]); },
-          [&](int i) { return c + u * stride + i; });
+      if (c + u * stride >= run.tail) break;
+      elements.add(stats, packs[u].at, c + u * stride, 1);
     }
   }
 #pragma unroll 1
-  for (int end = 0; end < 2; ++end) add_singly(end ? tail : 0, end ? share.size : head);
-
-  const int64_t label = p.label_in(share.row, share.begin, share.begin + share.size);
-  if (share.lane == 0 && label >= 0) {
-    A slope;
-    const A z = elements.transform(widen(load(x + (label - share.begin) * step)), slope);
-    stats.raise_max(z);  // so that this thread's term is not negative, and cancels nothing
-    stats.add_mass(args.factors.keep * p.weight_of<A>(label), z);
-  }
+  for (int end = 0; end < 2; ++end) add_singly(end ? run.tail : 0, end ? run.size : run.head);
   return stats;
 }
 
-template <typename T, bool kGeneral>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kGeneral>)
+template <typename T, Variant kVariant>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kVariant>)
     stats_kernel(const __grid_constant__ StatsArgs<Wide<T>> args) {
-  const RowShare share(args.p, args.plan);
-  const bool exists = share.row < args.p.rows.count;
+  const LossProblem& p = args.p;
+  const RowShare share(p, args.plan);
+  const bool exists = share.row < p.rows.count;
+  const Elements<T, kVariant> elements(p, args.factors, share.row, share.begin);
   auto stats = RowStats<Wide<T>>::empty();
-  if (exists && !args.p.ignores(share.row)) stats = stats_of_share<T, kGeneral>(args, share);
+  int64_t label = -1;
+  T label_logit{};
+  if (exists && !p.ignores(share.row)) {
+    const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, share.row);
+    label = p.label_in(share.row, share.begin, share.begin + share.size);
+    if (label >= 0 && share.lane == 0) label_logit = load(x + label * p.logits.step);
+    stats = stats_of_share(elements, x + share.begin * p.logits.step, share);
+  }
   stats = merge_over_group(stats, share.group);
-  if (exists && share.lane == 0)
-    store(args.out + share.part * args.p.rows.count + share.row, stats);
+  if (!exists || share.lane != 0) return;
+  if (label >= 0) elements.add_label(stats, label, label_logit);
+  store(args.out + share.part * p.rows.count + share.row, stats);
 }
 
 struct MergeArgs {
@@ -180,8 +157,10 @@ void row_stats(Place place, const LossProblem& p, void* stats, void* scratch) {
     using T = decltype(type);
     using A = Wide<T>;
     auto* out = static_cast<RowStats<A>*>(plan.parts > 1 ? scratch : stats);
-    launch(needs_general_kernel(p) ? stats_kernel<T, true> : stats_kernel<T, false>, plan.blocks(p),
-           place.stream, StatsArgs<A>{p, LossFactors<A>(p), plan, out});
+    with_variant<T>(p, [&](auto variant) {
+      launch(stats_kernel<T, decltype(variant)::value>, plan.blocks(p), place.stream,
+             StatsArgs<A>{p, LossFactors<A>(p), plan, out});
+    });
     if (plan.parts == 1) return;
     launch(merge_kernel<A>, ceil_div(p.rows.count, kThreads), place.stream,
            MergeArgs{scratch, plan.parts, p.rows.count, stats});

@@ -1,4 +1,4 @@
-// How the loss kernels share rows among threads, and the formulas for one element.
+// How the loss kernels share rows among threads.
 #pragma once
 
 #include "common/loss.h"
@@ -41,11 +41,6 @@ inline RowPlan plan_rows(const LossProblem& p, int packs, int64_t wanted_blocks,
   return plan;
 }
 
-// Blocks that must fit on a multiprocessor together. Three keep 48 KiB of loads in flight there,
-// and leave registers enough that nothing spills.
-template <typename T, bool kGeneral>
-constexpr int kResidentBlocks = kGeneral || sizeof(T) == 8 ? 2 : 3;
-
 // One thread's place in a RowPlan.
 struct RowShare {
   int64_t row;    // may lie past the last row
@@ -66,54 +61,29 @@ struct RowShare {
   }
 };
 
-PDS_DEVICE double exp_nonpositive(double x) { return exp(x); }
-PDS_DEVICE float tanh_of(float x) { return tanhf(x); }
-PDS_DEVICE double tanh_of(double x) { return tanh(x); }
+// An odd vocabulary misaligns most rows. So a run of elements is singles up to a 16-byte boundary,
+// then packs, then singles again. A strided run is all singles.
+template <typename T>
+struct PackedRun {
+  int size;
+  int head;  // the first element of the packs
+  int tail;  // and the first after them
 
-// What the options make of the elements of one share. Without kGeneral there is no scale, no soft
-// cap, and the same mass on every class but the label; that keeps the usual kernel small.
-template <typename A, bool kGeneral>
-struct Elements {
-  const LossProblem& p;
-  const LossFactors<A>& factors;
-  int64_t begin;
-  int64_t soft_offset;
+  PDS_DEVICE PackedRun(const T* data, int64_t step, int size)
+      : size(size),
+        head(step == 1 ? lesser(to_boundary(data), size) : size),
+        tail(head + (size - head) / kPack<T> * kPack<T>) {}
 
-  PDS_DEVICE Elements(const LossProblem& p, const LossFactors<A>& factors, const RowShare& share)
-      : p(p),
-        factors(factors),
-        begin(share.begin),
-        soft_offset(kGeneral && p.soft.data ? offset_of(p.rows, p.soft, share.row) : 0) {}
+  PDS_DEVICE int singles() const { return head + (size - tail); }
+  // The element that a single is. It is past the run if there is no such single.
+  PDS_DEVICE int single(int index) const { return index < head ? index : index - head + tail; }
 
-  // z, and dz / dx in `slope`.
-  PDS_DEVICE A transform(A x, A& slope) const {
-    slope = kGeneral ? factors.scale : 1;
-    if (!kGeneral) return x;
-    if (factors.softcap == 0) return rounded_product(x, factors.scale);
-    const A tanh = tanh_of(x * factors.slope);
-    slope *= 1 - tanh * tanh;
-    return rounded_product(tanh, factors.softcap);
-  }
-
-  // The mass on class `index` of the share, leaving out a label's own.
-  PDS_DEVICE A mass(int index) const {
-    if (!kGeneral || !p.dense()) return factors.floor;
-    const A soft = p.soft.data ? soft_target(soft_offset + (begin + index) * p.soft.step) : 0;
-    return (factors.keep * soft + factors.floor) * p.weight_of<A>(begin + index);
-  }
-
-  PDS_DEVICE A soft_target(int64_t offset) const {
-    const void* data = p.soft.data;
-    const DType dtype = p.soft.dtype;
-    if (dtype == DType::kBFloat16) return widen(load(static_cast<const BFloat16*>(data) + offset));
-    if (dtype == DType::kFloat16) return widen(load(static_cast<const Float16*>(data) + offset));
-    if (dtype == DType::kFloat32) return load(static_cast<const float*>(data) + offset);
-    return load(static_cast<const A*>(data) + offset);  // float64 comes only with such logits
+  // Which of `group` threads has an element, if they take the packs in turn, and so the singles.
+  PDS_DEVICE int thread_of(int element, int group) const {
+    if (element < head) return element & (group - 1);
+    if (element >= tail) return (element - tail + head) & (group - 1);
+    return (element - head) / kPack<T> & (group - 1);
   }
 };
-
-inline bool needs_general_kernel(const LossProblem& p) {
-  return p.transforms() || p.soft.data || (p.weight && p.smoothing != 0);
-}
 
 }  // namespace pydevsync::cuda

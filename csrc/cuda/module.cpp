@@ -19,6 +19,12 @@ Place place_of(const PlaceArgs& args) {
   return {std::get<0>(args), reinterpret_cast<cudaStream_t>(std::get<1>(args))};
 }
 
+// The statistics come first. The two kernels that need more take turns with what follows them.
+int64_t scratch_bytes(const ContiguousLoss& steps) {
+  const LossProblem& p = steps.loss();
+  return steps.stats_bytes() + greater(stats_scratch_bytes(p), finish_scratch_bytes(p.rows.count));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cuda, m) {
@@ -46,6 +52,40 @@ PYBIND11_MODULE(_cuda, m) {
       "row_gradient",
       [](const PlaceArgs& place, const LossArgs& loss, const GradientArgs& args) {
         row_gradient(place_of(place), gradient_problem(loss, args));
+      },
+      no_gil);
+
+  m.def("reads_once", [](const LossArgs& loss) { return reads_once(loss_problem(loss)); });
+  m.def(
+      "stats_and_gradient",
+      [](const PlaceArgs& place, const LossArgs& loss, const GradientArgs& args, Address stats) {
+        stats_and_gradient(place_of(place), gradient_problem(loss, args), pointer(stats));
+      },
+      no_gil);
+  m.def(
+      "scale",
+      [](const PlaceArgs& place, const ScaleArgs& args) {
+        scale(place_of(place), scale_problem(args));
+      },
+      no_gil);
+
+  m.def("contiguous_scratch_bytes", [](int dtype, int64_t rows, int64_t classes) {
+    return scratch_bytes(ContiguousLoss({0, dtype, rows, classes, 0, {}, dtype, 0}));
+  });
+  m.def(
+      "contiguous_loss",
+      [](const PlaceArgs& place, const ContiguousArgs& args, Address loss, Address scratch) {
+        const ContiguousLoss steps(args);
+        void* stats = pointer(scratch);
+        void* rest = pointer(scratch + steps.stats_bytes());
+        row_stats(place_of(place), steps.loss(), stats, rest);
+        finish_rows(place_of(place), steps.finish(stats, loss), rest);
+      },
+      no_gil);
+  m.def(
+      "contiguous_gradient",
+      [](const PlaceArgs& place, const ContiguousArgs& args, Address grad_output, Address out) {
+        row_gradient(place_of(place), ContiguousLoss(args).gradient(grad_output, out));
       },
       no_gil);
 

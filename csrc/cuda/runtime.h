@@ -32,13 +32,20 @@ class DeviceGuard {
   void* previous_;
 };
 
-// Queues `blocks` blocks of kThreads threads. The stream's device must be current.
+struct BlockShape {
+  int threads = kThreads;
+  int shared_bytes = 0;  // dynamic
+};
+
+// Queues `blocks` blocks. The stream's device must be current.
 template <typename Args>
-void launch(void (*kernel)(Args), int64_t blocks, cudaStream_t stream, const Args& args) {
+void launch(void (*kernel)(Args), int64_t blocks, cudaStream_t stream, const Args& args,
+            BlockShape shape = {}) {
   static_assert(sizeof(Args) <= 4096, "larger arguments need CUDA 12.1 and driver 530");
   if (blocks > INT32_MAX) throw std::length_error("a launch needs more than 2^31 - 1 blocks");
   if (blocks == 0) return;
-  check(launch_kernel(kernel, static_cast<unsigned>(blocks), kThreads, stream, args),
+  check(launch_kernel(kernel, static_cast<unsigned>(blocks), shape.threads, shape.shared_bytes,
+                      stream, args),
         "launching a kernel");
 }
 

@@ -3,6 +3,8 @@
 
 #include <cmath>
 #include <functional>
+#include <map>
+#include <vector>
 
 #include "common/dtypes.h"
 #include "emulator/fibers.h"
@@ -18,6 +20,7 @@ namespace pydevsync::cuda {
 
 using emulator::blockIdx;
 using emulator::threadIdx;
+using std::fma;
 using std::fmax;
 
 inline void __syncthreads() { emulator::block_barrier(); }
@@ -29,10 +32,12 @@ T shuffle_xor(T value, int mask) {
   return result;
 }
 
-inline float exp_nonpositive(float x) {
-  const float result = exp2f(x * 1.4426950408889634f);
+inline float fast_exp2(float x) {
+  const float result = exp2f(x);
   return result < 0x1p-126f ? 0 : result;
 }
+
+inline float fast_reciprocal(float x) { return 1 / x; }
 
 template <typename A>
 A rounded_product(A a, A b) {
@@ -49,9 +54,40 @@ void store(T* to, T value) {
   if (emulator::access(to, sizeof(T), alignof(T), true)) *to = value;
 }
 
+// Dynamic shared memory has exactly the size of the launch, for the sake of AddressSanitizer.
+inline thread_local std::vector<char> shared_memory;
+inline thread_local std::map<const void*, size_t> allowed_shared_bytes;
+
+template <typename T>
+T load_shared(int slot) {
+  T value;
+  memcpy(&value, shared_memory.data() + slot * sizeof(T), sizeof(T));
+  return value;
+}
+
+template <typename T>
+void store_shared(int slot, T value) {
+  memcpy(shared_memory.data() + slot * sizeof(T), &value, sizeof(T));
+}
+
+// A T4's, which is the smallest.
+inline cudaError_t get_shared_limit(int* bytes, int) {
+  *bytes = 64 << 10;
+  return cudaSuccess;
+}
+
+template <typename Args>
+cudaError_t allow_shared_bytes(void (*kernel)(Args), int bytes) {
+  allowed_shared_bytes[reinterpret_cast<const void*>(kernel)] = bytes;
+  return cudaSuccess;
+}
+
 template <typename Args>
 cudaError_t launch_kernel(void (*kernel)(Args), unsigned blocks, unsigned threads,
-                          cudaStream_t stream, Args args) {
+                          size_t shared_bytes, cudaStream_t stream, Args args) {
+  const size_t allowed = allowed_shared_bytes[reinterpret_cast<const void*>(kernel)];
+  if (shared_bytes > greater<size_t>(allowed, 48 << 10)) return cudaErrorLaunchFailure;
+  shared_memory = std::vector<char>(shared_bytes, -1);
   return emulator::launch(blocks, threads, stream, [&] { kernel(args); });
 }
 

@@ -1,0 +1,208 @@
+// The statistics and the gradient of one row, with vectors along it.
+//
+// The statistics take a row in blocks that stay in L1, so memory is read once. The gradient is one
+// pass that reads and writes.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/loss_math.h"
+#include "cpu/runs.h"
+
+namespace pydevsync::cpu::PDS_ISA {
+
+constexpr int64_t kBlock = 1024;
+
+template <typename A>
+PDS_INLINE A sum_of_chains(const Vec<A> (&sum)[kChains]) {
+  return sum_of_lanes<A>((sum[0] + sum[1]) + (sum[2] + sum[3]));
+}
+
+template <typename A>
+PDS_INLINE A max_of_chains(const Vec<A> (&max)[kChains]) {
+  return max_of_lanes<A>(max_of(max_of(max[0], max[1]), max_of(max[2], max[3])));
+}
+
+// The sum of term(index) over the vectors of a block.
+template <typename A, typename Term>
+PDS_INLINE A sum_over(int64_t size, Term term) {
+  Vec<A> sum[kChains] = {};
+  for_each_vector<A>(size, [&](int64_t i, auto count, int chain)
+                               PDS_LAMBDA { sum[chain] += first_lanes(term(i), count, A{0}); });
+  return sum_of_chains<A>(sum);
+}
+
+// The sum of exp(z - max) over a block that holds `max`, leaving out one class that does.
+template <typename T, typename A>
+PDS_INLINE A rest_below(A max, const T* z, int64_t size, const Lookahead* ahead) {
+  Vec<A> sum[kChains] = {}, ties[kChains] = {};
+  for_each_value(z, size, ahead, [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
+    const Vec<A> below = first_lanes(values, count, RowStats<A>::empty().max) - max;
+    sum[chain] = below == 0 ? sum[chain] : sum[chain] + exp_nonpositive<A>(below);
+    ties[chain] = below == 0 ? ties[chain] + 1 : ties[chain];
+  });
+  return sum_of_chains<A>(sum) + (sum_of_chains<A>(ties) - 1);
+}
+
+// Adds the exponentials of a contiguous block. Few blocks raise the maximum, so one pass sums
+// below the present one, and a block that turns out to exceed it is summed again.
+template <typename T, typename A>
+PDS_INLINE void add_block(RowStats<A>& stats, const T* z, int64_t size, Lookahead ahead) {
+  const A none = RowStats<A>::empty().max, pivot = stats.pivot();
+  Vec<A> max[kChains] = {splat(none), splat(none), splat(none), splat(none)};
+  const auto take_max = [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
+    max[chain] = max_of(max[chain], first_lanes(values, count, none));
+  };
+  if (stats.max == none) {
+    for_each_value(z, size, nullptr, take_max);
+    if (const A top = max_of_chains<A>(max); top > none) {
+      return stats.merge({top, rest_below(top, z, size, &ahead), 0, 0});
+    }
+  }
+  Vec<A> sum[kChains] = {};
+  for_each_value(z, size, &ahead, [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
+    take_max(values, count, chain);
+    sum[chain] += first_lanes(exp_nonpositive<A>(values - pivot), count, A{0});
+  });
+  if (const A top = max_of_chains<A>(max); top > stats.max) {
+    return stats.merge({top, rest_below(top, z, size, nullptr), 0, 0});
+  }
+  stats.rest += sum_of_chains<A>(sum);
+}
+
+// Adds a block whose classes all have the mass `floor`.
+template <typename T, typename A>
+PDS_INLINE void add_even_mass(RowStats<A>& stats, A floor, const T* z, int64_t size) {
+  const A pivot = stats.pivot();
+  Vec<A> spread[kChains] = {};
+  for_each_value(z, size, nullptr, [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
+    spread[chain] += first_lanes(floor * (pivot - values), count, A{0});
+  });
+  stats.spread += sum_of_chains<A>(spread);
+  stats.mass += floor * static_cast<A>(size);
+}
+
+// The target's mass on a block of classes, leaving out a label's own share.
+template <typename A>
+void load_masses(const LossProblem& p, const LossFactors<A>& factors, int64_t row, int64_t begin,
+                 int64_t size, A* q) {
+  if (p.soft.data) {
+    load_line(p.soft, offset_of(p.rows, p.soft, row) + begin * p.soft.step, p.soft.step, size, q);
+  }
+  const A* weight = static_cast<const A*>(p.weight);
+  for_each_vector<A>(size, [&](int64_t i, auto count, int) PDS_LAMBDA {
+    const Vec<A> mass = (p.soft.data ? load(q + i) * factors.keep : Vec<A>{}) + factors.floor;
+    store(q + i, weight ? mass * load(weight + begin + i, count) : mass);
+  });
+}
+
+// Whether the logits can be used as they lie, and in any order.
+PDS_INLINE bool is_plain(const LossProblem& p) {
+  return p.logits.step == 1 && !p.transforms() && p.has_even_mass();
+}
+
+template <typename T>
+PDS_INLINE T* row_of(const Rows& rows, const View& view, int64_t row) {
+  return static_cast<T*>(view.data) + offset_of(rows, view, row);
+}
+
+// For a loop that is the first to read the run at `data`.
+PDS_INLINE Lookahead just_ahead_of(const void* data) { return Lookahead{data, 0}.after(4096); }
+
+// The row is not ignored.
+template <typename T, typename A = Wide<T>>
+RowStats<A> stats_of_row(const LossProblem& p, const LossFactors<A>& factors, int64_t row,
+                         Tile tile, Lookahead ahead) {
+  const int64_t step = p.logits.step;
+  const T* x = row_of<const T>(p.rows, p.logits, row);
+  auto stats = RowStats<A>::empty();
+  for (int64_t begin = tile.begin; begin < tile.end; begin += kBlock) {
+    const int64_t size = lesser(kBlock, tile.end - begin);
+    const T* block = x + begin * step;
+    if (is_plain(p)) {
+      add_block(stats, block, size, ahead.after((begin - tile.begin) * sizeof(T)));
+      if (p.dense()) add_even_mass(stats, factors.floor, block, size);
+      continue;
+    }
+    alignas(64) A z[kBlock], q[kBlock];
+    load_line(block, step, size, z);
+    if (p.transforms()) transform_line(factors, size, z);
+    add_block(stats, z, size, Lookahead{block + size * step, sizeof(T) < sizeof(A) ? 1 : 0});
+    if (!p.has_even_mass()) {
+      const A pivot = stats.pivot();
+      load_masses(p, factors, row, begin, size, q);
+      stats.mass += sum_over<A>(size, [&](int64_t i) PDS_LAMBDA { return load(q + i); });
+      stats.spread += sum_over<A>(
+          size, [&](int64_t i) PDS_LAMBDA { return load(q + i) * (pivot - load(z + i)); });
+    } else if (p.dense()) {
+      add_even_mass(stats, factors.floor, z, size);
+    }
+  }
+  if (const int64_t label = p.label_in(row, tile.begin, tile.end); label >= 0) {
+    add_label(p, factors, label, widen(x[label * step]), stats);
+  }
+  return stats;
+}
+
+// out[i] = gain exp(x[i] - max) - floor, where all of those numbers are finite.
+template <bool kStreams, typename T, typename A>
+PDS_INLINE void plain_gradient(T* out, const T* x, int64_t size, Lookahead ahead, A max, A gain,
+                               A floor) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (floor == 0 && CoarseExp::takes(gain)) {
+      const CoarseExp scaled_exp(gain);
+      return map_run<kStreams>(out, x, size, ahead,
+                               [&](Vec<A> logits) PDS_LAMBDA { return scaled_exp(logits - max); });
+    }
+  }
+  map_run<kStreams>(out, x, size, ahead, [=](Vec<A> logits) PDS_LAMBDA {
+    return multiply_add(exp_nonpositive<A>(logits - max), splat(gain), splat(-floor));
+  });
+}
+
+template <typename T>
+PDS_INLINE void clear_row(const GradientProblem& g, int64_t row, Tile tile) {
+  T* out = row_of<T>(g.loss.rows, g.out, row);
+  if (g.out.step == 1) {
+    memset(out + tile.begin, 0, (tile.end - tile.begin) * sizeof(T));
+  } else {
+    for (int64_t c = tile.begin; c < tile.end; ++c) out[c * g.out.step] = T{};
+  }
+}
+
+// The row is not ignored. See map_run for kStreams.
+template <typename T, bool kStreams, typename A = Wide<T>>
+void gradient_of_row(const GradientProblem& g, const LossFactors<A>& factors, SavedRow<A> saved,
+                     int64_t row, Tile tile, Lookahead ahead) {
+  const LossProblem& p = g.loss;
+  const int64_t step = p.logits.step, out_step = g.out.step;
+  const T* x = row_of<const T>(p.rows, p.logits, row);
+  T* out = row_of<T>(p.rows, g.out, row);
+  const A factor = g.factor_of<A>(row);
+  const SavedLanes<A> lanes = in_all_lanes(saved, factor);
+  const int64_t label = p.label_in(row, tile.begin, tile.end);
+  const A label_logit = label >= 0 ? widen(x[label * step]) : 0;  // before `out` overwrites it
+
+  // A NaN anywhere in the row has made its gain NaN.
+  const A gain = (saved.gain + saved.correction) * factor, floor = factors.floor * factor;
+  if (is_plain(p) && out_step == 1 && __builtin_isfinite(gain + floor)) {
+    plain_gradient<kStreams>(out + tile.begin, x + tile.begin, tile.end - tile.begin, ahead,
+                             saved.max, gain, floor);
+  } else {
+    alignas(64) A line[kBlock], q[kBlock];
+    for (int64_t begin = tile.begin; begin < tile.end; begin += kBlock) {
+      const int64_t size = lesser(kBlock, tile.end - begin);
+      load_line(x + begin * step, step, size, line);
+      load_masses(p, factors, row, begin, size, q);
+      for (int64_t i = 0; i < size; i += kLanes<A>) {
+        ahead.ask((begin - tile.begin + i) * step * sizeof(T));
+        store(line + i, gradient_of(factors, lanes, load(line + i), load(q + i)));
+      }
+      store_line(out + begin * out_step, out_step, size, line);
+    }
+  }
+  if (label >= 0) {
+    out[label * out_step] = narrow<T>(label_gradient(p, factors, label, label_logit, lanes));
+  }
+}
+
+}  // namespace pydevsync::cpu::PDS_ISA
