@@ -4,6 +4,7 @@ import os
 
 RUN_FEATURES = "PYDEVSYNC_RUN"
 KERNEL_CHOICES = ("auto", "reference", "portable", "avx2", "avx512")
+_DEFAULT_RECYCLE_BYTES = 2 << 30
 
 
 def _choice(name: str, choices: tuple[str, ...], default: str) -> str:
@@ -33,6 +34,17 @@ def p2p() -> bool:
 def peer_kernels() -> bool:
     """Whether a kernel may touch the memory of another GPU."""
     return _choice("PYDEVSYNC_PEER_KERNELS", ("0", "1"), "0") == "1"
+
+
+def recycle_bytes() -> int:
+    """The most CPU memory that the losses keep for their next call."""
+    value = os.environ.get("PYDEVSYNC_RECYCLE_BYTES") or str(_DEFAULT_RECYCLE_BYTES)
+    if not value.isdecimal():
+        raise ValueError(
+            f"pydevsync: PYDEVSYNC_RECYCLE_BYTES is {value!r}, but must be a whole number of "
+            "bytes, or 0 to keep none."
+        )
+    return int(value)
 
 
 def run_features() -> list[str]:

@@ -30,6 +30,18 @@ def is_traced() -> bool:
     )
 
 
+def is_jit_tracing() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+
+
+def is_recording_graph() -> bool:
+    """Whether operations go into a graph that may be differentiated later, without our code."""
+    if torch.compiler.is_compiling():
+        return torch.compiler._is_exporting_flag and torch.is_grad_enabled()
+    proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return torch._C._is_tracing() or (proxy_mode is not None and torch.is_grad_enabled())
+
+
 def without_function_modes() -> contextlib.AbstractContextManager[None]:
     """Tensor subclasses lose their ``__torch_function__`` too."""
     return torch._C.DisableTorchFunction()
@@ -54,6 +66,71 @@ def has_saved_tensor_hooks() -> bool:
 def is_fake(tensor: torch.Tensor) -> bool:
     """Whether a tensor only stands for another during tracing."""
     return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def stands_for_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is a tracer's stand-in for one of no subclass."""
+    subclasses = torch._subclasses
+    return isinstance(
+        tensor, (subclasses.FakeTensor, subclasses.functional_tensor.FunctionalTensor)
+    )
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that a view was taken from, or the tensor itself if it is no view."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def tensor_use_count(tensor: torch.Tensor) -> int:
+    """Count a tensor's Python object, its views, and the autograd nodes that saved it."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """Count a storage's Python object, and the tensors that use it."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+@functools.cache
+def _saved_tensor_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def saved_through_hooks(node: torch.autograd.graph.Node) -> bool:
+    """Whether an autograd node holds a tensor whose version it will not check."""
+    for name in _saved_tensor_names(type(node)):
+        saved = getattr(node, name)
+        for each in saved if isinstance(saved, tuple) else (saved,):
+            if each.unpack_hook is not None:
+                return True
+    return False
+
+
+def next_sequence_number() -> int:
+    """Return the number that this thread will give to its next autograd node."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def sequence_number(node: torch.autograd.graph.Node) -> int:
+    """Return a node's number. Of the nodes that are ready, autograd runs the highest first."""
+    return node._sequence_nr()
+
+
+def set_sequence_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def backward_pass_id() -> int:
+    """Return a number that is the same throughout one backward pass, and differs in the next."""
+    return torch._C._current_graph_task_id()
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def current_cuda_stream(index: int) -> int:

@@ -11,7 +11,7 @@ from support import assert_near, backward_both, exact, exact_loss, leaf, random_
 from torch.utils.checkpoint import checkpoint
 
 import pydevsync
-from pydevsync._loss import head
+from pydevsync._loss import chunks as head
 from pydevsync.testing._controls import traffic
 
 

@@ -49,6 +49,25 @@ class CpuBackend(NativeBackend):
     def _run_gradient(self, device: torch.device, loss: Arguments, gradient: Arguments) -> None:
         self._module.row_gradient(self._set, loss, gradient)
 
+    def _reads_once(self, loss: Arguments) -> bool:
+        return self._module.reads_once(self._set, loss)
+
+    def _run_stats_and_gradient(
+        self, device: torch.device, loss: Arguments, gradient: Arguments, stats: int
+    ) -> None:
+        self._module.stats_and_gradient(self._set, loss, gradient, stats)
+
+    def _run_scale(self, device: torch.device, scale: Arguments) -> None:
+        self._module.scale(self._set, scale)
+
+    def _run_contiguous_loss(self, logits: Tensor, problem: Arguments, loss: int) -> bool:
+        return self._module.contiguous_loss(self._set, problem, loss, logits.is_cpu)
+
+    def _run_contiguous_gradient(
+        self, device: torch.device, problem: Arguments, grad_output: int, out: int
+    ) -> None:
+        self._module.contiguous_gradient(self._set, problem, grad_output, out)
+
     def _run_copy(self, device: torch.device, copy: Arguments) -> None:
         self._module.copy_many(self._set, *copy)
 

@@ -1,5 +1,6 @@
 """The CUDA back end: pydevsync._cuda, on the calling thread's current stream of each device."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 
@@ -18,7 +19,7 @@ def _scratch(device: torch.device, size: int) -> tuple[Tensor | None, int]:
     if not size:
         return None, 0
     scratch = torch.empty(size, dtype=torch.uint8, device=device)
-    return scratch, memory.address(scratch, device)
+    return scratch, memory.new_address(scratch)
 
 
 class CudaBackend(NativeBackend):
@@ -28,6 +29,7 @@ class CudaBackend(NativeBackend):
         self._module = module
         self._current_stream = current_stream
         self.max_arrays = module.max_arrays
+        self._contiguous_scratch_bytes = functools.lru_cache(module.contiguous_scratch_bytes)
 
     def _place(self, device: torch.device) -> tuple[int, int]:
         return device.index, self._current_stream(device.index)
@@ -42,6 +44,31 @@ class CudaBackend(NativeBackend):
 
     def _run_gradient(self, device: torch.device, loss: Arguments, gradient: Arguments) -> None:
         self._module.row_gradient(self._place(device), loss, gradient)
+
+    def _reads_once(self, loss: Arguments) -> bool:
+        return self._module.reads_once(loss)
+
+    def _run_stats_and_gradient(
+        self, device: torch.device, loss: Arguments, gradient: Arguments, stats: int
+    ) -> None:
+        self._module.stats_and_gradient(self._place(device), loss, gradient, stats)
+
+    def _run_scale(self, device: torch.device, scale: Arguments) -> None:
+        self._module.scale(self._place(device), scale)
+
+    def _run_contiguous_loss(self, logits: Tensor, problem: Arguments, loss: int) -> bool:
+        device = logits.device
+        classes = logits.shape[-1]
+        dtype_code = memory.DTYPE_CODES[logits.dtype]
+        size = self._contiguous_scratch_bytes(dtype_code, logits.numel() // classes, classes)
+        _held, scratch = _scratch(device, size)
+        self._module.contiguous_loss(self._place(device), problem, loss, scratch)
+        return True
+
+    def _run_contiguous_gradient(
+        self, device: torch.device, problem: Arguments, grad_output: int, out: int
+    ) -> None:
+        self._module.contiguous_gradient(self._place(device), problem, grad_output, out)
 
     def _run_copy(self, device: torch.device, copy: Arguments) -> None:
         self._module.copy_many(self._place(device), *copy)

@@ -1,13 +1,17 @@
 """What a back end computes. reference.py, cpu.py and cuda.py each do it in their own way."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 Tensors = Sequence[Tensor]
+Inplace = bool | Literal["forward"]
 OPS = ("sum", "mean", "max", "min", "prod")
+# The numbers in a RowStats and in a SavedRow of csrc/common/loss.h.
+STATS_WIDTH = 4
+SAVED_WIDTH = 3
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -15,15 +19,40 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-class RowSpec(NamedTuple):
-    """How to read logits whose last dimension holds some, or all, of the classes."""
+class LossOptions(NamedTuple):
+    """The settings of one call of a loss, after they have been checked. None is a tensor."""
 
+    caller: str = "cross_entropy"  # the function that errors name
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+    logit_scale: float = 1.0
+    softcap: float = 0.0  # 0 for none
+    z_loss: float = 0.0
+    class_dim: int = 1
+    shift: bool = False
+    inplace: Inplace = False
+    output_dtype: torch.dtype | None = None
+    output_device: torch.device | None = None
+
+
+class Rows(NamedTuple):
+    """Logits whose last dimension holds some or all of the classes, with their target.
+
+    ``target`` is int64 labels, one for each row, or probabilities shaped like the logits.
+    ``weight`` has the wide dtype, and covers the classes of these logits only.
+    """
+
+    logits: Tensor
+    target: Tensor
+    weight: Tensor | None
     first_class: int
     total_classes: int
-    ignore_index: int
-    smoothing: float
-    scale: float
-    softcap: float  # 0 for none
+
+
+def labels_in(target: Tensor) -> Tensor | None:
+    """Return the target if it holds labels, and None if it holds probabilities."""
+    return None if target.is_floating_point() else target
 
 
 class Packet(NamedTuple):
@@ -37,8 +66,8 @@ class Packet(NamedTuple):
 class Backend(Protocol):
     """All tensors of one call are on one device. csrc/common/loss.h gives the mathematics.
 
-    ``target`` is int64 labels, one a row, or soft targets shaped like the logits. ``weight`` has
-    the wide dtype, as have all results but the gradient.
+    Every result but the gradient has the wide dtype. So has a ``factor``, which multiplies the
+    gradient of each row's loss, and is one value or one for each row.
     """
 
     name: str
@@ -46,10 +75,8 @@ class Backend(Protocol):
     def fresh(self, output: Tensor) -> Tensor:
         """Prepare a new tensor for its first write, and return it."""
 
-    def row_stats(
-        self, logits: Tensor, target: Tensor, weight: Tensor | None, spec: RowSpec
-    ) -> Tensor:
-        """The (rows, 4) statistics of the logits. ``weight`` covers their classes only."""
+    def row_stats(self, rows: Rows, options: LossOptions) -> Tensor:
+        """Return the statistics of the logits, as (rows, STATS_WIDTH)."""
 
     def finish_rows(
         self,
@@ -57,24 +84,23 @@ class Backend(Protocol):
         labels: Tensor | None,
         weight: Tensor | None,
         classes: int,
-        ignore_index: int,
-        z_loss: float,
-        reduction: str,
+        options: LossOptions,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """From (parts, rows, 4) statistics: the loss, the mean's divisor, and (rows, 2) to save."""
+        """Return the loss, the mean's divisor, and (rows, SAVED_WIDTH) numbers for the gradient.
+
+        ``stats`` has the statistics of each slice of the classes, as (slices, rows, STATS_WIDTH).
+        """
 
     def row_gradient(
-        self,
-        out: Tensor,
-        logits: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        saved: Tensor,
-        upstream: Tensor,
-        divisor: Tensor | None,
-        spec: RowSpec,
+        self, out: Tensor, rows: Rows, saved: Tensor, factor: Tensor, options: LossOptions
     ) -> None:
-        """Write the gradient to ``out``, which may be ``logits``. ``upstream`` is () or (rows,)."""
+        """Write the gradient to ``out``, which may be the logits."""
+
+    def row_stats_and_gradient(self, rows: Rows, factor: Tensor, options: LossOptions) -> Tensor:
+        """Return the statistics of whole rows, and write the gradient over the logits."""
+
+    def scale(self, values: Tensor, factor: Tensor) -> None:
+        """Multiply in place by one value. Zeros stay zeros, even if that value is not finite."""
 
     # The rest take lists that are not empty, of tensors that pass ``memory.are_ordinary``.
     # Tensors that correspond have one shape and any strides. No output overlaps another tensor.

@@ -3,6 +3,7 @@
 An address keeps nothing alive: the caller holds the tensor until the kernel has been queued.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -39,17 +40,26 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def address(tensor: Tensor, device: torch.device) -> int:
-    """Where the values are, for a kernel that runs on ``device``."""
-    if tensor.device != device or not is_plain(tensor) or tensor.is_neg() or tensor.is_conj():
-        raise RuntimeError(f"pydevsync: a kernel on {device} cannot read {describe(tensor)}.")
-    start = tensor.data_ptr()
-    if tensor.numel() and not (start and tensor.untyped_storage().nbytes()):
+def check_allocated(tensor: Tensor) -> None:
+    """Raise if a plain tensor has a shape but no memory, as an offloaded weight has."""
+    if not (tensor.data_ptr() and tensor.untyped_storage().nbytes()) and tensor.numel():
         raise RuntimeError(
             f"pydevsync: {describe(tensor)} has no memory behind it. It was offloaded or freed, "
             "and must be loaded before it is used."
         )
-    return start
+
+
+def address(tensor: Tensor, device: torch.device) -> int:
+    """Where the values are, for a kernel that runs on ``device``."""
+    if tensor.device != device or not is_plain(tensor) or tensor.is_neg() or tensor.is_conj():
+        raise RuntimeError(f"pydevsync: a kernel on {device} cannot read {describe(tensor)}.")
+    check_allocated(tensor)
+    return tensor.data_ptr()
+
+
+def new_address(tensor: Tensor) -> int:
+    """Return the address of a tensor that the caller has just allocated, which needs no check."""
+    return tensor.data_ptr()
 
 
 def array(tensor: Tensor | None, device: torch.device, dtype: torch.dtype, count: int) -> int:
@@ -81,9 +91,28 @@ def has_one_address_each(tensor: Tensor) -> bool:
 
 
 def share_storage(tensors: Tensors) -> bool:
-    """Whether writing to one might change another, or its version."""
-    starts = [t.untyped_storage().data_ptr() for t in tensors if is_plain(t) and t.numel()]
-    return len(set(starts)) < len(starts)
+    """Whether writing to one of these plain tensors might change another, or its version."""
+    extents: dict[torch.device, list[tuple[int, int]]] = {}
+    for tensor in tensors:
+        storage = tensor.untyped_storage()
+        if storage.nbytes():
+            start = storage.data_ptr()
+            extents.setdefault(tensor.device, []).append((start, start + storage.nbytes()))
+    for on_device in extents.values():
+        for (_, end), (next_start, _) in itertools.pairwise(sorted(on_device)):
+            if next_start < end:
+                return True
+    return False
+
+
+def holds_its_values(tensor: Tensor) -> bool:
+    """Whether a real tensor of a plain type has memory that a kernel can read as it is."""
+    return not (
+        tensor.is_neg()
+        or tensor.is_meta
+        or _torch_private.is_zero_tensor(tensor)
+        or _torch_private.is_batched_gradient(tensor)
+    )
 
 
 def in_memory(tensor: Tensor) -> Tensor:

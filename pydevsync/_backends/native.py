@@ -7,22 +7,73 @@ import torch
 from torch import Tensor
 
 from pydevsync._backends import memory
-from pydevsync._backends.interface import RowSpec, wide_dtype
+from pydevsync._backends.interface import SAVED_WIDTH, STATS_WIDTH, LossOptions, Rows, wide_dtype
 from pydevsync._backends.native_bulk import Arguments, NativeBulk
+from pydevsync._backends.reference import stats_then_gradient
 
 _REDUCTION_CODES = {"none": 0, "mean": 1, "sum": 2}
 
 
-def _loss_arguments(
-    logits: Tensor, target: Tensor, weight: Tensor | None, spec: RowSpec, rows: int
-) -> Arguments:
-    device, view = logits.device, memory.view(logits, logits)
-    if target.is_floating_point():
-        soft, labels = memory.view(target, logits), 0
+def _option_arguments(options: LossOptions) -> Arguments:
+    return (
+        options.ignore_index,
+        options.label_smoothing,
+        options.logit_scale,
+        options.softcap,
+        options.z_loss,
+        _REDUCTION_CODES[options.reduction],
+    )
+
+
+def _row_count(rows: Rows) -> int:
+    return math.prod(rows.logits.shape[:-1])
+
+
+def _loss_arguments(rows: Rows, options: LossOptions) -> Arguments:
+    logits = rows.logits
+    view = memory.view(logits, logits)
+    if rows.target.is_floating_point():
+        soft = memory.view(rows.target, logits)
+        labels = 0
     else:
-        soft, labels = (0, *view[1:]), memory.array(target, device, torch.int64, rows)
-    weights = memory.array(weight, device, wide_dtype(logits.dtype), logits.shape[-1])
-    return logits.shape, view, soft, labels, weights, spec
+        soft = (0, view[1], view[2])
+        labels = memory.array(rows.target, logits.device, torch.int64, _row_count(rows))
+    weight = memory.array(rows.weight, logits.device, wide_dtype(logits.dtype), logits.shape[-1])
+    classes = rows.first_class, rows.total_classes
+    return logits.shape, view, soft, labels, weight, *classes, _option_arguments(options)
+
+
+def _gradient_arguments(out: Tensor, rows: Rows, saved: Tensor | None, factor: Tensor) -> Arguments:
+    device = rows.logits.device
+    dtype = wide_dtype(rows.logits.dtype)
+    count = _row_count(rows)
+    return (
+        memory.view(out, rows.logits),
+        memory.array(saved, device, dtype, count * SAVED_WIDTH),
+        memory.array(factor, device, dtype, count if factor.dim() else 1),
+        factor.dim(),
+    )
+
+
+def _contiguous_arguments(
+    logits: Tensor, labels: Tensor, saved: int, loss_dtype: torch.dtype, options: LossOptions
+) -> Arguments:
+    device = logits.device
+    return (
+        memory.address(logits, device),
+        memory.DTYPE_CODES[logits.dtype],
+        labels.numel(),
+        logits.shape[-1],
+        memory.address(labels, device),
+        _option_arguments(options),
+        memory.DTYPE_CODES[loss_dtype],
+        saved,
+    )
+
+
+def _new_stats(rows: Rows) -> Tensor:
+    dtype = wide_dtype(rows.logits.dtype)
+    return rows.logits.new_empty((_row_count(rows), STATS_WIDTH), dtype=dtype)
 
 
 class NativeBackend(NativeBulk):
@@ -37,14 +88,30 @@ class NativeBackend(NativeBulk):
     @abc.abstractmethod
     def _run_gradient(self, device: torch.device, loss: Arguments, gradient: Arguments) -> None: ...
 
-    def row_stats(
-        self, logits: Tensor, target: Tensor, weight: Tensor | None, spec: RowSpec
-    ) -> Tensor:
-        device, rows = logits.device, math.prod(logits.shape[:-1])
-        loss = _loss_arguments(logits, target, weight, spec, rows)
-        stats = logits.new_empty((rows, 4), dtype=wide_dtype(logits.dtype))
-        if rows:
-            self._run_stats(device, loss, memory.address(stats, device))
+    @abc.abstractmethod
+    def _reads_once(self, loss: Arguments) -> bool: ...
+
+    @abc.abstractmethod
+    def _run_stats_and_gradient(
+        self, device: torch.device, loss: Arguments, gradient: Arguments, stats: int
+    ) -> None: ...
+
+    @abc.abstractmethod
+    def _run_scale(self, device: torch.device, scale: Arguments) -> None: ...
+
+    @abc.abstractmethod
+    def _run_contiguous_loss(self, logits: Tensor, problem: Arguments, loss: int) -> bool: ...
+
+    @abc.abstractmethod
+    def _run_contiguous_gradient(
+        self, device: torch.device, problem: Arguments, grad_output: int, out: int
+    ) -> None: ...
+
+    def row_stats(self, rows: Rows, options: LossOptions) -> Tensor:
+        loss = _loss_arguments(rows, options)
+        stats = _new_stats(rows)
+        if stats.numel():
+            self._run_stats(stats.device, loss, memory.new_address(stats))
         return stats
 
     def finish_rows(
@@ -53,48 +120,88 @@ class NativeBackend(NativeBulk):
         labels: Tensor | None,
         weight: Tensor | None,
         classes: int,
-        ignore_index: int,
-        z_loss: float,
-        reduction: str,
+        options: LossOptions,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        device, wide, (parts, rows, _) = stats.device, wide_dtype(stats.dtype), stats.shape
-        loss = stats.new_empty((rows,) if reduction == "none" else ())
-        results = loss, stats.new_empty(()), stats.new_empty((rows, 2))
+        device = stats.device
+        dtype = wide_dtype(stats.dtype)
+        parts, rows, _ = stats.shape
+        loss = stats.new_empty((rows,) if options.reduction == "none" else ())
+        divisor = stats.new_empty(())
+        saved = stats.new_empty((rows, SAVED_WIDTH))
         finish = (
-            memory.DTYPE_CODES[wide],
+            memory.DTYPE_CODES[dtype],
             rows,
             parts,
-            memory.array(stats, device, wide, parts * rows * 4),
+            memory.array(stats, device, dtype, parts * rows * STATS_WIDTH),
             memory.array(labels, device, torch.int64, rows),
-            memory.array(weight, device, wide, classes),
+            memory.array(weight, device, dtype, classes),
             classes,
-            ignore_index,
-            z_loss,
-            _REDUCTION_CODES[reduction],
-            *[memory.address(result, device) for result in results],
+            _option_arguments(options),
+            memory.new_address(loss),
+            memory.new_address(divisor),
+            memory.new_address(saved),
         )
         self._run_finish(device, rows, finish)
-        return results
+        return loss, divisor, saved
 
     def row_gradient(
+        self, out: Tensor, rows: Rows, saved: Tensor, factor: Tensor, options: LossOptions
+    ) -> None:
+        if out.numel():
+            gradient = _gradient_arguments(out, rows, saved, factor)
+            self._run_gradient(out.device, _loss_arguments(rows, options), gradient)
+
+    def row_stats_and_gradient(self, rows: Rows, factor: Tensor, options: LossOptions) -> Tensor:
+        loss = _loss_arguments(rows, options)
+        if not (rows.logits.numel() and self._reads_once(loss)):
+            return stats_then_gradient(self, rows, factor, options)
+        stats = _new_stats(rows)
+        gradient = _gradient_arguments(rows.logits, rows, None, factor)
+        self._run_stats_and_gradient(stats.device, loss, gradient, memory.new_address(stats))
+        return stats
+
+    def scale(self, values: Tensor, factor: Tensor) -> None:
+        if not values.numel():
+            return
+        device = values.device
+        values = values.permute(memory.order_of(values))
+        if values.is_contiguous():
+            values = values.view(-1)
+        factor_address = memory.array(factor, device, wide_dtype(values.dtype), 1)
+        self._run_scale(device, (values.shape, memory.view(values, values), factor_address))
+
+    def contiguous_loss(
+        self, logits: Tensor, labels: Tensor, loss_dtype: torch.dtype, options: LossOptions
+    ) -> tuple[Tensor, Tensor] | None:
+        """Return the loss and what its gradient needs, or None for a bad label on the CPU.
+
+        Both operands are contiguous and not empty, and there is one int64 label for each row.
+        """
+        size = labels.numel() * SAVED_WIDTH + 1
+        saved = logits.new_empty(size, dtype=wide_dtype(logits.dtype))
+        shape = labels.shape if options.reduction == "none" else ()
+        loss = logits.new_empty(shape, dtype=loss_dtype)
+        problem = _contiguous_arguments(
+            logits, labels, memory.new_address(saved), loss_dtype, options
+        )
+        if self._run_contiguous_loss(logits, problem, memory.new_address(loss)):
+            return loss, saved
+        return None
+
+    def contiguous_gradient(
         self,
         out: Tensor,
         logits: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
+        labels: Tensor,
         saved: Tensor,
-        upstream: Tensor,
-        divisor: Tensor | None,
-        spec: RowSpec,
+        grad_output: Tensor,
+        options: LossOptions,
     ) -> None:
-        if not logits.numel():
-            return
-        device, wide, rows = logits.device, wide_dtype(logits.dtype), saved.shape[0]
-        gradient = (
-            memory.view(out, logits),
-            memory.array(saved, device, wide, 2 * logits.numel() // logits.shape[-1]),
-            memory.array(upstream, device, wide, rows if upstream.dim() else 1),
-            upstream.dim(),
-            memory.array(divisor, device, wide, 1),
+        """Write the gradient of ``contiguous_loss`` to a new tensor. All tensors are contiguous."""
+        device = out.device
+        size = labels.numel() * SAVED_WIDTH + 1
+        saved_address = memory.array(saved, device, wide_dtype(logits.dtype), size)
+        problem = _contiguous_arguments(logits, labels, saved_address, grad_output.dtype, options)
+        self._run_contiguous_gradient(
+            device, problem, memory.address(grad_output, device), memory.new_address(out)
         )
-        self._run_gradient(device, _loss_arguments(logits, target, weight, spec, rows), gradient)

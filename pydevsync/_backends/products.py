@@ -7,6 +7,8 @@ from pydevsync import _torch_private
 
 # A widened copy of part of a matrix holds about this many elements.
 _SLICE_ELEMENTS = 1 << 22
+# Products are fastest on aligned rows, and a vocabulary such as 50,257 is odd.
+CLASS_ALIGNMENT = 64
 
 
 def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -17,14 +19,34 @@ def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype if native else torch.float32
 
 
+def class_ranges(classes: int, dtype: torch.dtype, device: torch.device) -> list[slice]:
+    """Cut the classes into the ranges that each get a product of their own.
+
+    A GPU's fastest 16-bit products need an extent that is a multiple of 16 bytes. So an odd
+    vocabulary is one aligned product, and a small one for the last few classes.
+    """
+    aligned = classes - classes % CLASS_ALIGNMENT
+    if device.type == "cpu" or dtype.itemsize > 2 or classes % 8 == 0 or not aligned:
+        return [slice(0, classes)]
+    return [slice(0, aligned), slice(aligned, classes)]
+
+
+def _adds_into_float32(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether torch can add a product of 16-bit matrices to a float32 one."""
+    if device.type != "cuda":
+        return False
+    return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """Add ``a @ b`` to ``total``, which may be wider, or set it if ``first``."""
     beta = 0 if first else 1
     if total.dtype == a.dtype:
         total.addmm_(a, b, beta=beta)
-    elif total.is_cuda:
+    elif _adds_into_float32(a.dtype, total.device):
         torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
     else:
-        rows, b = max(1, _SLICE_ELEMENTS // a.shape[1]), b.to(total.dtype)
+        rows = max(1, _SLICE_ELEMENTS // a.shape[1])
+        b = b.to(total.dtype)
         for part, left in zip(total.split(rows), a.split(rows), strict=True):
             part.addmm_(left.to(total.dtype), b, beta=beta)

@@ -1,127 +1,140 @@
 """The back end in plain torch, for any device. It never makes the host wait.
 
-``stats_of`` and ``finish_rows`` can be differentiated any number of times, so together they are
-also the loss for double backward and ``torch.func``.
+It takes the logits in slices of whole rows, which bounds its temporaries.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from pydevsync._backends.interface import RowSpec, wide_dtype
+from pydevsync._backends import formulas
+from pydevsync._backends.interface import (
+    SAVED_WIDTH,
+    STATS_WIDTH,
+    Backend,
+    LossOptions,
+    Rows,
+    labels_in,
+    wide_dtype,
+)
 from pydevsync._backends.reference_bulk import ReferenceBulk
 
-# Temporaries hold about this many elements, however large the logits are.
-_SLICE_ELEMENTS = 1 << 22
-# torch sums fewer than 32,768 values on one thread, and so in one order.
-_ORDERED_SUM = 1 << 14
+# A slice on the CPU stays in its cache. On an accelerator each operator costs a launch.
+_CPU_SLICE_ELEMENTS = 1 << 20
+_ACCELERATOR_SLICE_ELEMENTS = 1 << 25
+
+Index = tuple[int | slice, ...]
 
 
-def _transform(logits: Tensor, spec: RowSpec) -> Tensor:
-    z = logits.to(wide_dtype(logits.dtype))
-    if spec.softcap:
-        return torch.tanh(z * (spec.scale / spec.softcap)) * spec.softcap
-    return z if spec.scale == 1 else z * spec.scale
-
-
-def _dense_mass(z: Tensor, target: Tensor, weight: Tensor | None, spec: RowSpec) -> Tensor | None:
-    """The target's mass on each class, leaving out a label's own share."""
-    floor = spec.smoothing / max(spec.total_classes, 1)
-    if target.is_floating_point():
-        mass = target.to(z.dtype) * (1 - spec.smoothing) + floor
-    elif floor:
-        mass = z.new_full(z.shape[-1:], floor)
+def _indices(shape: Sequence[int], limit: int) -> Iterator[Index]:
+    """Cover a tensor with pieces of at most ``limit`` elements, or of one row if that is longer."""
+    if len(shape) == 1 or math.prod(shape) <= limit:
+        yield ()
+    elif len(shape) > 2 and math.prod(shape[1:]) > limit:
+        for outer in range(shape[0]):
+            for inner in _indices(shape[1:], limit):
+                yield (outer, *inner)
     else:
-        return None
-    return mass if weight is None else mass * weight
+        step = max(1, limit // math.prod(shape[1:]))
+        for start in range(0, shape[0], step):
+            yield (slice(start, start + step),)
 
 
-def _label_mass(
-    z: Tensor, labels: Tensor, weight: Tensor | None, spec: RowSpec
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: a safe index of its label in this slice, whether it is there, and its mass."""
-    index = labels.reshape(*z.shape[:-1], 1) - spec.first_class
-    present = (index >= 0) & (index < z.shape[-1])
-    index = index.where(present, 0)
-    mass = present.to(z.dtype) * (1 - spec.smoothing)
-    return index, present, mass if weight is None else mass * weight[index]
+def row_slices(tensor: Tensor) -> Iterator[Index]:
+    """Cover a tensor with slices of whole rows, of a size that suits its device."""
+    limit = _CPU_SLICE_ELEMENTS if tensor.is_cpu else _ACCELERATOR_SLICE_ELEMENTS
+    return _indices(tensor.shape, limit)
 
 
-def _counted(logits: Tensor, labels: Tensor, spec: RowSpec) -> Tensor:
-    return labels.reshape(*logits.shape[:-1], 1) != spec.ignore_index
+def _slices(rows: Rows) -> Iterator[tuple[Index, Rows]]:
+    logits, target = rows.logits, rows.target
+    if not target.is_floating_point():
+        target = target.view(logits.shape[:-1])
+    for index in row_slices(logits):
+        yield index, rows._replace(logits=logits[index], target=target[index])
 
 
-def stats_of(logits: Tensor, target: Tensor, weight: Tensor | None, spec: RowSpec) -> Tensor:
-    """``row_stats`` in one piece."""
-    soft = target.is_floating_point()
-    z = _transform(logits if soft else logits.where(_counted(logits, target, spec), 0), spec)
-    lowest = torch.finfo(z.dtype).min
-    rows = math.prod(z.shape[:-1])
-    if z.shape[-1] == 0:
-        zero = z.sum(-1).reshape(rows)
-        return torch.stack([zero.detach() + lowest, zero, zero, zero], -1)
-    top = z.detach().amax(-1, keepdim=True).clamp(min=lowest)
-    below = z - top
-    spread = mass = torch.zeros_like(top)
-    if (dense := _dense_mass(z, target, weight, spec)) is not None:
-        spread = -(dense * below).sum(-1, keepdim=True)
-        mass = mass + dense.sum(-1, keepdim=True)
-    if not soft:
-        index, present, own = _label_mass(z, target, weight, spec)
-        spread = spread - own * below.gather(-1, index).where(present, 0)
-        mass = mass + own
-    return torch.cat([top, below.exp().sum(-1, keepdim=True), spread, mass], -1).reshape(rows, 4)
+def _transform(logits: Tensor, options: LossOptions) -> Tensor:
+    """Apply the scale and the soft cap. Without them, the next subtraction does the widening."""
+    if options.softcap or options.logit_scale != 1:
+        return formulas.transform(logits, options)
+    return logits
 
 
-def _merge(stats: Tensor) -> Tensor:
-    if stats.shape[0] == 1:
-        return stats[0]
-    tops, sums, spreads, masses = stats.unbind(-1)
-    tops = tops.detach()
-    top = tops.amax(0)
-    gaps = (top - tops).clamp(max=torch.finfo(top.dtype).max)
-    parts = [sums * (-gaps).exp(), spreads + masses * gaps, masses]
-    return torch.stack([top, *(part.sum(0) for part in parts)], -1)
+def _stats_of_slice(rows: Rows, options: LossOptions) -> Tensor:
+    z = _transform(rows.logits, options)
+    maximum, position = z.max(-1, keepdim=True)
+    maximum = maximum.to(wide_dtype(z.dtype))
+    below = z - formulas.pivot_of(maximum)
+    spread, mass = formulas.spread_and_mass(below, rows, options)
+    rest = formulas.sum_in_order(below.exp_().scatter_(-1, position, 0))
+    return torch.stack([maximum.squeeze(-1), rest, spread, mass], -1)
 
 
-def _sum_in_order(values: Tensor) -> Tensor:
-    while values.numel() > _ORDERED_SUM:
-        padded = torch.nn.functional.pad(values, (0, -values.numel() % _ORDERED_SUM))
-        values = padded.view(-1, _ORDERED_SUM).sum(1)
-    return values.sum()
+def _saved_rows(
+    stats: formulas.RowStats, labels: Tensor | None, classes: int, options: LossOptions
+) -> Tensor:
+    total = 1 + stats.rest
+    is_confident = stats.rest < 1
+    gain = stats.mass
+    correction = -stats.mass * stats.rest
+    if options.z_loss:
+        from_z_loss = 2 * options.z_loss * (stats.max + stats.rest.log1p())
+        gain = gain + from_z_loss
+        correction = correction + from_z_loss
+    gain = stats.mass.where(is_confident, gain / total) * formulas.poison(stats, labels, classes)
+    return torch.stack([stats.max, gain, (correction / total).where(is_confident, 0)], -1)
 
 
-def _slices(
-    logits: Tensor, target: Tensor, weight: Tensor | None, spec: RowSpec
-) -> Iterator[tuple[slice, Tensor, Tensor | None, RowSpec]]:
-    rows = max(math.prod(logits.shape[:-1]), 1)
-    width = min(max(_SLICE_ELEMENTS // rows, 32), _ORDERED_SUM)
-    for first in range(0, max(logits.shape[-1], 1), width):
-        classes = slice(first, first + width)
-        yield (
-            classes,
-            target[..., classes] if target.is_floating_point() else target,
-            None if weight is None else weight[classes],
-            spec._replace(first_class=spec.first_class + first),
-        )
+def _gradient_of_slice(rows: Rows, saved: Tensor, factor: Tensor, options: LossOptions) -> Tensor:
+    """Return the gradient in the wide dtype. ``factor`` has a last dimension of 1."""
+    maximum, gain, correction = saved.split(1, -1)
+    z = _transform(rows.logits, options)
+    exponentials = (z - maximum).exp_()
+    dense = formulas.dense_mass(rows, options)
+    if rows.target.is_floating_point():
+        assert dense is not None
+        gradient = (exponentials * gain).sub_(dense).addcmul_(exponentials, correction)
+        gradient *= factor
+    else:
+        label = formulas.find_label(rows, options)
+        at_label = exponentials.gather(-1, label.position)
+        label_mass = label.mass if dense is None else label.mass + dense[label.position]
+        label_gradient = (gain * at_label - label_mass + correction * at_label) * factor
+        gradient = exponentials.mul_((gain + correction) * factor)
+        if dense is not None:
+            gradient.addcmul_(dense, factor, value=-1)
+        gradient.scatter_(-1, label.position, label_gradient)
+    if options.softcap:
+        gradient *= z.div_(options.softcap).square_().neg_().add_(1)
+    return gradient
+
+
+def stats_then_gradient(
+    backend: Backend, rows: Rows, factor: Tensor, options: LossOptions
+) -> Tensor:
+    """Do the work of ``row_stats_and_gradient`` with two reads of the logits."""
+    stats = backend.row_stats(rows, options)
+    labels = labels_in(rows.target)
+    _, _, saved = backend.finish_rows(stats[None], labels, rows.weight, rows.total_classes, options)
+    backend.row_gradient(rows.logits, rows, saved, factor, options)
+    return stats
 
 
 class ReferenceBackend(ReferenceBulk):
     name = "reference"
 
-    def row_stats(
-        self, logits: Tensor, target: Tensor, weight: Tensor | None, spec: RowSpec
-    ) -> Tensor:
-        parts = (
-            stats_of(logits[..., classes], part, part_weight, part_spec)
-            for classes, part, part_weight, part_spec in _slices(logits, target, weight, spec)
-        )
-        stats = next(parts)
-        for part in parts:
-            stats = _merge(torch.stack([stats, part]))
-        return stats
+    def row_stats(self, rows: Rows, options: LossOptions) -> Tensor:
+        logits = rows.logits
+        stats = logits.new_zeros((*logits.shape[:-1], STATS_WIDTH), dtype=wide_dtype(logits.dtype))
+        if logits.shape[-1] == 0:
+            stats[..., 0] = -math.inf
+        else:
+            for index, part in _slices(rows):
+                stats[index] = _stats_of_slice(part, options)
+        return stats.view(-1, STATS_WIDTH)
 
     def finish_rows(
         self,
@@ -129,62 +142,40 @@ class ReferenceBackend(ReferenceBulk):
         labels: Tensor | None,
         weight: Tensor | None,
         classes: int,
-        ignore_index: int,
-        z_loss: float,
-        reduction: str,
+        options: LossOptions,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        top, total, spread, mass = _merge(stats).unbind(-1)
-        losses = mass * total.log() + spread
-        if z_loss:
-            lse = top + total.log()
-            losses = losses + z_loss * lse * lse
-            mass = mass + 2 * z_loss * lse
-        gain, shares = mass / total, torch.ones_like(total)
-        if labels is not None:
-            labels = labels.reshape(-1)
-            counted, valid = labels != ignore_index, (labels >= 0) & (labels < classes)
-            poison = shares.where(valid | ~counted, math.nan)
-            losses, gain = (losses * poison).where(counted, 0), gain * poison
-            if weight is not None and classes:
-                shares = weight[labels.where(valid, 0)]
-            shares = shares.where(counted, 0)
-        divisor = _sum_in_order(shares)
-        if reduction != "none":
-            losses = _sum_in_order(losses)
-        loss = losses / divisor if reduction == "mean" else losses
-        return loss, divisor, torch.stack([top, gain], -1)
+        merged = formulas.merge([formulas.RowStats(*part.unbind(-1)) for part in stats.unbind()])
+        labels = None if labels is None else labels.view(-1)
+        loss, divisor = formulas.finish(merged, labels, weight, classes, options)
+        return loss, divisor, _saved_rows(merged, labels, classes, options)
 
     def row_gradient(
-        self,
-        out: Tensor,
-        logits: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        saved: Tensor,
-        upstream: Tensor,
-        divisor: Tensor | None,
-        spec: RowSpec,
+        self, out: Tensor, rows: Rows, saved: Tensor, factor: Tensor, options: LossOptions
     ) -> None:
-        if not logits.numel():
+        if not out.numel():
             return
-        column = (*logits.shape[:-1], 1)
-        top, gain = (values.reshape(column) for values in saved.unbind(-1))
-        factor = upstream.reshape(column) if upstream.dim() else upstream
-        factor = (factor if divisor is None else factor / divisor) * spec.scale
-        for classes, part, part_weight, part_spec in _slices(logits, target, weight, spec):
-            z = _transform(logits[..., classes], spec)
-            gradient = (z - top).exp_().mul_(gain)
-            if (dense := _dense_mass(z, part, part_weight, part_spec)) is not None:
-                gradient -= dense
-            if not target.is_floating_point():
-                index, _, own = _label_mass(z, target, part_weight, part_spec)
-                gradient.scatter_(-1, index, gradient.gather(-1, index) - own)
-            if spec.softcap:
-                gradient *= 1 - (z / spec.softcap).square()
-            gradient *= factor
-            if not target.is_floating_point():
-                gradient = gradient.where(_counted(logits, target, spec), 0)
-            out[..., classes] = gradient
+        row_shape = out.shape[:-1]
+        saved = saved.view(*row_shape, SAVED_WIDTH)
+        factor = (factor * options.logit_scale).expand(math.prod(row_shape)).view(*row_shape, 1)
+        for index, part in _slices(rows):
+            gradient = _gradient_of_slice(part, saved[index], factor[index], options)
+            if part.target.is_floating_point():
+                out[index] = gradient
+            else:
+                is_ignored = part.target.unsqueeze(-1) == options.ignore_index
+                out[index] = gradient.masked_fill_(is_ignored, 0)
+
+    def row_stats_and_gradient(self, rows: Rows, factor: Tensor, options: LossOptions) -> Tensor:
+        return stats_then_gradient(self, rows, factor, options)
+
+    def scale(self, values: Tensor, factor: Tensor) -> None:
+        if values.is_cpu and factor == 1:
+            return
+        for index in row_slices(values):
+            part = values[index]
+            is_zero = part == 0
+            # A factor with a dimension is not first rounded to a 16-bit dtype.
+            part.mul_(factor.view(1)).masked_fill_(is_zero, 0)
 
 
 REFERENCE = ReferenceBackend()

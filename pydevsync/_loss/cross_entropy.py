@@ -5,16 +5,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pydevsync import _torch_private
-from pydevsync._backends.interface import wide_dtype
+from pydevsync._backends.interface import Inplace
 from pydevsync._devices import DeviceLike
-from pydevsync._loss import operands
-from pydevsync._loss.options import Options, check_options, deliver
-from pydevsync._loss.rows import row_loss
-from pydevsync._transport.links import move
+from pydevsync._loss import contiguous, pipeline
+from pydevsync._loss.groups import LocalGroup
+from pydevsync._loss.objectives import CROSS_ENTROPY
+from pydevsync._loss.options import loss_options
+from pydevsync._loss.sources import Logits
+from pydevsync._tracing import is_symbolic, record_call
 
 # Up to this many logits, torch's whole loss takes less time than calling our kernels does.
-_TINY_ELEMENTS = 131_072
+_TINY_ELEMENTS = 8192
 _TINY_DTYPES = (torch.float32, torch.float64)  # in 16 bits torch's CPU loss drops digits
+
+
+def _is_tiny(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
+    """Whether these are few enough float32 or float64 logits on the CPU to leave them to torch."""
+    return (
+        type(input) is Tensor
+        and type(target) is Tensor
+        and not torch.compiler.is_compiling()
+        and input.numel() <= _TINY_ELEMENTS
+        and input.dtype in _TINY_DTYPES
+        and input.is_cpu
+        and target.is_cpu
+        and (weight is None or (type(weight) is Tensor and weight.is_cpu))
+    )
 
 
 def cross_entropy(
@@ -28,7 +44,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     *,
     class_dim: int = 1,
-    inplace: bool = False,
+    inplace: Inplace = False,
     shift: bool = False,
     logit_scale: float = 1.0,
     softcap: float | None = None,
@@ -45,7 +61,9 @@ def cross_entropy(
 
     Args:
         class_dim: The dimension of ``input`` that holds the classes; -1 for (B, T, V) logits.
-        inplace: Allow the backward pass to write the gradient over the logits.
+        inplace: True lets the backward pass write the gradient over the logits. "forward" gives
+            them up at the call, which saves reading them twice. Either way, a later read of the
+            logits sees their gradient. A new tensor is used where writing would not be safe.
         shift: Score position t against target t + 1, along the last dimension that is not the
             classes. The last position counts as ignored.
         logit_scale: Multiplies the logits first.
@@ -60,27 +78,24 @@ def cross_entropy(
         ValueError, TypeError: A shape, dtype or option is wrong. Nothing has been computed.
         DeviceMismatch: Some operands are on the meta device, and others are not.
     """
+    if is_symbolic(input, target):
+        return record_call(cross_entropy, locals())
     if size_average is not None or reduce is not None:
         reduction = _torch_private.legacy_reduction(size_average, reduce)
-    if (
-        type(input) is Tensor
-        and type(target) is Tensor
-        and input.numel() <= _TINY_ELEMENTS
-        and input.is_cpu
-        and target.is_cpu
-        and input.dtype in _TINY_DTYPES
-        and (weight is None or (type(weight) is Tensor and weight.is_cpu))
-        and (class_dim == 1 or (class_dim == -1 and input.dim() == 2))
+    has_only_torchs_keywords = (
+        (class_dim == 1 or (class_dim == -1 and type(input) is Tensor and input.dim() == 2))
         and type(label_smoothing) is type(logit_scale) is type(z_loss) is float
-        and (logit_scale, z_loss) == (1, 0)
+        and label_smoothing >= 0
+        and logit_scale == 1
+        and z_loss == 0
+        and inplace is False
         and shift is False
         and softcap is None
         and normalizer is None
         and output_dtype is None
         and output_device is None
-        and label_smoothing >= 0
-        and not torch.compiler.is_compiling()
-    ):
+    )
+    if has_only_torchs_keywords and _is_tiny(input, target, weight):
         try:
             return F.cross_entropy(
                 input, target, weight, None, ignore_index, None, reduction, label_smoothing
@@ -88,56 +103,35 @@ def cross_entropy(
         except (IndexError, RuntimeError, TypeError, ValueError):
             pass  # the checks below say what is wrong, and how to fix it
 
-    options = Options(
+    options = loss_options(
         "cross_entropy",
-        ignore_index,
-        reduction,
-        label_smoothing,
-        shift,
-        logit_scale,
-        softcap,
-        z_loss,
-        normalizer,
-        output_dtype,
-        output_device,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        class_dim=class_dim,
+        inplace=inplace,
+        shift=shift,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        z_loss=z_loss,
+        normalizer=normalizer,
+        output_dtype=output_dtype,
+        output_device=output_device,
     )
-    return loss_of(input, target, weight, class_dim, inplace, options)
-
-
-def loss_of(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    class_dim: int,
-    inplace: bool,
-    options: Options,
-) -> Tensor:
-    who = options.who
-    check_options(options)
-    extras = operands.extra_tensors(weight, options)
-    operands.check_tensors(who, {"input": input, "target": target, **extras})
-    operands.check_floating(who, "input", input)
-    class_dim = operands.resolve_class_dim(who, class_dim, input.shape)
-    operands.check_target(target, input.shape, class_dim, options)
-    classes, device = input.shape[class_dim], input.device
-    dtype = operands.check_dtypes(input.dtype, device, target, weight, classes, who)
-
-    logits = operands.classes_last(input, class_dim, dtype)
-    rows, soft = logits.shape[:-1], target.is_floating_point()
-    logits = logits[..., :-1, :] if soft and options.shift else logits
-    target = operands.prepare_target(target, class_dim, classes, device, options)
-    weight = operands.prepare_weight(weight, device, dtype)
-
-    spec, reduction = options.spec(classes), options.kernel_reduction()
-    if soft and classes == 0:
-        loss = logits.sum(-1).flatten().to(wide_dtype(dtype))
-        loss = loss if reduction == "none" else loss.sum() / (0 if reduction == "mean" else 1)
-    else:
-        target = move(target, device)
-        loss, _ = row_loss(logits, target, weight, spec, float(options.z_loss), reduction, inplace)
-    if reduction == "none":
-        loss = operands.with_last_position(loss.view(logits.shape[:-1]), rows)
-    return deliver(loss, dtype, options)
+    if weight is None and normalizer is None:
+        loss = contiguous.try_loss(input, target, options)
+        if loss is not None:
+            return loss
+    (loss,) = pipeline.run(
+        CROSS_ENTROPY,
+        [Logits(input)],
+        LocalGroup(),
+        target=target,
+        weight=weight,
+        normalizer=normalizer,
+        options=options,
+    )
+    return loss
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
@@ -153,7 +147,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         label_smoothing: float = 0.0,
         *,
         class_dim: int = 1,
-        inplace: bool = False,
+        inplace: Inplace = False,
         shift: bool = False,
         logit_scale: float = 1.0,
         softcap: float | None = None,

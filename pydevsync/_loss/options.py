@@ -1,100 +1,95 @@
-"""The options that every loss takes: their checks, and the last steps that they ask for."""
+"""Checks the keywords that every loss takes, and makes its one ``LossOptions`` of them."""
 
 import math
 from numbers import Integral, Real
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pydevsync._backends.interface import RowSpec
+from pydevsync._backends.interface import Inplace, LossOptions
 from pydevsync._devices import DeviceLike, resolve_device
 from pydevsync._errors import describe
-from pydevsync._transport.links import move
+
+# The built-in types come first, since asking an abstract class is slow.
+_NUMBER = (float, int, Real)
+_INTEGER = (int, Integral)
 
 
-class Options(NamedTuple):
-    who: str  # the function that errors name
-    ignore_index: int
-    reduction: str
-    label_smoothing: float
-    shift: bool
-    logit_scale: float
-    softcap: float | None
-    z_loss: float
-    normalizer: Tensor | float | None
-    output_dtype: torch.dtype | None
-    output_device: DeviceLike | None
-
-    def kernel_reduction(self) -> str:
-        return self.reduction if self.normalizer is None else "sum"
-
-    def spec(self, total_classes: int, first_class: int = 0) -> RowSpec:
-        return RowSpec(
-            first_class,
-            total_classes,
-            int(self.ignore_index),
-            float(self.label_smoothing),
-            float(self.logit_scale),
-            float(self.softcap or 0),
-        )
+def refusal(caller: str, name: str, value: object, expected: str) -> ValueError:
+    """Return the error for a keyword whose value is not as ``expected``."""
+    shown = describe(value) if isinstance(value, Tensor) else repr(value)
+    return ValueError(f"{caller}: {name} is {shown}, but must be {expected}.")
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, (float, int, Real))
-
-
-def check_options(options: Options) -> None:
-    def refuse(name: str, wanted: str) -> ValueError:
-        value = getattr(options, name)
-        shown = describe(value) if isinstance(value, Tensor) else repr(value)
-        return ValueError(f"{options.who}: {name} is {shown}, but must be {wanted}.")
-
-    if options.reduction not in ("mean", "sum", "none"):
-        raise refuse("reduction", "'mean', 'sum' or 'none'")
-    ignored = options.ignore_index
-    if not (isinstance(ignored, (int, Integral)) and -(2**63) <= ignored < 2**63):
-        raise refuse("ignore_index", "a 64-bit integer")
-    if not (_is_number(options.label_smoothing) and 0 <= options.label_smoothing <= 1):
-        raise refuse("label_smoothing", "a number between 0.0 and 1.0")
-    if not isinstance(options.shift, bool):
-        raise refuse("shift", "True or False")
-    if not (_is_number(options.logit_scale) and -math.inf < options.logit_scale < math.inf):
-        raise refuse("logit_scale", "a finite number; to learn a scale, multiply the logits by it")
-    softcap = options.softcap
-    if softcap is not None and not (_is_number(softcap) and 0 < softcap < math.inf):
-        raise refuse("softcap", "a finite number above 0, or None")
-    if not (_is_number(options.z_loss) and 0 <= options.z_loss < math.inf):
-        raise refuse("z_loss", "a finite number, 0 or above")
-    dtype = options.output_dtype
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise refuse("output_dtype", "a floating dtype, or None")
-    if options.output_device is not None:
-        resolve_device(options.output_device, options.who, "output_device")
-
-    normalizer = options.normalizer
-    if normalizer is None:
-        return
-    if options.reduction != "mean":
-        raise refuse("reduction", "'mean' when a normalizer is given, as it replaces that divisor")
+def _check_normalizer(caller: str, normalizer: object, reduction: str) -> None:
+    if reduction != "mean":
+        expected = "'mean' when a normalizer is given, as it replaces that divisor"
+        raise refusal(caller, "reduction", reduction, expected)
     is_tensor = isinstance(normalizer, Tensor) and normalizer.numel() == 1
-    if not (is_tensor or _is_number(normalizer)):
-        raise refuse("normalizer", "a number, or a tensor that holds one")
+    if not (is_tensor or isinstance(normalizer, _NUMBER)):
+        raise refusal(caller, "normalizer", normalizer, "a number, or a tensor that holds one")
 
 
-def deliver(loss: Tensor, dtype: torch.dtype, options: Options) -> Tensor:
-    """Apply the normalizer to a loss of the wide dtype, then give it its dtype and device."""
-    normalizer = options.normalizer
-    if isinstance(normalizer, Tensor):
-        normalizer = normalizer.reshape(())
-        # Any device takes a 0-dim CPU tensor as a number.
-        on_hand = normalizer if normalizer.is_cpu else move(normalizer, loss.device)
-        loss = loss / on_hand.to(loss.dtype)
-    elif normalizer is not None:
-        loss = loss / float(normalizer)
-    dtype = options.output_dtype or dtype
-    if loss.dtype != dtype:
-        loss = loss.to(dtype)
-    if options.output_device is None:
-        return loss
-    return move(loss, resolve_device(options.output_device, options.who, "output_device"))
+def loss_options(
+    caller: str,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    class_dim: int,
+    inplace: Inplace,
+    shift: bool,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
+    normalizer: Tensor | float | None,
+    output_dtype: torch.dtype | None,
+    output_device: DeviceLike | None,
+) -> LossOptions:
+    """Return the options of one call. The normalizer is checked here, but travels as an operand.
+
+    Raises:
+        ValueError: A keyword has a value that it cannot have.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise refusal(caller, "reduction", reduction, "'mean', 'sum' or 'none'")
+    if not (isinstance(ignore_index, _INTEGER) and -(2**63) <= ignore_index < 2**63):
+        raise refusal(caller, "ignore_index", ignore_index, "a 64-bit integer")
+    if not (isinstance(label_smoothing, _NUMBER) and 0 <= label_smoothing <= 1):
+        raise refusal(caller, "label_smoothing", label_smoothing, "a number between 0.0 and 1.0")
+    if not isinstance(inplace, str):
+        inplace = bool(inplace)
+    elif inplace != "forward":
+        raise refusal(caller, "inplace", inplace, "False, True or 'forward'")
+    if not isinstance(shift, bool):
+        raise refusal(caller, "shift", shift, "True or False")
+    if not (isinstance(logit_scale, _NUMBER) and -math.inf < logit_scale < math.inf):
+        expected = "a finite number; to learn a scale, multiply the logits by it"
+        raise refusal(caller, "logit_scale", logit_scale, expected)
+    if softcap is not None and not (isinstance(softcap, _NUMBER) and 0 < softcap < math.inf):
+        raise refusal(caller, "softcap", softcap, "a finite number above 0, or None")
+    if not (isinstance(z_loss, _NUMBER) and 0 <= z_loss < math.inf):
+        raise refusal(caller, "z_loss", z_loss, "a finite number, 0 or above")
+    if output_dtype is not None and not (
+        isinstance(output_dtype, torch.dtype) and output_dtype.is_floating_point
+    ):
+        raise refusal(caller, "output_dtype", output_dtype, "a floating dtype, or None")
+    device = None
+    if output_device is not None:
+        device = resolve_device(output_device, caller, "output_device")
+    if normalizer is not None:
+        _check_normalizer(caller, normalizer, reduction)
+    return LossOptions(
+        caller=caller,
+        ignore_index=int(ignore_index),
+        reduction=reduction,
+        label_smoothing=float(label_smoothing),
+        logit_scale=float(logit_scale),
+        softcap=float(softcap or 0),
+        z_loss=float(z_loss),
+        class_dim=class_dim,
+        shift=shift,
+        inplace=inplace,
+        output_dtype=output_dtype,
+        output_device=device,
+    )

@@ -17,6 +17,8 @@ from pydevsync import _torch_private
 from pydevsync._backends import memory
 from pydevsync._integrations.transformers.deferred import DeferredLogits, refusal
 from pydevsync._integrations.transformers.interception import active, intercepting
+from pydevsync._integrations.transformers.label_count import start_count
+from pydevsync._loss.linear import check_skip_ignored
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -93,13 +95,18 @@ def _forward(model: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any
     if position is None or active():
         return inner(*args, **kwargs)
     training = model.training and is_grad_enabled()
-    if (args[position] if position < len(args) else kwargs.get("labels")) is None:
+    labels = args[position] if position < len(args) else kwargs.get("labels")
+    if labels is None:
         if training and not compiler.is_compiling():
             _warn(model, "got no labels in a training step (Trainer withholds them for smoothing)")
         return inner(*args, **kwargs)
     fuse = type(model)._pydevsync_fuses and training
+    skip_ignored = type(model)._pydevsync_skips
+    label_count = start_count(labels, skip_ignored) if fuse else None
     with intercepting() as interception:
         interception.head = _head_of(model) if fuse else []
+        interception.skip_ignored = skip_ignored
+        interception.label_count = label_count
         output = inner(*args, **kwargs)
     if fuse and not interception.took_head:
         raise refusal("the output of its linear layer never reached a cross-entropy")
@@ -117,12 +124,12 @@ def _stock_loss(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
             interception.in_stock_loss = False
 
 
-def _unpickle(base: type, fuse_head: bool) -> Any:
-    return object.__new__(_patched_class(base, fuse_head))
+def _unpickle(base: type, fuse_head: bool, skip_ignored: bool | None = None) -> Any:
+    return object.__new__(_patched_class(base, fuse_head, skip_ignored))
 
 
 @functools.cache
-def _patched_class(base: Any, fuse_head: bool) -> type:
+def _patched_class(base: Any, fuse_head: bool, skip_ignored: bool | None) -> type:
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _forward(self, functools.partial(base.forward, self), *args, **kwargs)
@@ -138,10 +145,15 @@ def _patched_class(base: Any, fuse_head: bool) -> type:
         # transformers knows a class by its name, and finds its source through its module.
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
-        "__reduce_ex__": lambda self, _: (_unpickle, (base, fuse_head), self.__getstate__()),
+        "__reduce_ex__": lambda self, _: (
+            _unpickle,
+            (base, fuse_head, skip_ignored),
+            self.__getstate__(),
+        ),
         "forward": forward,
         "loss_function": base.loss_function.getter(loss_function),
         "_pydevsync_fuses": fuse_head,
+        "_pydevsync_skips": skip_ignored,
         "_pydevsync_labels_at": _labels_at(base),
     }
     return type(base.__name__, (base,), members)
@@ -155,7 +167,9 @@ def _is_ours(forward: Any) -> bool:
     return isinstance(forward, functools.partial) and forward.func is _forward
 
 
-def patch_transformers(model: Model, *, fuse_head: bool = False) -> Model:
+def patch_transformers(
+    model: Model, *, fuse_head: bool = False, skip_ignored: bool | None = None
+) -> Model:
     """Make a transformers model take its loss with our kernels, and return it.
 
     The model may be split by a device map, and wrapped by PEFT or DataParallel. A second call
@@ -164,12 +178,16 @@ def patch_transformers(model: Model, *, fuse_head: bool = False) -> Model:
     Args:
         fuse_head: In a training step that has labels, use :func:`linear_cross_entropy` and return
             no logits. Evaluation and generation still get them.
+        skip_ignored: Leave ignored tokens out of a fused head's products. It is the default for
+            labels on the CPU. With True, labels on an accelerator are counted before the model's
+            body runs, so the host waits only for the work that was queued before the step.
 
     Raises:
         TypeError: The model takes no cross-entropy of its own.
         RuntimeError: The head cannot be fused. What a model does between its head and its loss
             shows only when it runs, so the first training step may raise this too.
     """
+    check_skip_ignored("patch_transformers", skip_ignored)
     candidates = _find(model, "patch_transformers")
     if not (models := list(filter(_takes_a_loss, candidates))):
         raise TypeError(
@@ -180,7 +198,7 @@ def patch_transformers(model: Model, *, fuse_head: bool = False) -> Model:
     for found in models if fuse_head else ():
         _head_of(found)
     for found in models:
-        found.__class__ = _patched_class(_unpatched_class(found), bool(fuse_head))
+        found.__class__ = _patched_class(_unpatched_class(found), bool(fuse_head), skip_ignored)
         # A device map, or mixed precision, has put a forward on the instance, past its class.
         if (inner := vars(found).get("forward")) is not None and not _is_ours(inner):
             ours = functools.partial(_forward, found, inner)

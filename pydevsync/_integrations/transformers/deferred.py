@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pydevsync._loss.linear import linear_cross_entropy
-from pydevsync._loss.operands import under_autocast
+from pydevsync._loss.linear import head_loss
+from pydevsync._loss.linear_head import LinearHead
+from pydevsync._loss.validation import under_autocast
 from pydevsync._transport.links import move
 
 _SHAPE_QUESTIONS = ("size", "dim", "numel", "is_floating_point")
@@ -137,25 +138,31 @@ class DeferredLogits:
         size_average: None = None,
         ignore_index: int = -100,
         reduce: None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
         *,
         output_dtype: torch.dtype | None = None,
-        **options: Any,
+        count: Tensor | None = None,
+        skip_ignored: bool | None = None,
     ) -> Tensor:
+        """Take torch's arguments, and then ours. ``LinearHead`` explains the last two."""
         if self.ndim != 2 or size_average is not None or reduce is not None:
             raise refusal("the model's loss does not take logits as (tokens, classes)")
         dtype = torch.float32 if under_autocast(self.device) else self.dtype
-        return linear_cross_entropy(
-            self.features,
-            self.weight,
+        return head_loss(
+            LinearHead(self.features, self.weight, self.bias, count, skip_ignored),
             target,
-            linear_bias=self.bias,
             weight=weight,
             ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            shift=False,
             logit_scale=self.scale * (self.cap or 1.0),
             softcap=self.cap,
+            z_loss=0.0,
+            normalizer=None,
             output_dtype=output_dtype or dtype,
             output_device=self.device,
-            **options,
         )
 
     @classmethod

@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from pydevsync import _torch_private
 from pydevsync._integrations.transformers.deferred import DeferredLogits
+from pydevsync._integrations.transformers.label_count import LabelCount
 from pydevsync._loss.cross_entropy import cross_entropy
-from pydevsync._loss.operands import autocast_dtype
+from pydevsync._loss.validation import autocast_dtype
 
 _active = threading.local()
 
@@ -24,6 +25,8 @@ class Interception(TorchFunctionMode):
         self.head: list[nn.Linear] = []  # layers whose output is deferred
         self.in_stock_loss = False  # then ``logits.float()`` only chooses the loss's dtype
         self.took_loss = self.took_head = False
+        self.skip_ignored: bool | None = None
+        self.label_count: LabelCount | None = None
 
     def _defer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         # Weights are looked up only now, since an offloaded one has just been loaded.
@@ -31,6 +34,12 @@ class Interception(TorchFunctionMode):
             return F.linear(input, weight, bias)
         dtype = autocast_dtype(weight.dtype, weight.device)
         return DeferredLogits(input, weight, bias, dtype, weight.device)
+
+    def _fused_loss(self, logits: DeferredLogits, target: Tensor, **options: Any) -> Tensor:
+        count = None
+        if self.label_count is not None:
+            count = self.label_count.bound_for(target, options.get("ignore_index", -100))
+        return logits.cross_entropy(target, count=count, skip_ignored=self.skip_ignored, **options)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -41,12 +50,15 @@ class Interception(TorchFunctionMode):
         if func is Tensor.float and self.in_stock_loss and args[0].is_floating_point():
             return args[0]
         if func is not F.cross_entropy:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if self.label_count is not None:
+                self.label_count.follow(func, args, kwargs, result)
+            return result
         self.took_loss = True
         dtype = torch.float32 if self.in_stock_loss else None
         if isinstance(args[0], DeferredLogits):
             self.took_head = True
-            return args[0].cross_entropy(*args[1:], **kwargs, output_dtype=dtype)
+            return self._fused_loss(*args, **kwargs, output_dtype=dtype)
         return cross_entropy(*args, **kwargs, output_dtype=dtype)
 
 

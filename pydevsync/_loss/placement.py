@@ -1,0 +1,138 @@
+"""Brings to each shard of the logits its part of the target and of the class weights."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pydevsync import _torch_private
+from pydevsync._backends import memory
+from pydevsync._backends.interface import LossOptions, wide_dtype
+from pydevsync._collectives.operands import without
+from pydevsync._loss import ops
+from pydevsync._loss.sources import Source, Target
+from pydevsync._loss.validation import LogitsInfo, check_labels
+from pydevsync._transport.links import move
+
+
+class Layout(NamedTuple):
+    """How the shards of one call lie in the whole logits."""
+
+    whole: LogitsInfo
+    shards: Sequence[LogitsInfo]  # those of this process
+    dim: int | None  # along which they are cut, and not negative
+    starts: Sequence[int]
+    dtype: torch.dtype  # of torch's loss for these operands
+
+    @property
+    def classes(self) -> int:
+        return self.whole.shape[self.whole.class_dim]
+
+    @property
+    def row_dim(self) -> int | None:
+        """The dimension of the rows along which the batch is cut, or None if it is not."""
+        if self.dim is None or self.dim == self.whole.class_dim:
+            return None
+        # Without the classes, later dimensions move down.
+        return self.dim - 1 if self.dim > self.whole.class_dim else self.dim
+
+
+class Shard(NamedTuple):
+    source: Source
+    target: Target
+
+
+class Block(NamedTuple):
+    """Shards that hold the same rows, and between them all of the classes."""
+
+    shards: list[Shard]
+    weight: Tensor | None  # for all classes, on the first shard's device
+    shape: Sequence[int]  # of the rows that are scored
+    padded_shape: Sequence[int]  # with the position that shifted probabilities lack
+
+
+def _checked_labels(labels: Tensor, classes: int, options: LossOptions) -> Tensor:
+    """Check labels that are on the CPU. For others the host would wait, so the kernels give NaN."""
+    if not labels.is_cpu:
+        return labels
+    if torch.compiler.is_compiling():
+        if not _torch_private.is_transforming():
+            return ops.checked_labels(labels, classes, options=options)
+    elif memory.is_plain(labels):
+        _torch_private.outside_transforms(check_labels, labels, classes, options)
+    return labels
+
+
+def prepare_target(target: Tensor, layout: Layout, options: LossOptions) -> Tensor:
+    """Return int64 labels shaped like the rows, or probabilities with their classes last.
+
+    Under ``shift`` the last label is ignored, while probabilities lack their last position.
+    """
+    whole = layout.whole
+    if target.is_floating_point():
+        target = target.movedim(whole.class_dim, -1)
+        return target[..., 1:, :] if options.shift else target
+    # Labels that must come to the CPU anyway are checked there.
+    if whole.device.type == "cpu":
+        target = move(target, whole.device)
+    labels = _checked_labels(target.long().contiguous(), layout.classes, options)
+    if options.shift:
+        last = torch.full_like(labels[..., :1], options.ignore_index)
+        return torch.cat([labels[..., 1:], last], -1)
+    return labels.reshape(()) if len(whole.shape) == 1 else labels
+
+
+def prepare_weight(weight: Tensor | None, layout: Layout) -> Tensor | None:
+    """Return the class weights in the wide dtype, on the first shard's device."""
+    if weight is None:
+        return None
+    return move(weight, layout.whole.device).to(wide_dtype(layout.dtype)).contiguous()
+
+
+def _place_shard(
+    source: Source, info: LogitsInfo, target: Target, layout: Layout, options: LossOptions
+) -> Shard:
+    source, values = source.place(target.values, info, layout.dtype, options)
+    weight = None if target.weight is None else move(target.weight, info.device)
+    return Shard(source, Target(values, weight, target.first_class, target.total_classes))
+
+
+def _block(shards: list[Shard], info: LogitsInfo, target: Tensor, weight: Tensor | None) -> Block:
+    shape = target.shape[:-1] if target.is_floating_point() else target.shape
+    return Block(shards, weight, shape, padded_shape=without(info.shape, info.class_dim))
+
+
+def place(
+    sources: Sequence[Source],
+    target: Tensor,
+    weight: Tensor | None,
+    layout: Layout,
+    options: LossOptions,
+) -> list[Block]:
+    """Return a block for each shard of the batch, or else one for all shards of the classes.
+
+    The target and the weights have been prepared.
+    """
+    pieces = list(zip(sources, layout.shards, layout.starts, strict=True))
+    if layout.row_dim is not None:
+        blocks = []
+        for source, info, start in pieces:
+            end = start + without(info.shape, info.class_dim)[layout.row_dim]
+            own = target[(slice(None),) * layout.row_dim + (slice(start, end),)]
+            shard = _place_shard(
+                source, info, Target(own, weight, 0, layout.classes), layout, options
+            )
+            blocks.append(_block([shard], info, own, shard.target.weight))
+        return blocks
+
+    shards = []
+    for source, info, start in pieces:
+        own, own_weight = target, weight
+        if layout.dim is not None:
+            classes = slice(start, start + info.shape[info.class_dim])
+            own = target[..., classes] if target.is_floating_point() else target
+            own_weight = None if weight is None else weight[classes]
+        own_target = Target(own, own_weight, start, layout.classes)
+        shards.append(_place_shard(source, info, own_target, layout, options))
+    return [_block(shards, layout.shards[0], target, weight)]

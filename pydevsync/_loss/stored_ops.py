@@ -1,0 +1,70 @@
+"""The operator that only exported programs of stored format 1 name. Importing this registers it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pydevsync._backends.interface import LossOptions
+from pydevsync._loss import ops
+from pydevsync._loss.chunks import HeadResults, head_chunks
+from pydevsync._loss.objectives import CROSS_ENTROPY
+
+
+def _head_pass(
+    input: Tensor,
+    linear_weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    upstream: Tensor,
+    wanted: Sequence[bool],
+    dtype: torch.dtype,
+    chunk_rows: int,
+    skip_ignored: bool,
+    z_loss: float,
+    reduction: str,
+    first_class: int,
+    total_classes: int,
+    *,
+    options: LossOptions,
+) -> tuple[Tensor, ...]:
+    """Return the loss, the mean's divisor, and the gradients of the input, weight and bias."""
+    options = options._replace(z_loss=z_loss, reduction=reduction)
+    count = None
+    if skip_ignored and not target.is_floating_point():
+        count = (target != options.ignore_index).sum().cpu()
+    results = HeadResults(
+        *head_chunks(
+            input,
+            linear_weight,
+            bias=bias,
+            target=target,
+            weight=weight,
+            count=count,
+            factor=upstream if any(wanted) else None,
+            needs_grad=wanted,
+            dtype=dtype,
+            chunk_rows=chunk_rows,
+            keep_chunk=False,
+            objective=CROSS_ENTROPY.name,
+            options=options,
+        )
+    )
+    stats = results.stats.unsqueeze(0)
+    (loss,), divisor, _ = CROSS_ENTROPY.finish(stats, target, weight, total_classes, options)
+    return loss, divisor, results.features_gradient, results.weight_gradient, results.bias_gradient
+
+
+ops.define(
+    "head_pass",
+    operands=(
+        "Tensor input, Tensor linear_weight, Tensor? bias, Tensor target, Tensor? weight, "
+        "Tensor upstream, bool[] wanted, ScalarType dtype, SymInt chunk_rows, bool skip_ignored, "
+        "float z_loss, str reduction, SymInt first_class, SymInt total_classes"
+    ),
+    fields=ops.ROW_OPTIONS,
+    results="(Tensor, Tensor, Tensor, Tensor, Tensor)",
+    kernel=_head_pass,
+    fake=_head_pass,  # it calls only operators, which have fakes of their own
+)
