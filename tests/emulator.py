@@ -1,9 +1,11 @@
 """Builds csrc/cuda for the host, and attaches it to the virtual devices."""
 
 import ctypes
+import fcntl
 import functools
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -44,7 +46,13 @@ def build(source, folder, *, sanitize=False):
 @functools.cache
 def module_path():
     # The sanitizer tests name a build of their own.
-    return os.environ.get("EMULATOR_MODULE") or build(ROOT, ROOT / "build" / "emulator")
+    if named := os.environ.get("EMULATOR_MODULE"):
+        return named
+    folder = ROOT / "build" / "emulator"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # several test processes share the folder
+        return build(ROOT, folder)
 
 
 @functools.cache
@@ -53,6 +61,47 @@ def controls():
     loaded.pds_attach(ctypes.c_void_p(library().pds_machine()))
     loaded.pds_set_order(ORDERS["shuffled"])
     return loaded
+
+
+def kernel_names():
+    """The names of the ``__global__`` functions in the sources."""
+    names = set()
+    for path in (ROOT / "csrc" / "cuda").iterdir():
+        code = re.sub(r"//.*", "", path.read_text())
+        for declaration in re.findall(r"__global__([^{;]*)", code):
+            names.add(re.findall(r"(\w+)\s*\(", declaration)[-1])
+    return names
+
+
+@functools.cache
+def kernel_addresses():
+    """Every kernel that can be launched, with its address, from the module's symbol table.
+
+    A template counts once for each instance. A launch passes one argument, so the empty kernel
+    that only shows whether the module loads is left out.
+    """
+    table = subprocess.check_output(["nm", "--demangle", module_path()], text=True)
+    table = table.replace("(anonymous namespace)::", "")
+    functions = re.findall(r"^([0-9a-f]+) [tTW] (.+)$", table, re.MULTILINE)
+    anchor = next(int(offset, 16) for offset, name in functions if name == "pds_attach")
+    base = ctypes.cast(controls().pds_attach, ctypes.c_void_p).value - anchor
+    signature = re.compile(
+        rf"(?:void )?(?:\w+::)*((?:{'|'.join(kernel_names())})(?:<.*>)?)\([^()]+\)"
+    )
+    addresses = {}
+    for offset, name in functions:
+        if "{lambda" not in name and (kernel := signature.fullmatch(name)):
+            addresses[kernel[1]] = base + int(offset, 16)
+    return addresses
+
+
+def take_launched_kernels():
+    """The kernels that were launched since the previous call."""
+    return {
+        name
+        for name, address in kernel_addresses().items()
+        if controls().pds_take_launched(ctypes.c_void_p(address))
+    }
 
 
 def stream_handle(index):

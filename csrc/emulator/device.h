@@ -52,6 +52,7 @@ void store(T* to, T value) {
 template <typename Args>
 cudaError_t launch_kernel(void (*kernel)(Args), unsigned blocks, unsigned threads,
                           cudaStream_t stream, Args args) {
+  emulator::note_launch(reinterpret_cast<const void*>(kernel));
   return emulator::launch(blocks, threads, stream, [&] { kernel(args); });
 }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 #include <mutex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -58,6 +59,9 @@ struct Footprint {
 
 std::vector<Footprint> footprints;
 cudaError_t kernel_status;
+
+std::mutex launched_mutex;
+std::set<const void*> launched;
 
 }  // namespace
 
@@ -165,6 +169,11 @@ cudaError_t launch(unsigned blocks, unsigned threads, cudaStream_t handle,
   });
 }
 
+void note_launch(const void* kernel) {
+  const std::lock_guard lock(launched_mutex);
+  launched.insert(kernel);
+}
+
 bool access(const void* address, size_t bytes, size_t alignment, bool write) {
   const char* first = static_cast<const char*>(address);
   if (reinterpret_cast<uintptr_t>(address) % alignment) kernel_status = cudaErrorMisalignedAddress;
@@ -205,6 +214,12 @@ int pds_last_error() { return last_error; }
 // Both count from the previous call. The second counts records, waits, copies and launches.
 uint32_t pds_take_devices_used() { return devices_used.exchange(0); }
 int pds_take_queueing_calls() { return queueing_calls.exchange(0); }
+
+// Whether the kernel function at this address was launched since the previous question about it.
+int pds_take_launched(const void* kernel) {
+  const std::lock_guard lock(launched_mutex);
+  return static_cast<int>(launched.erase(kernel));
+}
 
 // Makes the call after the next `calls` return `status`. Returns whether the last one happened.
 int pds_fail_after(int calls, int status) {

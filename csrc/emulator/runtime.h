@@ -37,6 +37,9 @@ namespace pydevsync::emulator {
 cudaError_t launch(unsigned blocks, unsigned threads, cudaStream_t stream,
                    const std::function<void()>& kernel);
 
+// Remembers that this kernel function was launched, so that a test can find those that were not.
+void note_launch(const void* kernel);
+
 // Called by a kernel's load and store. False if the bytes cross a faulty link and are lost.
 bool access(const void* address, size_t bytes, size_t alignment, bool write);
 

@@ -1,0 +1,63 @@
+"""Checks of the kernels that copy, cast and reduce, on one device."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from pydevsync._backends.interface import OPS
+from pydevsync._collectives import functions
+from pydevsync._diagnostics.selftest.checks import Check
+from pydevsync._diagnostics.selftest.values import compare, dtypes_on, exact, near_one
+from pydevsync._errors import dtype_name
+from pydevsync._migration import migrate
+
+EXACT_OPS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+    "prod": torch.prod,
+}
+
+
+def _odd_tensors(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Return short and long tensors of odd sizes, both aligned and not."""
+    tensors = []
+    for size in (3, 95, 9001):
+        for offset in (0, 1):
+            tensors.append(near_one((offset + size,), dtype, device)[offset:])
+    return tensors
+
+
+def _check_copy(device: torch.device, dtype: torch.dtype) -> None:
+    tensors = _odd_tensors(dtype, device)
+    compare(functions.gather(tensors), torch.cat([exact(tensor) for tensor in tensors]))
+
+
+def _check_cast(device: torch.device, source: torch.dtype, target: torch.dtype) -> None:
+    tensors = _odd_tensors(source, device)
+    for result, tensor in zip(migrate(tensors, device, dtype=target), tensors, strict=True):
+        if result.dtype != target:
+            raise AssertionError(f"the result is {dtype_name(result.dtype)}")
+        compare(result, exact(tensor))
+
+
+def _check_reduce(device: torch.device, dtype: torch.dtype, op: str) -> None:
+    inputs = [_odd_tensors(dtype, device) for _ in range(3)]
+    for result, *terms in zip(functions.reduce(inputs, op=op), *inputs, strict=True):
+        compare(result, EXACT_OPS[op](torch.stack([exact(term) for term in terms]), 0))
+
+
+def checks(device: torch.device) -> Iterator[Check]:
+    dtypes = dtypes_on(device)
+    for dtype in dtypes:
+        where = f"{dtype_name(dtype)}, {device}"
+        yield Check(f"copy, {where}", functools.partial(_check_copy, device, dtype))
+        for target in dtypes:
+            if target != dtype:
+                run = functools.partial(_check_cast, device, dtype, target)
+                yield Check(f"cast to {dtype_name(target)}, {where}", run)
+        for op in OPS:
+            yield Check(f"{op}, {where}", functools.partial(_check_reduce, device, dtype, op))
