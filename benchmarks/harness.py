@@ -1,51 +1,24 @@
 """Measures one case: checks the contenders against each other, then times them in turns."""
 
-import dataclasses
-import functools
 import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
+import meters
 import torch
+from case import OURS, Case, Config, Result, Work
 
-OURS = "pydevsync"
-Work = Callable[[], Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    device: torch.device
-    quick: bool
+Row = dict[str, Any]
 
 
-@dataclasses.dataclass
-class Case:
-    """One piece of work, done in several ways.
+def reason_of(error: Exception) -> str:
+    """Describe an exception in one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
 
-    Attributes:
-        contenders: By name, the work, or the reason why it cannot run here. Ours is ``OURS``, and
-            the first of the others that runs is the one that results are checked against.
-        targets: By peer, the least speed-up that we aim for.
-        traffic: The bytes that must cross the memory bus, for the share of the bandwidth limit.
-        bus_bytes: The bytes of a collective as nccl-tests counts them for its bus bandwidth.
-        unchecked: Contenders that only show a bound, and compute something else.
-        reset: Runs untimed before each call.
-        agree: In a job of several ranks, turns a count of calls into the one that all will use.
-        observe: Runs a contender once and returns further figures about it.
-    """
 
-    name: str
-    contenders: dict[str, Work | str]
-    targets: dict[str, float] = dataclasses.field(default_factory=dict)
-    traffic: int = 0
-    bus_bytes: float = 0
-    tolerance: float = 1e-4
-    unchecked: tuple[str, ...] = ()
-    reset: Work | None = None
-    profile_memory: bool = True
-    agree: Callable[[int], int] = int
-    observe: Callable[[Work], dict[str, float]] | None = None
+def _reset(case: Case) -> None:
+    if case.reset:
+        case.reset()
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -55,121 +28,112 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [tensor for item in items for tensor in _tensors(item)]
 
 
-def _check(case: Case, runnable: dict[str, Work]) -> None:
-    """Each tensor must agree with the peer's, relative to its largest value."""
+def _check(case: Case, runnable: dict[str, Work]) -> dict[str, str]:
+    """Check that each tensor agrees with the peer's, relative to its largest value.
 
-    def result(name: str) -> list[torch.Tensor]:
-        if case.reset:
-            case.reset()
+    Returns the optional peers that failed, with the reasons.
+    """
+
+    def result_of(name: str) -> list[torch.Tensor]:
+        _reset(case)
         return _tensors(runnable[name]())
 
     names = [name for name in runnable if name not in case.unchecked]
     peer = next(name for name in names if not name.startswith(OURS))
-    expected = [tensor.clone() for tensor in result(peer)]
-    for name in names:
-        for actual, wanted in zip(result(name), expected, strict=True) if name != peer else ():
+    names.remove(peer)
+    expected = [tensor.clone() for tensor in result_of(peer)]
+
+    def compare(name: str) -> None:
+        for actual, wanted in zip(result_of(name), expected, strict=True):
             error = (actual.to(wanted.device, wanted.dtype) - wanted).abs_().max().item()
             if actual.shape != wanted.shape or not error <= case.tolerance * wanted.abs().max():
-                raise AssertionError(f"{case.name}: {name} differs from {peer} by {error}")
+                raise AssertionError(f"{name} differs from {peer} by {error:.3g}")
+
+    failed = {}
+    for name in names:
+        try:
+            compare(name)
+        except Exception as error:
+            if name not in case.optional:
+                raise
+            failed[name] = reason_of(error)
+    return failed
 
 
-@functools.cache
-def _cache_filler(device: torch.device) -> torch.Tensor:
-    return torch.empty(256 << 20, dtype=torch.uint8, device=device)
-
-
-def _seconds(work: Work, device: torch.device, calls: int) -> float:
-    if device.type != "cuda":
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        return (time.perf_counter() - start) / calls
-    others = [index for index in range(torch.cuda.device_count()) if index != device.index]
-    begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    stream = torch.cuda.current_stream(device)
-    _cache_filler(device).zero_()
-    stream.synchronize()
-    begin.record(stream)
-    work()
-    for index in others:
-        stream.wait_stream(torch.cuda.current_stream(index))
-    end.record(stream)
-    end.synchronize()
-    return begin.elapsed_time(end) / 1000
-
-
-def peak_bytes(work: Work, device: torch.device) -> int:
-    """The most memory that torch holds during the work, beyond what it held before."""
-    if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats(device)
-        before = torch.accelerator.memory_allocated(device)
-        work()
-        return torch.accelerator.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    peak = held = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
-
-
-@functools.cache
-def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read plus bytes written per second by torch's copy between two large, used buffers."""
-    source = torch.ones(64 << 20, device=device)
-    target = source.clone()
-    return (
-        2 * source.nbytes / min(_seconds(lambda: target.copy_(source), device, 1) for _ in range(7))
-    )
-
-
-def measure(case: Case, config: Config) -> dict[str, Any]:
-    device = config.device
-    runnable = {name: work for name, work in case.contenders.items() if callable(work)}
-    _check(case, runnable)
+def _take_turns(case: Case, runnable: dict[str, Work], config: Config) -> dict[str, list[float]]:
+    """Return each contender's times."""
 
     def sample(work: Work, calls: int) -> float:
-        if case.reset:
-            case.reset()
-        return _seconds(work, device, calls)
+        _reset(case)
+        return meters.seconds(work, config.device, calls)
 
-    # Very short work is timed in batches of about 2 ms.
-    first = {name: sample(work, 1) for name, work in runnable.items()}
-    calls = 1 if case.reset or device.type == "cuda" else max(1, int(0.002 / min(first.values())))
+    first = [sample(work, 1) for work in runnable.values()]
+    calls = 1
+    if case.reset is None and config.device.type != "cuda":
+        calls = max(1, int(0.002 / min(first)))  # very short work is timed in batches of 2 ms
     calls = case.agree(calls)
-    one_round = calls * sum(first.values())
-    budget, fewest = (0.15, 2) if config.quick else (4.0, 5 if one_round < 20 else 3)
-    rounds = min(max(fewest, int(budget / one_round)), 300)
-    rounds = case.agree(rounds)
+    one_round = calls * sum(first)
+    fewest = 5 if one_round < 20 else 3
+    if config.quick:
+        fewest = 2
+    rounds = case.agree(min(max(fewest, int(config.seconds / one_round)), 300))
     samples: dict[str, list[float]] = {name: [] for name in runnable}
     for _ in range(rounds):
         for name, work in runnable.items():
             samples[name].append(sample(work, calls))
+    return samples
 
-    ours = statistics.median(samples[OURS])
-    rows: dict[str, dict[str, Any]] = {}
-    for name, work in case.contenders.items():
-        if not callable(work):
-            rows[name] = {"skipped": work}
+
+def _row(case: Case, name: str, work: Work, samples: list[float], device: torch.device) -> Row:
+    """Return the figures of one contender that do not depend on the others."""
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    row: Row = {"seconds": median, "spread": (high - low) / median}
+    if device.type == "cuda":
+        on_device = meters.device_seconds(work, device, whole=median, reset=lambda: _reset(case))
+        if on_device is not None:
+            row["device_seconds"] = on_device
+    if name in case.targets:
+        row["target"] = case.targets[name]
+    if device.type in ("cpu", "cuda") and case.profile_memory and name not in case.unprofiled:
+        _reset(case)
+        row["peak_bytes"] = meters.peak_bytes(work, device)
+    if traffic := case.traffic_of.get(name, case.traffic):
+        busy = row.get("device_seconds", median)
+        row["bandwidth_share"] = traffic / busy / meters.copy_bandwidth(device)
+    if case.bus_bytes:
+        row["observed"] = {"bus GB/s": case.bus_bytes / median / 1e9}
+    if case.observe:
+        _reset(case)
+        row["observed"] = case.observe(work)
+    if name == OURS and case.observed_at_most:
+        row["observed_at_most"] = case.observed_at_most
+    return row
+
+
+def _add_comparisons(case: Case, rows: dict[str, Row]) -> None:
+    for row in rows.values():
+        row["ratio"] = row["seconds"] / rows[OURS]["seconds"]
+    for contender, unit, at_most in case.comparisons:
+        if contender not in rows or unit not in rows:
             continue
-        low, median, high = statistics.quantiles(samples[name], n=4, method="inclusive")
-        row = rows[name] = {
-            "seconds": median,
-            "spread": (high - low) / median,
-            "ratio": median / ours,
-        }
-        if name in case.targets:
-            row["target"] = case.targets[name]
-        if case.reset:
-            case.reset()
-        if device.type in ("cpu", "cuda") and case.profile_memory:
-            row["peak_bytes"] = peak_bytes(work, device)
-        if case.traffic:
-            row["bandwidth_share"] = case.traffic / median / copy_bandwidth(device)
-        if case.bus_bytes:
-            row["observed"] = {"bus GB/s": case.bus_bytes / median / 1e9}
-        if case.observe:
-            row["observed"] = case.observe(work)
-    return {"case": case.name, "rounds": rounds, "contenders": rows}
+        row, unit_row = rows[contender], rows[unit]
+        entry = {"unit": unit, "times": row["seconds"] / unit_row["seconds"], "at_most": at_most}
+        if "device_seconds" in row and "device_seconds" in unit_row:
+            entry["device_times"] = row["device_seconds"] / unit_row["device_seconds"]
+        row.setdefault("comparisons", []).append(entry)
+
+
+def measure(case: Case, config: Config) -> Result:
+    skipped = {name: work for name, work in case.contenders.items() if isinstance(work, str)}
+    runnable = {name: work for name, work in case.contenders.items() if callable(work)}
+    for name, reason in _check(case, runnable).items():
+        skipped[name] = reason
+        del runnable[name]
+    samples = _take_turns(case, runnable, config)
+    rows = {
+        name: _row(case, name, work, samples[name], config.device)
+        for name, work in runnable.items()
+    }
+    _add_comparisons(case, rows)
+    contenders = {name: rows.get(name) or {"skipped": skipped[name]} for name in case.contenders}
+    return {"case": case.name, "rounds": len(samples[OURS]), "contenders": contenders}

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import OURS, copy_bandwidth
+from case import OURS, Result
+from meters import copy_bandwidth
 
 from pydevsync._backends import backend_for
 
-Result = dict[str, Any]
-PACKAGES = ("pydevsync", "torch", "transformers", "accelerate", "tensordict", "liger-kernel")
+PACKAGES = (
+    *("pydevsync", "torch", "transformers", "accelerate", "tensordict", "liger-kernel"),
+    *("jax", "optax", "tensorflow", "tensorflow-cpu"),
+)
 
 
 def _read(path: str) -> str:
@@ -42,27 +45,51 @@ def _duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
+def _against_limit(value: float, at_most: float | None) -> str:
+    if at_most is None:
+        return ""
+    return f" (at most {at_most:.3g}: {'met' if value <= at_most else 'MISSED'})"
+
+
+def _notes(row: Result) -> list[str]:
+    notes = []
+    if "target" in row:
+        verdict = "met" if row["ratio"] >= row["target"] else "MISSED"
+        notes.append(f"target {row['target']:.3g}x {verdict}")
+    for comparison in row.get("comparisons", []):
+        times = comparison["times"]
+        note = f"{times:.2f} x {comparison['unit']}{_against_limit(times, comparison['at_most'])}"
+        if "device_times" in comparison:
+            note += f", {comparison['device_times']:.2f} x on the device"
+        notes.append(note)
+    for figure, value in row.get("observed", {}).items():
+        at_most = row.get("observed_at_most", {}).get(figure)
+        notes.append(f"{value:.5g} {figure}{_against_limit(value, at_most)}")
+    return notes
+
+
 def _cells(name: str, row: Result) -> list[str]:
     if "skipped" in row:
         return [name, "", "", "", "", f"skipped: {row['skipped']}"]
-    notes = [f"{value:.4g} {figure}" for figure, value in row.get("observed", {}).items()]
-    if "target" in row:
-        verdict = "met" if row["ratio"] >= row["target"] else "MISSED"
-        notes.insert(0, f"target {row['target']:.3g}x {verdict}")
+    median = f"{_duration(row['seconds'])} +-{row['spread'] / 2:.0%}"
+    if "device_seconds" in row:
+        median += f", {_duration(row['device_seconds'])} on the device"
     return [
         name,
-        f"{_duration(row['seconds'])} +-{row['spread'] / 2:.0%}",
+        median,
         "" if name == OURS else f"{row['ratio']:.2f}x",
         f"{row['peak_bytes'] / 1e6:.2f}" if "peak_bytes" in row else "",
         f"{row['bandwidth_share']:.0%}" if "bandwidth_share" in row else "",
-        "; ".join(notes),
+        "; ".join(_notes(row)),
     ]
 
 
 def table(results: list[Result]) -> str:
-    """In Markdown."""
+    """Return the results as a table in Markdown."""
     lines = [["case", "contender", "median", "time / ours", "peak MB", "of bandwidth", "notes"]]
     for result in results:
+        if "failed" in result:
+            lines.append([result["case"], "", "", "", "", "", f"FAILED: {result['failed']}"])
         for index, (name, row) in enumerate(result["contenders"].items()):
             lines.append(["" if index else result["case"], *_cells(name, row)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -1,11 +1,16 @@
-"""One module for each family of benchmarks, and what they share."""
+"""One module for each family of benchmarks, and what they share.
+
+A family whose cases belong to groups sets ``HAS_GROUPS``, so that ``--group`` skips the others.
+"""
 
 import importlib.util
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
-from harness import Config, Work
+from case import Config, Work
 
 from pydevsync.testing._controls import traffic
 
@@ -17,6 +22,15 @@ def missing(package: str) -> str | None:
 
 def needs_gpu(device: torch.device) -> str | None:
     return None if device.type == "cuda" else "needs a GPU"
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return how much more memory could be allocated on a GPU, or on the host."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    (kilobytes,) = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
+    return int(kilobytes) << 10
 
 
 def short_name(dtype: torch.dtype) -> str:

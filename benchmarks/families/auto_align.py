@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from harness import OURS, Case, Config, Work
+from case import OURS, Case, Config, Work
 from torch.overrides import TorchFunctionMode
 
 import pydevsync

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 import torch.cuda.comm
 import torch.cuda.nccl
-from harness import OURS, Case, Config
+from case import OURS, Case, Config
 
 import pydevsync
 from families import transfers

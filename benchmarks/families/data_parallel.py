@@ -5,7 +5,7 @@ import tracemalloc
 from collections.abc import Iterator
 
 import torch
-from harness import OURS, Case, Config, Work
+from case import OURS, Case, Config, Work
 from torch import Tensor, nn
 
 import pydevsync

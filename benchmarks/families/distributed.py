@@ -1,5 +1,6 @@
 """pydevsync.distributed on two ranks. The figures are the first rank's."""
 
+import dataclasses
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import OURS, Case, Config, measure
+from case import OURS, Case, Config
+from harness import measure
 
 import pydevsync
 from families import with_gradients
@@ -70,10 +72,12 @@ def _rank(config: Config) -> list[dict[str, Any]]:
     results = []
     for case in _cases(device, config.quick):
         case.name += f", 2 {'NCCL' if on_gpus else 'gloo'} ranks"
+        if not config.selects(case.name):
+            continue
         case.agree, case.profile_memory = _first_ranks, not config.quick
         if dist.get_rank() == 0:
             print(f"distributed: {case.name}", file=sys.stderr, flush=True)
-        results.append(measure(case, Config(device, config.quick)))
+        results.append(measure(case, dataclasses.replace(config, device=device)))
     return results
 
 

@@ -1,111 +1,113 @@
-"""cross_entropy, forward plus backward."""
+"""cross_entropy, forward plus backward: the sizes, and the targets for them."""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.nn.functional as F
-from harness import OURS, Case, Config, Work
+from case import HEADLINE, VARIANTS, Case, Config, LazyCase
 
-import pydevsync
-from families import missing, needs_gpu, short_name, with_gradients
-from pydevsync import _backends
-from pydevsync._backends import loading
+from families.loss_cases import Problem, against_torch, in_copies, without_kernels
 
-EAGER, COMPILED, BARE = "eager torch", "torch.compile", "bare reads and writes"
+HAS_GROUPS = True
+FP32, BF16 = torch.float32, torch.bfloat16
+NO_KERNELS = "without kernels"
+SOFTCAP = 30.0
 
-
-def _liger(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    from liger_kernel.transformers.functional import liger_cross_entropy
-
-    return liger_cross_entropy(logits, labels)
+# On a GPU we aim for 90% of a copy's bandwidth. A copy makes two passes over the logits, as
+# inplace="forward" does, and the default makes three.
+_GPU_TARGETS = {"copies": 3 / 2 / 0.9, "forward_copies": 1 / 0.9}
 
 
-def _case(
+def _lazy(
+    build: Callable[..., Case],
     config: Config,
-    shape: tuple[int, ...],
-    dtype: torch.dtype = torch.float32,
-    target: float | None = None,
-    *,
-    note: str = "",
-    headline: bool = False,
-    compiled: bool = False,
-    view: Callable[[torch.Tensor], torch.Tensor] = lambda logits: logits,
+    problem: Problem,
+    group: str | None = None,
     **options: Any,
-) -> Case:
-    device = config.device
-    logits = view(torch.randn(shape, device=device, dtype=dtype)).requires_grad_()
-    labels = torch.randint(logits.shape[1], logits.shape[:1] + logits.shape[2:], device=device)
-
-    def step(loss_of: Callable[..., torch.Tensor], x: torch.Tensor = logits) -> Work:
-        return with_gradients(lambda: loss_of(x, labels, **options), x)
-
-    case = Case(
-        f"{' x '.join(map(str, logits.shape))} {short_name(dtype)}{note}",
-        {OURS: step(pydevsync.cross_entropy), EAGER: step(F.cross_entropy)},
-        targets={EAGER: target, COMPILED: 1.0} if target else {},
-        traffic=3 * logits.nbytes,
-        tolerance=1e-4 if dtype == torch.float32 else 0.04,
-    )
-    if (compiled or target) and not config.quick:
-        torch.compiler.reset()
-        case.contenders[COMPILED] = step(torch.compile(F.cross_entropy, dynamic=False))
-    if not headline:
-        return case
-
-    spare = logits.detach().clone().requires_grad_()
-    case.reset = lambda: spare.detach().copy_(logits.detach())
-    overwriting = functools.partial(pydevsync.cross_entropy, inplace=True)
-    case.contenders[f"{OURS}, inplace=True"] = step(overwriting, spare)
-    case.contenders["Liger"] = needs_gpu(device) or missing("liger_kernel") or step(_liger, spare)
-    backend, values = _backends.backend_for(device), logits.detach()
-    if backend.name == "avx512":
-        narrower = mock.patch.dict(_backends._chosen, {device: loading.load_cpu("avx2")})
-        case.contenders[f"{OURS}, AVX2"] = narrower(step(pydevsync.cross_entropy))
-    # One read, then one read and one write into a fresh buffer, with next to no arithmetic.
-    words = values.view(-1).view(torch.float32)
-    case.contenders[BARE] = lambda: (
-        words.sum(),
-        torch.neg(words, out=backend.fresh(torch.empty_like(words))),
-    )
-    case.unchecked = (BARE,)
-    return case
+) -> LazyCase:
+    return LazyCase(problem.name, functools.partial(build, config, problem, **options), group)
 
 
-def cases(config: Config) -> Iterator[Case]:
-    case = functools.partial(_case, config)
+def _large_shape(config: Config) -> tuple[int, int]:
     if config.quick:
-        yield case((256, 50_257), headline=True)
-        yield case((256, 50_257), torch.bfloat16)
-    elif config.device.type == "cpu":
-        yield case((2048, 50_257), torch.float32, 10, headline=True)
-        yield case((2048, 50_257), torch.bfloat16, 6, headline=True)
-    else:
-        yield case((8192, 128_256), torch.bfloat16, headline=True, compiled=True)
-        yield case((8192, 50_257), torch.bfloat16, headline=True, compiled=True)
+        return 64, 50_257
+    return (2048, 50_257) if config.device.type == "cpu" else (8192, 128_256)
+
+
+def _headline_cases(config: Config) -> Iterator[LazyCase]:
+    case = functools.partial(_lazy, config=config, group=HEADLINE)
+    shape = _large_shape(config)
     on_cpu = config.device.type == "cpu"
-    yield case((4096, 1000), target=2.5 if on_cpu else None)
-    yield case((64, 10), target=0.85 if on_cpu else None)
     if config.quick:
-        return
-    yield case((20_480, 50_257), torch.bfloat16)
-    yield case((40_960, 1000))
-    for rows in (32, 64, 128, 512):
-        yield case((rows, 1000))
-    yield case((64, 10), torch.bfloat16)
-    yield case((1, 50_257))
-    yield case((8, 128_256))
-    yield case((1_000_000, 10))
-    yield case((100_000, 100))
-    yield case((8, 21, 256, 256))
-    yield case((4, 128, 50_257), note=", (B, T, V) transposed", view=lambda x: x.transpose(1, 2))
-    yield case((512, 50_304), note=", a slice", view=lambda x: x[:, :50_257])
-    yield case((512, 40_000), note=", every other column", view=lambda x: x[:, ::2])
-    yield case((512, 50_257), note=", smoothing", label_smoothing=0.1)
+        yield case(in_copies, problem=Problem(shape, FP32))
+        yield case(in_copies, problem=Problem(shape, BF16))
+    elif on_cpu:
+        fp32_targets = {"speed_up": 10, "copies": 1.5, "forward_copies": 1.05}
+        bf16_targets = {"speed_up": 6, "copies": 1.9, "forward_copies": 1.3}
+        yield case(in_copies, problem=Problem(shape, FP32), **fp32_targets)
+        yield case(in_copies, problem=Problem(shape, BF16), **bf16_targets)
+    else:
+        yield case(in_copies, problem=Problem(shape, BF16), **_GPU_TARGETS)
+
+    for dtype, at_most in ((FP32, 1.15), (BF16, 1.5)):
+        tiny = Problem((64, 10), dtype)
+        yield case(against_torch, problem=tiny, at_most=at_most if on_cpu else None)
+    if on_cpu:
+        for dtype in (FP32, BF16):
+            problem = Problem(shape if config.quick else (1024, 50_257), dtype, note=NO_KERNELS)
+            yield case(without_kernels, problem=problem, at_most=None if config.quick else 1.1)
 
 
-def huge_page_cases(config: Config) -> Iterator[Case]:
-    for dtype, target in ((torch.float32, 3), (torch.bfloat16, 2)):
-        yield _case(config, (2048, 50_257), dtype, target, note=", THP_MEM_ALLOC_ENABLE=1")
+def _variant_cases(config: Config) -> Iterator[LazyCase]:
+    case = functools.partial(_lazy, config=config, group=VARIANTS)
+    shape = _large_shape(config)
+    yield case(in_copies, problem=Problem(shape, BF16, softcap=SOFTCAP), all_peers=False)
+    yield case(without_kernels, problem=Problem(shape, BF16, note=NO_KERNELS, softcap=SOFTCAP))
+    if config.device.type == "cuda" and not config.quick:
+        yield case(without_kernels, problem=Problem(shape, BF16, note=NO_KERNELS))
+        yield case(in_copies, problem=Problem((8192, 50_257), BF16))
+        yield case(in_copies, problem=Problem((8192, 50_257), FP32), all_peers=False)
+        # Around this size the host's time for a call passes the GPU's.
+        yield case(against_torch, problem=Problem((512, 50_257), BF16))
+
+
+_OTHER_PROBLEMS = [
+    Problem((20_480, 50_257), BF16),
+    Problem((40_960, 1000)),
+    *[Problem((rows, 1000)) for rows in (32, 64, 128, 512)],
+    Problem((1, 50_257)),
+    Problem((8, 128_256)),
+    Problem((1_000_000, 10)),
+    Problem((100_000, 100)),
+    Problem((8, 21, 256, 256)),
+    Problem((4, 128, 50_257), note="(B, T, V) transposed", view=lambda x: x.transpose(1, 2)),
+    Problem((512, 50_304), note="a slice", view=lambda x: x[:, :50_257]),
+    Problem((512, 40_000), note="every other column", view=lambda x: x[:, ::2]),
+    Problem((512, 50_257), note="smoothing", label_smoothing=0.1),
+]
+
+
+def cases(config: Config) -> Iterator[LazyCase]:
+    yield from _headline_cases(config)
+    yield from _variant_cases(config)
+    speed_up = 2.5 if config.device.type == "cpu" else None
+    yield _lazy(against_torch, config, Problem((4096, 1000)), speed_up=speed_up)
+    if not config.quick:
+        for problem in _OTHER_PROBLEMS:
+            yield _lazy(against_torch, config, problem)
+
+
+def huge_page_cases(config: Config) -> Iterator[LazyCase]:
+    for dtype, speed_up in ((FP32, 3), (BF16, 2)):
+        problem = Problem((2048, 50_257), dtype, note="THP_MEM_ALLOC_ENABLE=1")
+        yield _lazy(against_torch, config, problem, speed_up=speed_up)
+
+
+def virtual_cases(config: Config) -> Iterator[LazyCase]:
+    """Count the operators of an accelerator that has no kernels."""
+    rows = 16 if config.quick else 1024
+    for softcap, operators in ((None, 40), (SOFTCAP, 200)):
+        problem = Problem((rows, 50_257), note=NO_KERNELS, softcap=softcap)
+        at_most = None if config.quick else operators
+        yield _lazy(without_kernels, config, problem, group=HEADLINE, operators=at_most)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from harness import OURS, Case, Config, Work
+from case import OURS, Case, Config, Work
 
 import pydevsync
 from families import missing, transfers

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
-from harness import OURS, Case, Config, Work
+from case import OURS, Case, Config, Work
 
 import pydevsync
 from families import transfers, with_gradients
