@@ -1,6 +1,6 @@
 """A data-parallel training loop in one process, written with the collectives.
 
-It uses every GPU if there are at least two, and three virtual devices otherwise.
+It uses every GPU, and the CPU too if there is only one. With none it uses three virtual devices.
 """
 
 import copy
@@ -12,9 +12,18 @@ import pydevsync
 from pydevsync.testing import enable_virtual_devices
 
 
-def main() -> None:
+def choose_devices() -> list[torch.device]:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    devices = gpus if len(gpus) >= 2 else enable_virtual_devices(3)
+    if len(gpus) >= 2:
+        return gpus
+    if gpus:
+        return [gpus[0], torch.device("cpu")]
+    return enable_virtual_devices(3)
+
+
+def main() -> None:
+    devices = choose_devices()
+    print(f"Training on {', '.join(map(str, devices))}.")
     torch.manual_seed(0)
     whole = nn.Sequential(nn.Linear(20, 64), nn.GELU(), nn.Linear(64, 5))
     replicas = [copy.deepcopy(whole).to(device) for device in devices]

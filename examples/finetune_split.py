@@ -1,15 +1,17 @@
 """Fine-tunes distilgpt2, split over two devices, with the labels left on the first one.
 
-It uses two GPUs if there are two, and virtual devices otherwise. The text is Python's own
-language reference, which comes with the interpreter.
+It uses two GPUs if there are two, the CPU and the GPU if there is one, and virtual devices
+otherwise. The text is Python's own language reference, which comes with the interpreter.
 """
 
 import argparse
+import collections
+import contextlib
 import copy
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
 
@@ -34,6 +36,22 @@ def our_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return pydevsync.cross_entropy(logits, labels, class_dim=-1, shift=True)
 
 
+def our_inplace_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Nothing else needs the logits, so their gradient may replace them as they are read."""
+    return pydevsync.cross_entropy(logits, labels, class_dim=-1, shift=True, inplace="forward")
+
+
+def choose_devices() -> tuple[torch.device, torch.device]:
+    """Return the device of the first layers, and that of the last layers and the logits."""
+    if torch.cuda.device_count() >= 2:
+        return torch.device("cuda:0"), torch.device("cuda:1")
+    if torch.cuda.device_count() == 1:
+        return torch.device("cpu"), torch.device("cuda:0")
+    print("There is no GPU: using virtual devices (the first run compiles them).")
+    first, second = enable_virtual_devices(2)
+    return first, second
+
+
 def logits_of(model: nn.Module, ids: Tensor) -> Tensor:
     """Body, then head, as custom training code does; the logits stay on the head's device."""
     return model.lm_head(model.transformer(ids, use_cache=False).last_hidden_state)
@@ -56,22 +74,40 @@ def training_step(model: nn.Module, ids: Tensor, loss_of: Loss) -> float:
 
 
 def speed_up(vocabulary: int, tokens: int) -> str:
-    """Times torch's loss and ours on this machine's real hardware."""
+    """Time torch's loss and ours on the real hardware, taking turns with a copy of the logits."""
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    logits = torch.randn(1, tokens, vocabulary, device=device, requires_grad=True)
+    values = torch.randn(1, tokens, vocabulary, device=device, requires_grad=True)
     labels = torch.randint(vocabulary, (1, tokens), device=device)
-    times: dict[Loss, list[float]] = {torch_loss: [], our_loss: []}
-    for _ in range(4):
-        for loss_of, samples in times.items():
-            start = time.perf_counter()
-            torch.autograd.grad(loss_of(logits, labels), logits)[0][0, 0, 0].item()
-            samples.append(time.perf_counter() - start)
-    theirs, ours = (statistics.median(samples[1:]) * 1e3 for samples in times.values())
-    return (
-        f"\nForward plus backward on {device} ({pydevsync.doctor().kernels[str(device)]} kernel), "
-        f"{tokens} x {vocabulary} fp32:\n"
-        f"  torch {theirs:.1f} ms, pydevsync {ours:.1f} ms: {theirs / ours:.1f}x faster"
-    )
+    buffer = torch.empty_like(values)
+    samples: dict[str, list[float]] = collections.defaultdict(list)
+
+    @contextlib.contextmanager
+    def timing(name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        torch.get_device_module(device).synchronize()
+        samples[name].append(time.perf_counter() - start)
+
+    ours = {"pydevsync": our_loss, 'inplace="forward"': our_inplace_loss}
+    for _ in range(7):
+        for name, loss_of in {"torch": torch_loss, **ours}.items():
+            # Like a layer's output, this copy is no leaf, so a loss may write over it.
+            with timing("copy"):
+                logits = buffer.detach().copy_(values)
+            with timing(name):
+                torch.autograd.grad(loss_of(logits, labels), logits)
+
+    # The first two calls of each only warm it up.
+    median = {name: statistics.median(times[2:]) * 1e3 for name, times in samples.items()}
+    kernel = pydevsync.doctor().kernels[str(device)]
+    lines = [f"Forward plus backward on {device} ({kernel} kernel), {tokens} x {vocabulary} fp32:"]
+    lines.append(f"  {'a copy of the logits':21} {median['copy']:8.2f} ms")
+    for name in ("torch", *ours):
+        line = f"  {name:21} {median[name]:8.2f} ms  {median[name] / median['copy']:6.2f} copies"
+        if name in ours:
+            line += f"  {median['torch'] / median[name]:5.1f}x faster"
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def main() -> None:
@@ -80,11 +116,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     arguments = parser.parse_args()
 
-    if torch.cuda.device_count() >= 2:
-        first, second = torch.device("cuda:0"), torch.device("cuda:1")
-    else:
-        print("Fewer than two GPUs: using virtual devices (the first run compiles them).")
-        first, second = enable_virtual_devices(2)
+    first, second = choose_devices()
 
     # No dropout, so that the two runs can be compared. The head gets its own copy of the embedding,
     # since the two will be on different devices.
@@ -95,8 +127,8 @@ def main() -> None:
     ids = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids
     ids = ids[0, :128].view(2, 64)
     model = split(copy.deepcopy(whole), first, second)
-    home = first if first.type == "cuda" else torch.device("cpu")
-    whole.to(home)
+    whole_device = second if second.type == "cuda" else torch.device("cpu")
+    whole.to(whole_device)
 
     print(f"\nThe logits are on {second} and the labels on {first}. torch's loss says:")
     try:
@@ -105,15 +137,16 @@ def main() -> None:
         print(f"  RuntimeError: {error}")
 
     kernels = pydevsync.doctor().kernels
-    print(f"\npydevsync.cross_entropy, with its {kernels[str(second)]} kernel:")
+    print(f'\npydevsync.cross_entropy(inplace="forward"), with its {kernels[str(second)]} kernel:')
     print("  step   split, ours   one device, torch")
     for step in range(arguments.steps):
-        ours = training_step(model, ids.to(first), our_loss)
-        theirs = training_step(whole, ids.to(home), torch_loss)
+        ours = training_step(model, ids.to(first), our_inplace_loss)
+        theirs = training_step(whole, ids.to(whole_device), torch_loss)
         print(f"  {step:4}   {ours:11.5f}   {theirs:17.5f}", flush=True)
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
     # Virtual devices hide the real ones, so the timing needs a process of its own.
+    print()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         print(pool.submit(speed_up, whole.config.vocab_size, tokens=2048).result())
 

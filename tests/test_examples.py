@@ -2,9 +2,14 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+
+import pytest
+import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -16,13 +21,60 @@ def run(script, *arguments):
     return done.stdout
 
 
-def test_the_main_job():
-    output = run("examples/finetune_split.py", "--steps", "3")
+def save_random_gpt2(folder):
+    """A small GPT-2 whose tokens are single bytes."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    sizes = {"vocab_size": 257, "n_layer": 2, "n_embd": 24, "n_head": 2}
+    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=256, eos_token_id=256)).save_pretrained(folder)
+
+
+@pytest.fixture
+def model_option(tmp_path):
+    """Nothing, for the real distilgpt2. Random weights only if it is neither online nor cached."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        for file in ("config.json", "tokenizer.json", "model.safetensors"):
+            hf_hub_download("distilbert/distilgpt2", file)
+    except LocalEntryNotFoundError:
+        warnings.warn("distilgpt2 cannot be had, so random weights stand in", stacklevel=1)
+        save_random_gpt2(tmp_path)
+        return ["--model", tmp_path]
+    return []
+
+
+def test_the_main_job(devices, model_option):
+    output = run("examples/finetune_split.py", "--steps", "3", *model_option)
+    assert f"The logits are on {devices[0].type}:" in output
     assert "Expected all tensors to be on the same device" in output
     steps = re.findall(r"^ +\d +(\d\.\d+) +(\d\.\d+)$", output, re.MULTILINE)
     ours, theirs = ([float(step[column]) for step in steps] for column in (0, 1))
     assert ours[0] > ours[1] > ours[2] and abs(ours[2] - theirs[2]) < 1e-3
     assert re.search(r"with its (avx512|avx2|portable|cuda) kernel", output)
+    timed = re.findall(r"^  (\S+) +[\d.]+ ms +[\d.]+ copies +[\d.]+x faster$", output, re.MULTILINE)
+    assert timed == ["pydevsync", 'inplace="forward"']
+
+
+@pytest.mark.parametrize(
+    ("script", "gpus", "expected"),
+    [
+        ("finetune_split.py", 1, ["cpu", "cuda:0"]),
+        ("finetune_split.py", 3, ["cuda:0", "cuda:1"]),
+        ("custom_loop.py", 1, ["cuda:0", "cpu"]),
+        ("custom_loop.py", 3, ["cuda:0", "cuda:1", "cuda:2"]),
+    ],
+)
+def test_an_example_uses_the_gpus_that_there_are(monkeypatch, script, gpus, expected):
+    choose_devices = runpy.run_path(str(ROOT / "examples" / script))["choose_devices"]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert [str(device) for device in choose_devices()] == expected
 
 
 def test_the_quick_benchmarks(tmp_path):
@@ -36,8 +88,10 @@ def test_the_quick_benchmarks(tmp_path):
         assert "<svg" in (tmp_path / f"{family}.svg").read_text()
 
 
-def test_the_custom_loop():
-    assert "has the weights of the one-device run" in run("examples/custom_loop.py")
+def test_the_custom_loop(devices):
+    output = run("examples/custom_loop.py")
+    assert f"Training on {devices[0]}, " in output
+    assert "has the weights of the one-device run" in output
 
 
 def test_the_custom_loop_across_processes():
