@@ -88,6 +88,7 @@ cudaError_t launch_kernel(void (*kernel)(Args), unsigned blocks, unsigned thread
   const size_t allowed = allowed_shared_bytes[reinterpret_cast<const void*>(kernel)];
   if (shared_bytes > greater<size_t>(allowed, 48 << 10)) return cudaErrorLaunchFailure;
   shared_memory = std::vector<char>(shared_bytes, -1);
+  emulator::note_launch(reinterpret_cast<const void*>(kernel));
   return emulator::launch(blocks, threads, stream, [&] { kernel(args); });
 }
 
