@@ -1,5 +1,7 @@
 """A loss, collectives and tensor migration that are correct and fast on any mix of devices."""
 
+import sys as _sys
+
 from pydevsync import comm, distributed
 from pydevsync._align.context import auto_align
 from pydevsync._collectives.functions import (
@@ -61,3 +63,9 @@ __all__ = [
     "uninstall",
     "unpatch_transformers",
 ]
+
+# A pickle names a function or class by its module, and only the public one is kept for good.
+for _module in (_sys.modules[__name__], distributed):
+    for _name in _module.__all__:
+        if callable(getattr(_module, _name)):
+            getattr(_module, _name).__module__ = _module.__name__

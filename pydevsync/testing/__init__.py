@@ -3,3 +3,5 @@
 from pydevsync.testing._devices import enable_virtual_devices
 
 __all__ = ["enable_virtual_devices"]
+
+enable_virtual_devices.__module__ = __name__  # so that a pickle holds the public name
