@@ -15,7 +15,8 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 include(cmake/toolchains.cmake)
 
 # The package reads this to say why a module is missing, since pip hides the build's output.
-file(WRITE "${CMAKE_BINARY_DIR}/_build_report.txt" "cpu: ${cpu_report}\ncuda: ${cuda_report}\n")
+file(WRITE "${CMAKE_BINARY_DIR}/_build_report.txt"
+     "${fix_report}cpu: ${cpu_report}\ncuda: ${cuda_report}\n")
 install(FILES "${CMAKE_BINARY_DIR}/_build_report.txt" DESTINATION .)
 if(NOT build_cpu)
   return()

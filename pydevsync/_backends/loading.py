@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 from pathlib import Path
 from types import ModuleType
 
@@ -14,28 +15,59 @@ from pydevsync._build_id import source_digest
 from pydevsync._errors import BackendUnavailable
 
 _PACKAGE = Path(__file__).parent.parent
+_REINSTALL = "Reinstall pydevsync on this machine."
+_USE_CUDA_12 = "with CUDACXX set to the nvcc of a CUDA 12 toolkit"
+_OLDEST_ARCHITECTURE_OF_CUDA_13 = 75
+
+# Values of cudaError_t.
+_NO_CODE_FOR_DEVICE = (98, 209)
+_DRIVER_TOO_OLD = (35, 36)
+_PTX_NOT_COMPILED = (221, 222, 223)
+_DRIVER_BROKEN = (34, 803, 804)
+_DEVICE_BUSY = (2, 46)
+
+
+class KernelsUnavailable(BackendUnavailable):
+    """Says why a native module cannot serve, and what to do. The caller ends the last sentence."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason, fix)
+        self.reason = reason
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.reason}. {self.fix.removesuffix('.')}"
+
+
+def _report_lines() -> dict[str, str]:
+    """Return the lines of the installation's report, by their first words."""
+    path = _PACKAGE / "_build_report.txt"
+    if not path.exists():
+        report = f"not built, because {_PACKAGE} is a source tree"
+        return {"cpu": report, "cuda": report, "fix": "Run `pip install -e .` there."}
+    return dict(line.split(": ", 1) for line in path.read_text(encoding="utf-8").splitlines())
 
 
 def build_report(kind: str) -> str:
-    """What the installation did about the ``"cpu"`` or ``"cuda"`` module."""
-    path = _PACKAGE / "_build_report.txt"
-    if not path.exists():
-        return f"not built, because {_PACKAGE} is a source tree (run `pip install -e .` there)"
-    return dict(line.split(": ", 1) for line in path.read_text().splitlines())[kind]
+    """Return what the installation did about the ``"cpu"`` or ``"cuda"`` module."""
+    return _report_lines()[kind]
 
 
 @functools.cache
 def _module(kind: str) -> ModuleType:
     report = build_report(kind)
     if report.startswith("not built"):
-        raise BackendUnavailable(f"they were {report}")
+        raise KernelsUnavailable(f"they were {report}", _report_lines().get("fix", _REINSTALL))
     try:
         module = importlib.import_module(f"pydevsync._{kind}")
     except ImportError as error:
-        raise BackendUnavailable(f"they were {report}, but do not load: {error}") from error
+        reason = f"they were {report}, but do not load: {error}"
+        raise KernelsUnavailable(reason, _REINSTALL) from error
     sources = _PACKAGE.parent / "csrc"
     if (sources / "common" / "loss.h").exists() and module.build_id != source_digest(sources, kind):
-        raise BackendUnavailable("csrc/ has changed since they were built (run `pip install -e .`)")
+        raise KernelsUnavailable(
+            "csrc/ has changed since they were built", "Run `pip install -e .`."
+        )
     if kind == "cpu":
         use_torch_threads(module)
     return module
@@ -49,22 +81,43 @@ def instruction_sets() -> list[str]:
 def load_cpu(choice: str) -> CpuBackend:
     offered = instruction_sets()
     if choice not in ("auto", *offered):
-        raise BackendUnavailable(
-            f"PYDEVSYNC_KERNELS is {choice}, and this processor has only {', '.join(offered)}"
+        raise KernelsUnavailable(
+            f"PYDEVSYNC_KERNELS is {choice}, and this processor has only {', '.join(offered)}",
+            "Unset PYDEVSYNC_KERNELS.",
         )
     return CpuBackend(_module("cpu"), offered[0] if choice == "auto" else choice)
 
 
 def load_cuda(device: torch.device) -> CudaBackend:
     if torch.version.hip:
-        raise BackendUnavailable("this torch is built for ROCm")
+        raise KernelsUnavailable("this torch is built for ROCm", "There are no kernels for ROCm.")
     module = _module("cuda")
     if reason := module.why_unusable(device.index):
-        raise BackendUnavailable(
-            f"{reason}. They were {build_report('cuda')}. With a V100 or a driver older than 580, "
-            "reinstall with CUDACXX set to the nvcc of a CUDA 12 toolkit"
+        raise KernelsUnavailable(
+            f"{reason}. They were {build_report('cuda')}", _fix_for_cuda_error(reason, device)
         )
     return _cuda_backend(module)
+
+
+def _fix_for_cuda_error(message: str, device: torch.device) -> str:
+    """Return advice for a message of ``check`` in csrc/cuda/runtime.cu, by the error's number."""
+    found = re.match(r"CUDA error (\d+)", message)
+    number = int(found[1]) if found else None
+    if number in _NO_CODE_FOR_DEVICE or number in _PTX_NOT_COMPILED:
+        major, minor = torch.cuda.get_device_capability(device)
+        architecture = 10 * major + minor
+        if architecture < _OLDEST_ARCHITECTURE_OF_CUDA_13:
+            return f"Reinstall {_USE_CUDA_12}, and CUDAARCHS={architecture}."
+        return (
+            f"Reinstall with CUDAARCHS={architecture}, and an nvcc that offers sm_{architecture}."
+        )
+    if number in _DRIVER_TOO_OLD:
+        return f"Update the driver (CUDA 13 needs 580), or reinstall {_USE_CUDA_12}."
+    if number in _DRIVER_BROKEN:
+        return "Reboot if the driver was updated, and take other libcuda files off LD_LIBRARY_PATH."
+    if number in _DEVICE_BUSY:
+        return f"Free {device}: its memory is full, or another process has it exclusively."
+    return f"Check that nvidia-smi works, and that torch can use {device}."
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from pydevsync import _settings
 from pydevsync._backends import CPU, load_backend, loading
 from pydevsync._devices import accelerators
 from pydevsync._diagnostics.models import Finding, Placement, model_findings, placements, some_of
-from pydevsync._errors import BackendUnavailable, describe
+from pydevsync._errors import describe
 from pydevsync._transport import health
 
 
@@ -69,11 +69,10 @@ def doctor(model: nn.Module | None = None) -> Report:
     for device in (CPU, *devices):
         try:
             kernels[str(device)] = load_backend(device).name
-        except BackendUnavailable as error:
+        except loading.KernelsUnavailable as error:
             kernels[str(device)] = "reference"
-            cause = f"The native kernels cannot run on {device}: {error}."
-            fix = "Reinstall with GCC or Clang, and for a GPU nvcc, on the PATH."
-            findings.append(Finding("backend-unavailable", cause, fix))
+            cause = f"The native kernels cannot run on {device}: {error.reason}."
+            findings.append(Finding("backend-unavailable", cause, error.fix))
     usable = not (findings and _settings.strict())
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "pydevsync: ")
