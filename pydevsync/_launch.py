@@ -22,7 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pydevsync._devices import accelerators
+from pydevsync._devices import accelerators, current_device
 
 MAX_PROCESSES = 1024
 _DEFAULT_CPU_WORKERS = 4
@@ -42,6 +42,15 @@ def _join_group(local_rank: int, local_size: int, **rendezvous: Any) -> None:
 
 def _load(source: Any, **options: Any) -> Any:
     return torch.load(source, weights_only=False, **options)
+
+
+def _to_own_device() -> dict[str | torch.device, str]:
+    """Return a ``map_location`` that sends what was on any accelerator to the current one.
+
+    torch looks a storage up by its device's name, and a wrapper subclass by the device itself.
+    """
+    devices = accelerators()
+    return dict.fromkeys([*devices, *map(str, devices)], str(current_device()))
 
 
 def _end_with_parent(folder: Path) -> None:
@@ -67,7 +76,7 @@ def _worker(rank: int, size: int, folder: Path, threads: int) -> None:
             rank=rank,
             world_size=size,
         )
-        function, args = _load(folder / "call")
+        function, args = _load(folder / "call", map_location=_to_own_device())
         torch.save(function(*args), folder / f"{rank}.part")
         (folder / f"{rank}.part").rename(folder / f"{rank}.result")
     except BaseException:
@@ -150,8 +159,9 @@ def launch(
 ) -> list[Any]:
     """Run ``function(*args)`` in several processes, and return the results by rank, on the CPU.
 
-    Each process has its device current and its process group ready. Under torchrun this process
-    joins that job instead, ``nprocs`` is not used, and every rank gets the list.
+    Each process has its device current and its process group ready, and gets the arguments that
+    were on an accelerator on its own. Under torchrun this process joins that job instead,
+    ``nprocs`` is not used, the arguments stay where they are, and every rank gets the list.
 
     Args:
         nprocs: By default one for each accelerator, or up to four that share the CPU's cores.

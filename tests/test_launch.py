@@ -33,6 +33,14 @@ def test_two_launches_at_once_with_large_results():
         assert all(listening <= {"127.0.0.1", "::1"} for *_, listening in results)
 
 
+@pytest.mark.virtual
+def test_arguments_on_an_accelerator_go_to_each_workers_own():
+    script = TESTS / "cases" / "launch_with_device_arguments.py"
+    output = subprocess.check_output([sys.executable, script], text=True)
+    expected = [([f"virt:{rank}", f"virt:{rank}", "cpu"], [0, 1]) for rank in range(2)]
+    assert output.splitlines()[-1] == str(expected)
+
+
 def workers_in(folder):
     pids = [int(path.name) for path in folder.iterdir()]
     return [

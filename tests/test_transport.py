@@ -13,7 +13,7 @@ from support import assert_same, leaf, run_python
 
 import pydevsync
 from pydevsync._backends.reference import REFERENCE
-from pydevsync._transport import copies, health
+from pydevsync._transport import health, links
 from pydevsync._transport.streams import on_streams
 from pydevsync.testing._controls import check_streams, faulty_pair, traffic
 
@@ -219,12 +219,14 @@ def test_nccl_gets_large_wide_sums_on_healthy_pairs(
 
 
 def test_capture_is_refused_and_probes_nothing(devices, monkeypatch):
-    for module in (copies, health):
+    for module in (links, health):
         monkeypatch.setattr(module, "is_capturing", lambda: True)
     x = torch.ones(2, 3, device=devices[0])
     with pytest.raises(RuntimeError, match="cannot be captured"):
         pydevsync.migrate(x, devices[1])
-    pydevsync.cross_entropy(x, torch.arange(2, device=devices[1]))
+    with pytest.raises(RuntimeError, match="cannot be captured"):
+        pydevsync.cross_entropy(x, torch.arange(2, device=devices[1]))
+    assert health.is_direct(*devices[:2])
     assert not health._faults
 
 

@@ -40,6 +40,9 @@ void check(cudaError_t status, const char* action) {
 DeviceGuard::DeviceGuard(int device) : previous_(nullptr) {
   driver().get_context(&previous_);
   check(cudaSetDevice(device), "selecting the device");
+  // torch takes a thread without a context to be on device 0, and so never gives it one for that
+  // device. Its own kernels leave one behind, which cuBLAS relies on, so ours must too.
+  if (!previous_ && device == 0) driver().get_context(&previous_);
 }
 
 DeviceGuard::~DeviceGuard() { driver().set_context(previous_); }

@@ -74,7 +74,12 @@ def _formula_backward(ctx: Any, upstream: Gradients, used: list[int]) -> Sequenc
 
 
 class _Exchange(torch.autograd.Function):
-    """The inputs and outputs are flat: all leaves of the first, then all of the second."""
+    """The inputs and outputs are flat: all leaves of the first, then all of the second.
+
+    An empty anchor on the first input's device comes before the outputs. Autograd gives a node the
+    stream of its first output on an accelerator, and torch 2.11 warns if a parameter gets its
+    gradient from a node with another stream than its own.
+    """
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, *flat: Tensor) -> tuple[Tensor, ...]:
@@ -87,12 +92,15 @@ class _Exchange(torch.autograd.Function):
             ctx.adjoint, ctx.shapes = _adjoint(plan, inputs), list(map(memory.shapes, outputs))
         else:
             ctx.save_for_backward(*flat)
-        ctx.streams = current_streams(itertools.chain(*plan.targets, *plan.sources))
+        anchor = torch.empty(0, dtype=torch.float32, device=flat[0].device)
+        ctx.streams = current_streams(
+            itertools.chain([anchor.device], *plan.targets, *plan.sources)
+        )
         ctx.set_materialize_grads(False)
-        return tuple(itertools.chain(*outputs))
+        return anchor, *itertools.chain(*outputs)
 
     @staticmethod
-    def backward(ctx: Any, *flat: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _anchor: None, *flat: Tensor | None) -> tuple[Tensor | None, ...]:
         width = len(ctx.plan.sources[0])
         used = sorted({index % width for index, given in enumerate(flat) if given is not None})
         results: list[Tensor | None] = [None] * (width * len(ctx.plan.sources))
@@ -107,7 +115,8 @@ class _Exchange(torch.autograd.Function):
 
 
 def _with_node(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
-    return rows_of(_Exchange.apply(plan, *itertools.chain(*inputs)), len(inputs[0]))
+    _anchor, *outputs = _Exchange.apply(plan, *itertools.chain(*inputs))
+    return rows_of(outputs, len(inputs[0]))
 
 
 def _by_formula(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:

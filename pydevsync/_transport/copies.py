@@ -8,9 +8,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pydevsync._backends import CPU, backend_for, is_capturing, memory, takes_pinned_memory
+from pydevsync._backends import CPU, backend_for, memory, takes_pinned_memory
 from pydevsync._backends.interface import Packet, Tensors
-from pydevsync._transport.links import send
+from pydevsync._transport.links import refuse_capture, send
 
 # A copy of this size takes about as long as starting one does.
 SMALL_BYTES = 128 << 10
@@ -41,14 +41,6 @@ def by_devices(
         groups.setdefault(key, []).append(index)
     for indices in groups.values():
         yield [pick(row, indices) for row in rows]
-
-
-def refuse_capture() -> None:
-    if is_capturing():
-        raise RuntimeError(
-            "pydevsync: a transfer between devices cannot be captured in a CUDA graph. Make it "
-            "before the capture, or after the replay."
-        )
 
 
 def batches(sizes: Sequence[int], limit: int) -> Iterator[range]:

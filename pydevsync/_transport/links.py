@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pydevsync import _torch_private
-from pydevsync._backends import CPU, backend_for, memory, takes_pinned_memory
+from pydevsync._backends import CPU, backend_for, is_capturing, memory, takes_pinned_memory
 from pydevsync._backends.interface import Tensors
 from pydevsync._transport.health import is_direct
 
@@ -12,6 +12,15 @@ from pydevsync._transport.health import is_direct
 _PINNED_UPLOAD_BYTES = 1 << 20
 _PIECE_BYTES = 4 << 20
 _PIECES_IN_FLIGHT = 3
+
+
+def refuse_capture() -> None:
+    """Raise during a capture, whose replays would not repeat the host's part of a transfer."""
+    if is_capturing():
+        raise RuntimeError(
+            "pydevsync: a transfer between devices cannot be captured in a CUDA graph. Make it "
+            "before the capture, or after the replay."
+        )
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -73,6 +82,8 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     source = tensor.device
     if source == device:
         return tensor
+    if not torch.compiler.is_compiling():
+        refuse_capture()
     if not tensor.is_cpu:
         returns = tensor.requires_grad and torch.is_grad_enabled()
         stands_in = not torch.compiler.is_compiling() and _torch_private.is_fake(tensor)

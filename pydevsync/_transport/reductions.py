@@ -13,7 +13,8 @@ from pydevsync._backends import backend_for, memory
 from pydevsync._backends.cuda import CudaBackend
 from pydevsync._backends.interface import Tensors
 from pydevsync._transport import health
-from pydevsync._transport.copies import batches, pick, refuse_capture, spread
+from pydevsync._transport.copies import batches, pick, spread
+from pydevsync._transport.links import refuse_capture
 
 # A tensor up to this size is reduced on one device. For a larger one bandwidth matters more than
 # the number of calls.

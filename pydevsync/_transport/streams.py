@@ -17,13 +17,25 @@ def current_streams(devices: Iterable[torch.device]) -> list[torch.Stream]:
     ]
 
 
+def _set_stream(stream: torch.Stream) -> None:
+    """Make a stream current on its device, and keep the current device."""
+    with torch.accelerator.device_index(stream.device_index):
+        torch.accelerator.set_stream(stream)
+
+
 @contextlib.contextmanager
 def on_streams(streams: Sequence[torch.Stream]) -> Iterator[None]:
-    """Make each one current on its device. The current device may change meanwhile."""
+    """Make each stream current on its device, for this thread, until the block ends.
+
+    ``with stream`` would not do: it keeps what it must restore on the stream object, which several
+    threads may be using at once.
+    """
     with contextlib.ExitStack() as stack:
         for stream in streams:
-            if stream != torch.accelerator.current_stream(stream.device_index):
-                stack.enter_context(stream)
+            previous = torch.accelerator.current_stream(stream.device_index)
+            if stream != previous:
+                _set_stream(stream)
+                stack.callback(_set_stream, previous)
         yield
 
 
