@@ -16,7 +16,7 @@ from pydevsync import _backends
 from pydevsync._backends import loading
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._devices import accelerators
-from pydevsync._loss import cross_entropy
+from pydevsync._loss import cross_entropy, torch_loss
 from pydevsync._transport import copies, health, links, reductions
 from pydevsync.testing import enable_virtual_devices
 
@@ -73,9 +73,10 @@ def using(backend, devices):
     ]
 )
 def backend(request, monkeypatch):
-    """Each back end, and a device that it serves. Tiny inputs reach it too."""
+    """Each back end, and a device that it serves. No call is left to torch's own loss."""
     name = request.param
     monkeypatch.setattr(cross_entropy, "_TINY_ELEMENTS", -1)
+    monkeypatch.setattr(torch_loss, "serves", lambda *args, **kwargs: False)
     if name == "cuda":
         yield Setup(name, accelerators()[-1])
     elif name == "emulated":
