@@ -4,6 +4,7 @@ A build requirement cannot be optional: if an index lacks it, the installer give
 installation runs the installer a second time, into a folder that is deleted after the build.
 """
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -15,15 +16,41 @@ from buildsystem.nvcc import REQUIREMENT, Obstacle
 FOLDER = Path(__file__).resolve().parent.parent / "build" / "nvcc"
 _FAILURE_FILE = "failure.txt"
 _TIMEOUT_SECONDS = 900
-_INDEX_OPTIONS = {"--no-index", "--offline", "-i", "--index-url", "--index", "--default-index"}
+# The options with which pip and uv are told where packages may come from.
+_INDEX_SWITCHES = ("--no-index", "--offline")
+_INDEX_OPTIONS = (
+    ("--index-url", "-i"),
+    ("--find-links", "-f"),
+    ("--extra-index-url",),
+    ("--default-index",),
+    ("--index",),
+    ("--trusted-host",),
+    ("--proxy",),
+    ("--cert",),
+    ("--client-cert",),
+)
 
 
-def _callers_arguments() -> list[str]:
-    """Return the command line of the installer that runs this build."""
+def _caller() -> tuple[list[str], str | None]:
+    """Return the command line and the working directory of the installer that runs this build."""
+    process = Path("/proc", str(os.getppid()))
     try:
-        return os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")
+        arguments = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
+        return arguments, os.readlink(process / "cwd")
     except OSError:
-        return []
+        return [], None
+
+
+def _index_options(arguments: list[str]) -> list[str]:
+    """Return the options on an installer's command line that choose its sources of packages."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for names in _INDEX_OPTIONS:
+        parser.add_argument(*names, dest=names[0], action="append", nargs="?", default=[])
+    found, others = parser.parse_known_args(arguments)
+    options = [switch for switch in _INDEX_SWITCHES if switch in others]
+    for name, values in vars(found).items():
+        options += [f"{name}={value}" for value in values if value is not None]
+    return options
 
 
 def _install_command() -> list[str]:
@@ -37,14 +64,13 @@ def _install_command() -> list[str]:
 def _install() -> str | None:
     """Install the packages into FOLDER. Return what went wrong, or None."""
     # A second installer inherits variables and configuration files, but not the command line.
-    for argument in _callers_arguments():
-        option = argument.partition("=")[0]
-        if option in _INDEX_OPTIONS:
-            return f"the installer was given {option}, so no other index was asked"
-    command = [*_install_command(), "--only-binary=:all:", "--target", str(FOLDER), REQUIREMENT]
+    arguments, directory = _caller()
+    command = [*_install_command(), *_index_options(arguments)]
+    command += ["--only-binary=:all:", "--target", str(FOLDER), REQUIREMENT]
     try:
         done = subprocess.run(
             command,
+            cwd=directory,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -60,7 +86,8 @@ def _install() -> str | None:
         return None
     print(done.stderr, file=sys.stderr)
     lines = [line for line in done.stderr.splitlines() if not line.startswith(("WARN", "[notice"))]
-    return " ".join(" ".join(lines).split())[:400]
+    message = " ".join(" ".join(lines).split())
+    return message[:400] or f"the installer ended with status {done.returncode}"
 
 
 def download() -> None:
@@ -74,6 +101,7 @@ def download() -> None:
 
 
 def remove() -> None:
+    """Delete the packages, or the note that stands in their place."""
     shutil.rmtree(FOLDER, ignore_errors=True)
 
 

@@ -6,6 +6,7 @@ It checks the last commit. All checks together take about an hour on two cores.
 import argparse
 import functools
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -90,6 +91,35 @@ class Release:
         python = self.environment("user", "--no-deps", self.artefact("*.tar.gz"), **variables)
         return next(python.parent.parent.rglob("_build_report.txt")).read_text().splitlines()[-1]
 
+    def without_toolkit(self) -> str:
+        """Install with a mock driver and no nvcc in sight, so NVIDIA's packages must supply it."""
+        folder = self.work / "no-toolkit"
+        (folder / "empty").mkdir(parents=True)
+        driver = self.sources / "tests" / "mock_driver.c"
+        run("cc", "-shared", "-fPIC", driver, "-o", "libcuda.so.1", cwd=folder)
+        venv.create(folder / "user", with_pip=True)
+        python = folder / "user" / "bin" / "python"
+        install = [python, "-m", "pip", "install", "--no-deps", self.artefact("*.tar.gz")]
+        variables = {"LD_LIBRARY_PATH": str(folder), "MOCK_CUDA_VERSION": "13000"}
+        variables |= {"MOCK_GPUS": "90", "CUDAARCHS": "90"}
+        run(*hiding_nvcc(folder / "empty"), *install, cwd=folder, **variables)
+        report = next(folder.rglob("_build_report.txt")).read_text()
+        if "cuda: built with nvcc 13.0" not in report or not list(folder.rglob("_cuda.*.so")):
+            raise SystemExit(f"FAILED: expected the CUDA module, but got\n{report}")
+        return report.splitlines()[-1]
+
+
+def hiding_nvcc(empty_folder: Path) -> list[str]:
+    """Return the start of a command that sees no toolkit, in a mount namespace of its own."""
+    steps = ["unset CUDACXX CUDA_HOME CUDA_PATH PYDEVSYNC_BUILD"]
+    for folder in os.get_exec_path():
+        if compiler := shutil.which("nvcc", path=folder):
+            steps.append(shlex.join(["mount", "--bind", os.devnull, compiler]))
+    if os.path.isdir("/usr/local/cuda"):
+        steps.append(shlex.join(["mount", "--bind", str(empty_folder), "/usr/local/cuda"]))
+    script = " && ".join([*steps, 'exec "$@"'])
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+
 
 def main() -> None:
     def sdist() -> str:
@@ -100,6 +130,7 @@ def main() -> None:
         "wheel": lambda: release.main_job(release.artefact("*.whl").as_uri(), "cpu kernels: built"),
         "git": lambda: release.main_job(GIT_URL, "cpu kernels: built"),
         "no-nvcc": lambda: release.main_job(sdist(), "cuda kernels: not built", CUDACXX="absent"),
+        "no-toolkit": lambda: release.without_toolkit(),
         "no-compiler": lambda: release.main_job(sdist(), "no working C++ compiler", CXX="false"),
         "oldest": lambda: release.tests(OLDEST),
         "newest": lambda: release.tests(NEWEST),

@@ -3,8 +3,10 @@
 import ctypes
 import math
 import mmap
+import types
 import warnings
 
+import emulator
 import pytest
 import torch
 from support import FLOATS, run_python
@@ -70,6 +72,37 @@ def test_a_gpu_that_cannot_run_the_kernels_says_why(afresh):
         pydevsync.BackendUnavailable, match=r"cuda:99: .*(driver|CUDA error|nvcc|BUILD)"
     ):
         _backends.backend_for(torch.device("cuda:99"))
+
+
+@pytest.mark.parametrize(
+    ("number", "capability", "advice"),
+    [
+        (209, (7, 0), "CUDA 12 toolkit, and CUDAARCHS=70"),
+        (209, (11, 0), "CUDAARCHS=110, and an nvcc that offers sm_110"),
+        (98, (7, 5), "CUDAARCHS=75, and an nvcc that offers sm_75"),
+        (222, (12, 1), "CUDAARCHS=121, and an nvcc that offers sm_121"),
+        (35, (9, 0), "Update the driver"),
+        (803, (9, 0), "Reboot"),
+        (46, (9, 0), "Free cuda:1"),
+        (999, (9, 0), "Check that nvidia-smi works"),
+    ],
+)
+def test_the_advice_follows_the_number_of_the_cuda_error(monkeypatch, number, capability, advice):
+    message = f"CUDA error {number} while loading the kernels"
+    module = types.SimpleNamespace(why_unusable=lambda index: message)
+    monkeypatch.setattr(loading, "_module", lambda kind: module)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    with pytest.raises(pydevsync.BackendUnavailable, match=message) as caught:
+        loading.load_cuda(torch.device("cuda:1"))
+    assert advice in caught.value.fix
+
+
+@pytest.mark.virtual
+def test_the_number_is_found_in_the_modules_own_message(emulated, monkeypatch):
+    monkeypatch.setattr(loading, "_module", lambda kind: emulator.backend()._module)
+    emulated.pds_fail_after(0, 35)
+    with pytest.raises(pydevsync.BackendUnavailable, match="Update the driver"):
+        loading.load_cuda(torch.device("cuda:0"))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
