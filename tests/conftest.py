@@ -1,119 +1,99 @@
-"""Fixtures that let one test run on every back end.
+"""Chooses the devices of a test run, and the tests that suit them.
 
 By default the process has virtual devices, and the CUDA kernels run on the emulator. With --gpu it
-has the machine's real GPUs instead; the two cannot share a process.
+has the machine's real GPUs instead; the two cannot share a process. torch is imported only once
+that choice is made, so the fixtures are in device_fixtures.py.
 """
 
-import contextlib
 import os
-from typing import NamedTuple
 
-import emulator
 import pytest
-import torch
 
-from pydevsync import _backends
-from pydevsync._backends import loading
-from pydevsync._backends.reference import REFERENCE
-from pydevsync._devices import accelerators
-from pydevsync._loss import cross_entropy, torch_loss
-from pydevsync._transport import copies, health, links, reductions
-from pydevsync.testing import enable_virtual_devices
-
-CPU = torch.device("cpu")
+CPU_BACKENDS = ("reference", "portable", "avx2", "avx512")
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use real GPUs, not virtual devices")
     parser.addoption("--huge", action="store_true", help="also test past 2^31 elements (10 GB)")
+    parser.addoption(
+        "--like-one-gpu",
+        action="store_true",
+        help="run what --gpu runs on one GPU, with a virtual device in its place",
+    )
 
 
 def pytest_configure(config):
     os.environ["PYDEVSYNC_STRICT"] = "1"
+    # TF32 errs by more than the tests allow. This variable also reaches child processes.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     if not config.getoption("--gpu"):
-        enable_virtual_devices(16)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    import torch
+
+    from pydevsync.testing import enable_virtual_devices
+
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    if not config.getoption("--gpu"):
+        enable_virtual_devices(1 if config.getoption("--like-one-gpu") else 16)
     elif not torch.cuda.is_available():
         raise pytest.UsageError("--gpu needs a CUDA build of torch and a GPU")
+    config.pluginmanager.import_plugin("device_fixtures")
 
 
+def selects_for_gpus(config):
+    return config.getoption("--gpu") or config.getoption("--like-one-gpu")
+
+
+def backend_of(item):
+    """Return the name of the back end that a test was given, or None."""
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+def is_left_out(item):
+    config = item.config
+    if item.get_closest_marker("huge") and not config.getoption("--huge"):
+        return True
+    if item.get_closest_marker("gpu"):
+        return not config.getoption("--gpu")
+    if not selects_for_gpus(config):
+        return False
+    return item.get_closest_marker("virtual") is not None or backend_of(item) in CPU_BACKENDS
+
+
+@pytest.hookimpl(tryfirst=True)  # so that -m sees the marks that are added here
 def pytest_collection_modifyitems(config, items):
-    gpu = config.getoption("--gpu")
-    absent = {"huge": not config.getoption("--huge"), "gpu": not gpu, "virtual": gpu}
-    dropped = {i for i in items if any(absent.get(mark.name) for mark in i.iter_markers())}
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
+    from pydevsync._devices import accelerators
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
+    for item in items:
+        if "devices" in item.fixturenames or item.get_closest_marker("gpu"):
+            item.add_marker("device")
+        for mark in item.iter_markers("distinct_devices"):
+            (count,) = mark.args
+            if len(accelerators()) < count:
+                item.add_marker(pytest.mark.skip(f"needs {count} different accelerators"))
+                break
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
+def pytest_terminal_summary(terminalreporter, config):
+    """Say what a run on GPUs has not shown, so that a green one is not taken for more."""
+    from pydevsync._devices import accelerators
 
-
-class Setup(NamedTuple):
-    name: str
-    device: torch.device
-
-
-@contextlib.contextmanager
-def using(backend, devices):
-    with pytest.MonkeyPatch.context() as patch:
-        for device in devices:
-            patch.setitem(_backends._chosen, device, backend)
-        yield
-
-
-@pytest.fixture(
-    params=[
-        "reference",
-        "portable",
-        "avx2",
-        "avx512",
-        pytest.param("emulated", marks=pytest.mark.virtual),
-        pytest.param("cuda", marks=pytest.mark.gpu),
-    ]
-)
-def backend(request, monkeypatch):
-    """Each back end, and a device that it serves. No call is left to torch's own loss."""
-    name = request.param
-    monkeypatch.setattr(cross_entropy, "_TINY_ELEMENTS", -1)
-    monkeypatch.setattr(torch_loss, "serves", lambda *args, **kwargs: False)
-    if name == "cuda":
-        yield Setup(name, accelerators()[-1])
-    elif name == "emulated":
-        with using(emulator.backend(), accelerators()):
-            yield Setup(name, accelerators()[1])
-    elif name == "reference" or name in loading.instruction_sets():
-        with using(REFERENCE if name == "reference" else loading.load_cpu(name), [CPU]):
-            yield Setup(name, CPU)
-    else:
-        pytest.skip(f"this processor has no {name}")
-
-
-@pytest.fixture
-def devices():
-    """Sixteen accelerators. With fewer real GPUs than that, they repeat."""
-    return (accelerators() * 16)[:16]
-
-
-@pytest.fixture
-def emulated():
-    """The CUDA back end, on the emulator, serves the virtual devices."""
-    with using(emulator.backend(), accelerators()):
-        yield emulator.controls()
-
-
-@pytest.fixture
-def unprobed(monkeypatch):
-    """No pair of devices has been probed, and what this test finds is forgotten after it."""
-    monkeypatch.setattr(health, "_faults", {})
-    monkeypatch.setattr(health, "_mapped", {})
-
-
-@pytest.fixture
-def small_pieces(monkeypatch):
-    """Tensors of a few kilobytes take the routes of large ones."""
-    monkeypatch.setattr(copies, "SMALL_BYTES", 512)
-    monkeypatch.setattr(copies, "_PACKET_BYTES", 1024)
-    monkeypatch.setattr(links, "_PIECE_BYTES", 1000)
-    monkeypatch.setattr(reductions, "_LARGE_BYTES", 1024)
-    monkeypatch.setattr(reductions, "_PIECE_BYTES", 2048)
+    if not selects_for_gpus(config):
+        return
+    terminalreporter.section("not covered")
+    terminalreporter.line(
+        "The CPU's back ends, races and planted faults are tested only without --gpu."
+    )
+    count = len(accelerators())
+    if count == 1:
+        terminalreporter.line(
+            "With one GPU, nothing ran between two: no probe, peer copy, peer kernel or NCCL."
+        )
+    skipped = terminalreporter.stats.get("skipped", [])
+    lacking = [report for report in skipped if "distinct_devices" in report.keywords]
+    if lacking:
+        terminalreporter.line(f"{len(lacking)} tests were skipped for want of more GPUs.")

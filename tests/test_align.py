@@ -21,10 +21,15 @@ from pydevsync.testing._controls import faulty_pair
 
 CPU = torch.device("cpu")
 NEAR = {"rtol": 1e-4, "atol": 1e-5, "check_device": False}
-pytestmark = pytest.mark.virtual
 
 
-@pytest.fixture(params=["two accelerators", "cpu first", "cpu second"])
+@pytest.fixture(
+    params=[
+        pytest.param("two accelerators", marks=pytest.mark.distinct_devices(2)),
+        "cpu first",
+        "cpu second",
+    ]
+)
 def pair(request, devices):
     return {
         "two accelerators": devices[:2],
@@ -109,18 +114,19 @@ def test_operators_and_what_they_write(pair, name):
     assert [t.device for t in actual[1]] == [pair[0], pair[1], pair[1]]
 
 
-def test_a_write_that_nothing_announces_is_not_lost(devices):
+def test_a_write_that_nothing_announces_is_not_lost(pair):
     def accumulate(source, total):
         if torch.overrides.has_torch_function((source, total)):
             return torch.overrides.handle_torch_function(accumulate, (source, total), source, total)
         total += source.sum(0)
 
-    total = torch.zeros(2, device=devices[0])
+    total = torch.zeros(2, device=pair[0])
     with auto_align():
-        accumulate(torch.ones(9, 2, device=devices[1]), total)
+        accumulate(torch.ones(9, 2, device=pair[1]), total)
     assert total.tolist() == [9, 9]
 
 
+@pytest.mark.distinct_devices(2)
 def test_the_device_and_the_record(devices, monkeypatch):
     big, small, host = (
         torch.ones(9, 9).to(devices[1]),
@@ -131,7 +137,8 @@ def test_the_device_and_the_record(devices, monkeypatch):
         for _ in range(3):
             line, result = inspect.currentframe().f_lineno, small + big
         assert result.device == devices[1] and (host * small).device == devices[0]
-    assert alignment.moves[1] == moves.Move(__file__, line, "add", "virt:0", "virt:1", 3, 108)
+    route = str(devices[0]), str(devices[1])
+    assert alignment.moves[1] == moves.Move(__file__, line, "add", *route, 3, 108)
     monkeypatch.setattr(moves, "MAX_ENTRIES", 2)
     with alignment:
         for operation in (torch.mul, torch.sub, torch.div):
@@ -153,6 +160,7 @@ def test_what_torch_accepts_is_left_alone(devices, strict):
     assert alignment.moves == []
 
 
+@pytest.mark.virtual
 def test_no_copy_is_cached_and_a_bad_pair_is_avoided(devices, unprobed):
     weight, x = torch.ones(2, device=devices[0]), torch.ones(3, 2, device=devices[1])
     with (
@@ -214,6 +222,7 @@ def test_a_custom_function_bound_early_with_inputs_that_need_no_gradient(pair):
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.distinct_devices(2)
 def test_an_optimizer_whose_state_was_left_behind(devices, options):
     results = []
     for place in (devices[0], devices[1]):
@@ -230,6 +239,7 @@ def test_an_optimizer_whose_state_was_left_behind(devices, options):
     torch.testing.assert_close(*results, **NEAR)
 
 
+@pytest.mark.distinct_devices(2)
 def test_compile_still_compiles(devices):
     graphs = []
     torch.compiler.reset()
@@ -243,6 +253,7 @@ def test_compile_still_compiles(devices):
         assert_same(function(x.to(devices[0]), x.to(devices[1])), (x.sin() * x).cos())
 
 
+@pytest.mark.distinct_devices(4)
 def test_as_a_decorator_in_workers_and_nested(devices):
     stray = torch.ones(2, device=devices[3])
 
@@ -262,12 +273,12 @@ def test_as_a_decorator_in_workers_and_nested(devices):
         stray + torch.ones(2)
 
 
-def test_other_threads_are_not_aligned(devices):
+def test_other_threads_are_not_aligned(pair):
     errors = []
 
     def work():
         with pytest.raises(RuntimeError) as caught:
-            cases._Gate.apply(leaf(2, device=devices[0]), leaf(2, device=devices[1]))
+            cases._Gate.apply(leaf(2, device=pair[0]), leaf(2, device=pair[1]))
         errors.append(caught.value)
 
     with auto_align():
@@ -283,7 +294,7 @@ def test_fast_loss():
         loss = nn.CrossEntropyLoss(label_smoothing=0.1)(logits, labels)
         with pytest.raises(ValueError, match="batch_size"):
             F.cross_entropy(logits, labels[1:])
-    assert "RowLoss" in loss.grad_fn.name()
+    assert loss.grad_fn.name() == "LossFunctionBackward"
     torch.testing.assert_close(loss, F.cross_entropy(logits, labels, label_smoothing=0.1))
 
 
@@ -292,6 +303,7 @@ class Pinned(torch.Tensor):
         raise AssertionError("it has side state")
 
 
+@pytest.mark.distinct_devices(2)
 def test_refusals_come_before_any_write(devices):
     a, b = torch.zeros(4, 4, device=devices[0]), torch.ones(4, 4, device=devices[1])
     meta, host = torch.ones(4, 4, device="meta"), torch.zeros(4, 4)
@@ -300,7 +312,8 @@ def test_refusals_come_before_any_write(devices):
         (
             {"strict": True},
             lambda: a.add_(b),
-            r"(?s)add_ at .*test_align.py:\d+.*on virt:0.*on virt:1.*\.to\(.virt:0.\)",
+            rf"(?s)add_ at .*test_align.py:\d+.*on {a.device}.*on {b.device}"
+            rf".*\.to\(.{a.device}.\)",
         ),
         ({"max_bytes": 63}, lambda: a.add_(b), "max_bytes is 63"),
         ({"max_bytes": 63}, lambda: torch._foreach_add_([a[0], a], [b[0], b]), "max_bytes"),
@@ -344,6 +357,7 @@ class OwnLoss(nn.Module):
         return {"loss": F.cross_entropy(logits.flatten(0, 1), labels.flatten())}
 
 
+@pytest.mark.distinct_devices(2)
 def test_trainer_trains_a_split_model_that_takes_its_own_loss(devices, tmp_path):
     def place(trainer):
         trainer.model.body.to(devices[0]), trainer.model.head.to(devices[1])
@@ -354,6 +368,7 @@ def test_trainer_trains_a_split_model_that_takes_its_own_loss(devices, tmp_path)
     torch.testing.assert_close(actual, train(OwnLoss(), tmp_path), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.distinct_devices(2)
 def test_first_gradients_and_the_results_of_hooks_go_home(devices):
     x, mask = leaf(3, device=devices[0]), torch.full((3,), 2.0, device=devices[1])
     with auto_align():
@@ -375,10 +390,10 @@ def test_legal_mixes_compile_in_one_graph(devices):
         )
 
 
-def test_a_decorated_generator(devices):
+def test_a_decorated_generator(pair):
     @auto_align()
     def sums():
-        yield torch.ones(1, device=devices[0]) + torch.ones(1, device=devices[1])
+        yield torch.ones(1, device=pair[0]) + torch.ones(1, device=pair[1])
 
     assert [total.item() for total in sums()] == [2]
 

@@ -89,6 +89,8 @@ def run(*arguments, wrapped=True, cwd=None, **environment):
 @pytest.mark.virtual
 @pytest.mark.parametrize("name", sorted(path.stem for path in SCENARIOS.glob("*.py")))
 def test_the_reported_programs_run_unedited(name):
+    if name == "moved_after_split":
+        pytest.importorskip("peft")
     done = run(SCENARIOS / f"{name}.py")
     assert (done.returncode, done.stdout.splitlines()[-1:]) == (0, ["ok"]), done.stderr
     if name == "split_seq2seq":

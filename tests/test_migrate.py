@@ -9,7 +9,6 @@ from collections.abc import Mapping
 import pytest
 import torch
 from support import STRIDES, assert_same, leaf, strided
-from tensordict import TensorDict
 from torch.nn.utils.rnn import pack_sequence
 from transformers import BatchEncoding, DynamicCache
 from transformers.modeling_outputs import CausalLMOutput
@@ -58,6 +57,10 @@ def cache_of(x):
     return cache
 
 
+def tensordict_of(x):
+    return pytest.importorskip("tensordict").TensorDict({"a": x}, batch_size=[3])
+
+
 class Annotated(dict):
     def __init__(self, extra):
         super().__init__(kind=Side.LEFT)
@@ -96,7 +99,7 @@ CONTAINERS = {
     "BatchEncoding": (lambda x: BatchEncoding({"input_ids": x}), lambda c: c.input_ids),
     "ModelOutput": (lambda x: CausalLMOutput(logits=x), lambda c: (c.logits + c["logits"]) / 2),
     "cache": (cache_of, lambda c: c.layers[0].keys.flatten().to(c.layers[0].device)),
-    "TensorDict": (lambda x: TensorDict({"a": x}, batch_size=[3]), lambda c: c["a"]),
+    "TensorDict": (tensordict_of, lambda c: c["a"]),
     "registered": (lambda x: Box(x, "l"), lambda c: c.label and c.content),
 }
 

@@ -8,7 +8,7 @@ import warnings
 import emulator
 import pytest
 import torch
-from conftest import using
+from device_fixtures import using
 from support import assert_same, leaf, run_python
 
 import pydevsync
@@ -17,7 +17,7 @@ from pydevsync._transport import health, links
 from pydevsync._transport.streams import on_streams
 from pydevsync.testing._controls import check_streams, faulty_pair, traffic
 
-pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("unprobed", "small_pieces")]
+pytestmark = pytest.mark.usefixtures("unprobed", "small_pieces")
 
 WORK = {
     "packed": lambda terms: pydevsync.migrate([terms[0][:9], terms[0][9:20]], terms[1].device),
@@ -61,6 +61,7 @@ def setting(request, monkeypatch):
 
 @pytest.mark.parametrize("name", WORK)
 @pytest.mark.parametrize("backend", ["emulated", "reference"])
+@pytest.mark.virtual
 def test_nothing_races_and_the_host_does_not_wait(devices, setting, name, backend):
     with using(emulator.backend() if backend == "emulated" else REFERENCE, devices):
         race(WORK[name], devices[:3])
@@ -80,6 +81,7 @@ def test_nothing_races_and_the_host_does_not_wait(devices, setting, name, backen
     ],
     indirect=["setting"],
 )
+@pytest.mark.virtual
 def test_deleting_any_one_wait_is_caught(emulated, devices, setting, name, waits):
     race(WORK[name], devices[:3])
     assert race(WORK[name], devices[:3]).waits == waits
@@ -88,6 +90,7 @@ def test_deleting_any_one_wait_is_caught(emulated, devices, setting, name, waits
             race(WORK[name], devices[:3], drop_wait=wait)
 
 
+@pytest.mark.virtual
 def test_uploads_back_to_back_do_not_share_a_buffer(emulated, devices):
     source = torch.zeros(5).pin_memory()
     with check_streams(), traffic() as counts:
@@ -97,6 +100,7 @@ def test_uploads_back_to_back_do_not_share_a_buffer(emulated, devices):
 
 
 @pytest.mark.parametrize("name", ["all_reduce", "all_to_all", "all_gather", "gather", "reduce"])
+@pytest.mark.virtual
 def test_backward_after_a_forward_on_side_streams(emulated, devices, name):
     def step(places):
         with on_streams([torch.Stream(place) for place in places if place.type != "cpu"]):
@@ -114,6 +118,7 @@ def test_backward_after_a_forward_on_side_streams(emulated, devices, name):
 @pytest.mark.parametrize("fault", ["zeros", "garbage", "first time"])
 @pytest.mark.parametrize("direction", [(0, 1), (1, 0)])
 @pytest.mark.parametrize("setting", ["direct", "peer"], indirect=True)
+@pytest.mark.virtual
 def test_a_bad_pair_warns_once_and_gives_right_results(
     emulated, devices, setting, fault, direction
 ):
@@ -131,6 +136,7 @@ def test_a_bad_pair_warns_once_and_gives_right_results(
 
 @pytest.mark.filterwarnings("ignore:pydevsync")
 @pytest.mark.parametrize("direction", [(0, 1), (1, 0)])
+@pytest.mark.virtual
 def test_the_loss_avoids_a_bad_pair_in_both_passes(devices, direction):
     logits, labels = leaf(4, 9, device=devices[1]), torch.arange(1, 5)
     expected = torch.autograd.grad(pydevsync.cross_entropy(logits, labels), logits)
@@ -142,6 +148,7 @@ def test_the_loss_avoids_a_bad_pair_in_both_passes(devices, direction):
 
 @pytest.mark.parametrize("count", [2, 4, 8])
 @pytest.mark.parametrize("setting", ["peer"], indirect=True)
+@pytest.mark.virtual
 def test_the_small_all_reduce_takes_3n_calls(emulated, devices, setting, count):
     trees = [[torch.ones(9, device=device) for _ in range(5)] for device in devices[:count]]
     pydevsync.all_reduce(trees)
@@ -153,6 +160,7 @@ def test_the_small_all_reduce_takes_3n_calls(emulated, devices, setting, count):
 
 
 @pytest.mark.parametrize("setting", ["peer"], indirect=True)
+@pytest.mark.virtual
 def test_peers_that_cannot_be_mapped_get_copies(emulated, devices, setting):
     with faulty_pair(devices[0], devices[2], "no peer access"):
         race(WORK["small all_reduce"], devices[:3])
@@ -161,12 +169,14 @@ def test_peers_that_cannot_be_mapped_get_copies(emulated, devices, setting):
     assert sum(health._mapped.get((3, peer), False) for peer in range(16)) == 8
 
 
+@pytest.mark.virtual
 def test_peer_kernels_are_opt_in(emulated, devices):
     race(WORK["small all_reduce"], devices[:3])
     assert not health._mapped
 
 
 @pytest.mark.parametrize("setting", ["direct", "peer"], indirect=True)
+@pytest.mark.virtual
 def test_a_failure_at_any_runtime_call_leaves_the_inputs_intact(emulated, devices, setting):
     terms = [torch.ones(9, device=device) for device in devices[1:3]]
     pydevsync.all_reduce(terms)
@@ -196,6 +206,7 @@ def test_a_failure_at_any_runtime_call_leaves_the_inputs_intact(emulated, device
         (torch.float32, "sum", "zeros", 0),
     ],
 )
+@pytest.mark.virtual
 def test_nccl_gets_large_wide_sums_on_healthy_pairs(
     emulated, devices, monkeypatch, dtype, op, fault, expected
 ):
@@ -218,6 +229,7 @@ def test_nccl_gets_large_wide_sums_on_healthy_pairs(
     assert len(calls) == expected
 
 
+@pytest.mark.distinct_devices(2)
 def test_capture_is_refused_and_probes_nothing(devices, monkeypatch):
     for module in (links, health):
         monkeypatch.setattr(module, "is_capturing", lambda: True)
@@ -231,6 +243,7 @@ def test_capture_is_refused_and_probes_nothing(devices, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.virtual
 def test_the_cpu_still_works_after_a_fork(devices):
     def child():
         assert pydevsync.migrate([torch.ones(3)], "cpu", dtype=torch.float16)[0].tolist() == [1] * 3
@@ -256,6 +269,7 @@ SELFTEST = """
 """
 
 
+@pytest.mark.virtual
 def test_selftest_shows_a_bad_pair_and_fails_on_a_wrong_result():
     done = run_python(SELFTEST, "from the start")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -268,6 +282,7 @@ def test_selftest_shows_a_bad_pair_and_fails_on_a_wrong_result():
 
 
 @pytest.mark.parametrize("setting", ["staged"], indirect=True)
+@pytest.mark.distinct_devices(2)
 def test_one_element_of_any_stride_is_staged(devices, setting):
     x = torch.arange(10.0).view(2, 5).to(devices[0])
     assert pydevsync.migrate(x[:1, 2], devices[1]).tolist() == [2]

@@ -109,6 +109,18 @@ def test_enabling_after_a_backward_pass_says_so_and_breaks_nothing():
     assert done.returncode == 0, done.stderr
 
 
+def test_a_visible_gpu_is_warned_of_once():
+    done = run_python("""
+        import warnings, torch, pydevsync.testing
+        torch.cuda.device_count = lambda: 1
+        warnings.simplefilter("always")
+        for count in (1, 2):
+            pydevsync.testing.enable_virtual_devices(count)
+    """)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("<string>:6: RuntimeWarning: enable_virtual_devices: a real GPU") == 1
+
+
 def test_traffic_counts_copies_and_host_waits():
     x = torch.ones(8, device="virt:0")
     with traffic() as moved:

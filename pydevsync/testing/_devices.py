@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import threading
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,8 @@ def enable_virtual_devices(count: int) -> list[torch.device]:
     last until the process ends, and become its ``torch.accelerator``. A later call may add more.
     The first call on a machine compiles a small library, and needs GCC or Clang.
 
+    It warns if a real GPU is visible, because parts of torch then prefer CUDA to these devices.
+
     Raises:
         ValueError: ``count`` is not between 1 and 32.
         RuntimeError: The process has already run a backward pass, or has another custom back end.
@@ -39,10 +42,23 @@ def enable_virtual_devices(count: int) -> list[torch.device]:
         )
     with _lock:
         if not _count:
+            _warn_of_real_gpus()
             _register()
         _count = max(_count, count)
         library().pds_set_device_count(_count)
     return [torch.device(DEVICE_TYPE, index) for index in range(count)]
+
+
+def _warn_of_real_gpus() -> None:
+    # Unlike is_available, device_count does not start the driver, which would break a later fork.
+    if torch.cuda.device_count():
+        warnings.warn(
+            "enable_virtual_devices: a real GPU is visible, so nn.DataParallel and pinned memory "
+            'will use CUDA, and not the virtual devices. Set CUDA_VISIBLE_DEVICES="" before torch '
+            "is imported.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _register() -> None:

@@ -100,9 +100,10 @@ def _sanitize(rehearse: bool) -> list[Command]:
 
 
 def _suite(rehearse: bool) -> Command:
+    selection = "-m", "device and not gpu"
     if rehearse:
-        return _pytest(TESTS / "test_comm.py", "-m", "not gpu", processes=2)
-    return _pytest(TESTS, "--gpu", "-m", "not gpu", processes=8)
+        return _pytest(TESTS / "test_comm.py", "--like-one-gpu", *selection, processes=2)
+    return _pytest(TESTS, "--gpu", *selection, processes=8)
 
 
 def _environment(rehearse: bool) -> dict[str, str]:
