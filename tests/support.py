@@ -8,6 +8,8 @@ import textwrap
 import torch
 import torch.nn.functional as F
 
+from pydevsync._loss import chunks
+
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 # Relative error allowed: one rounding in 16 bits, a few dozen in the wide types.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 5e-3, torch.float16: 7e-4}
@@ -20,6 +22,14 @@ def exact(tensor):
 
 def leaf(*shape, device="cpu", dtype=torch.float32, spread=3.0):
     return (torch.randn(shape) * spread).to(dtype).to(device).requires_grad_()
+
+
+def activation(tensor):
+    """A copy that is no leaf, so ``inplace`` may overwrite it. It keeps the strides and offset."""
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    storage = tensor.new_empty(size).untyped_storage()
+    copy = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return copy.copy_(tensor)
 
 
 def exact_loss(
@@ -62,6 +72,15 @@ def exact_loss(
     return rows.sum() / (counted.sum() if soft or weight is None else weight[target[counted]].sum())
 
 
+def exact_confident_loss(logits, labels):
+    """The summed loss and its gradient, where even float64 would round a probability to 1."""
+    logits = exact(logits).detach()
+    is_label = F.one_hot(labels, logits.shape[1]).bool()
+    ratios = (logits - logits[is_label].unsqueeze(1)).exp().masked_fill(is_label, 0)
+    others = ratios.sum(1, keepdim=True)
+    return others.log1p().sum(), torch.where(is_label, -others, ratios) / (1 + others)
+
+
 def assert_near(actual, expected, *, slack=1.0, floor=0.0):
     """Each value is right to its dtype's precision, or is tiny beside the largest one."""
     expected = expected.detach().double()
@@ -82,6 +101,19 @@ def backward_both(loss, expected):
     upstream = (torch.rand(loss.shape) + 0.37).to(loss.dtype)
     loss.backward(upstream.to(loss.device))
     expected.backward(upstream.double())
+
+
+def record_product_rows(monkeypatch):
+    """A list that gets the number of tokens in each chunk that the fused head multiplies."""
+    rows = []
+    write_logits = chunks._write_logits
+
+    def recording(logits, *operands):
+        rows.append(len(logits))
+        write_logits(logits, *operands)
+
+    monkeypatch.setattr(chunks, "_write_logits", recording)
+    return rows
 
 
 def run_python(code, *arguments, cwd=None, timeout=300, **environment):

@@ -11,7 +11,9 @@ WIDE = r"\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)"
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("file", ["loss_forward", "loss_backward", "copy", "reduce"])
+@pytest.mark.parametrize(
+    "file", ["loss_forward", "loss_backward", "loss_in_place", "copy", "reduce"]
+)
 def test_bulk_data_moves_16_bytes_at_a_time(tmp_path, file):
     source, ptx = ROOT / "csrc" / "cuda" / f"{file}.cu", tmp_path / "kernels.ptx"
     command = ["nvcc", "-std=c++17", "-O3", "-arch=sm_90", "-ptx", f"-I{ROOT / 'csrc'}"]

@@ -1,5 +1,6 @@
 """pydevsync.distributed on real gloo ranks. The checks themselves are in ranks.py."""
 
+import loss_ranks
 import pytest
 import ranks
 import torch
@@ -16,6 +17,15 @@ def test_values_and_gradients_equal_one_process(size):
 
 def test_disagreements_a_skipped_call_and_ddp():
     assert pydevsync.launch(ranks.two_ranks, 2) == [("checked", "checked")] * 2
+
+
+def test_unlike_targets_raise_on_the_cpu_and_confident_labels_stay_exact():
+    assert pydevsync.launch(loss_ranks.on_the_cpu, 2) == ["checked"] * 2
+
+
+@pytest.mark.virtual
+def test_unlike_targets_give_nan_on_accelerators():
+    assert pydevsync.launch(loss_ranks.on_accelerators, 2) == ["checked"] * 2
 
 
 def test_without_a_process_group():

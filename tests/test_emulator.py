@@ -17,12 +17,14 @@ pytestmark = pytest.mark.virtual
 
 
 @pytest.mark.parametrize("order", emulator.ORDERS)
-def test_any_order_of_warps(emulated, devices, order):
+@pytest.mark.parametrize("inplace", [False, "forward"])
+def test_any_order_of_warps(emulated, devices, order, inplace):
     logits, target = leaf(3, 9001, device=devices[0]), torch.tensor([0, 9000, 17])
     reference = exact(logits)
     emulated.pds_set_order(emulator.ORDERS[order])
     try:
-        loss, expected = pydevsync.cross_entropy(logits, target), F.cross_entropy(reference, target)
+        loss = pydevsync.cross_entropy(logits * 1, target, inplace=inplace)
+        expected = F.cross_entropy(reference, target)
         backward_both(loss, expected)
     finally:
         emulated.pds_set_order(emulator.ORDERS["shuffled"])
@@ -60,10 +62,11 @@ def run_sanitized(sources, *selection):
 
 
 def test_the_kernels_are_clean_under_the_sanitizers(sources):
-    selection = "emulated and not (thread_count or overflow)"
+    selection = "emulated and not (thread_count or overflow or confident)"
     files = (
         "test_loss_values.py",
         "test_loss_errors.py",
+        "test_loss_inplace.py",
         "test_bulk_kernels.py",
         "test_sharded_loss.py",
     )
@@ -75,6 +78,7 @@ def test_the_kernels_are_clean_under_the_sanitizers(sources):
     ("file", "right", "wrong", "report"),
     [
         ("block.h", "__syncthreads();", "", "Tensor-likes are not close|Scalars are not close"),
+        ("loss_in_place.cu", "__syncthreads();", "", "are not close"),
         (
             "loss_forward.cu",
             "for (; c < end; c += group)",
@@ -82,7 +86,7 @@ def test_the_kernels_are_clean_under_the_sanitizers(sources):
             "heap-buffer-overflow",
         ),
     ],
-    ids=["a deleted barrier", "a read past the end"],
+    ids=["a deleted barrier", "a row overwritten too soon", "a read past the end"],
 )
 def test_a_planted_fault_is_caught(sources, file, right, wrong, report):
     path = sources / "csrc" / "cuda" / file

@@ -3,19 +3,29 @@
 import itertools
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, backward_both, exact, exact_loss, leaf, random_options
+from support import (
+    assert_near,
+    backward_both,
+    exact,
+    exact_loss,
+    leaf,
+    random_options,
+    record_product_rows,
+)
 from torch.utils.checkpoint import checkpoint
 
 import pydevsync
-from pydevsync._loss import chunks as head
+from pydevsync._backends import products
+from pydevsync._loss import chunks
 from pydevsync.testing._controls import traffic
 
 
-def chunks(rows):
+def in_chunks_of(rows):
     return SimpleNamespace(batch_chunk_size=rows)
 
 
@@ -48,7 +58,7 @@ def test_random_options_on_three_devices(backend, devices, seed):
     places = {(3, 7, 6): devices[2], (classes, 6): backend.device, (classes,): backend.device}
     learned = [leaf(*shape, device=place, dtype=dtype, spread=1) for shape, place in places.items()]
     fused = {
-        "options": chunks(rng.choice([4, 21, None])),
+        "options": in_chunks_of(rng.choice([4, 21, None])),
         "skip_ignored": rng.choice([True, False]),
     }
     compare(learned, target.to(devices[3]), fused=fused, **options)
@@ -56,10 +66,8 @@ def test_random_options_on_three_devices(backend, devices, seed):
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:], ids=str)
 def test_any_operand_may_be_frozen(wanted, monkeypatch):
-    products = []
-    monkeypatch.setattr(
-        head, "add_product", lambda *a, f=head.add_product, **k: products.append(f(*a, **k))
-    )
+    add_product = mock.Mock(wraps=chunks.add_product)
+    monkeypatch.setattr(chunks, "add_product", add_product)
     learned = [
         leaf(*s, spread=1).requires_grad_(w)
         for s, w in zip([(9, 4), (5, 4), (5,)], wanted, strict=True)
@@ -69,7 +77,7 @@ def test_any_operand_may_be_frozen(wanted, monkeypatch):
         assert not pydevsync.linear_cross_entropy(
             *learned[:2], torch.randint(5, (9,))
         ).requires_grad
-    assert len(products) == wanted[1]
+    assert add_product.call_count == wanted[1]
 
 
 @pytest.mark.parametrize("skip", [False, True])
@@ -80,11 +88,104 @@ def test_no_counted_token_gives_zero_gradients(skip, rows, options):
     compare(learned, torch.full((rows,), -100), fused={"skip_ignored": skip}, **options)
 
 
-def test_a_skipped_token_is_not_read():
-    x, w = leaf(3, 4), leaf(5, 4)
-    x.data[1] = torch.nan
-    pydevsync.linear_cross_entropy(x, w, torch.tensor([0, -100, 2])).backward()
-    assert w.grad.isfinite().all() and not x.grad[1].any()
+@pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.parametrize("width", [2, 16], ids=["chunks", "kept chunk"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_ignored_token_reaches_no_gradient(backend, skip, width, reduction, create_graph):
+    learned = [leaf(*s, device=backend.device, spread=1) for s in [(6, width), (5, width), (5,)]]
+    references = [exact(tensor) for tensor in learned]
+    target = torch.tensor([0, -100, 2, -100, 4, 1])
+    x, w, b = learned
+    x.data[1], x.data[3] = torch.nan, torch.inf
+
+    loss = pydevsync.linear_cross_entropy(
+        x, w, target, linear_bias=b, reduction=reduction, skip_ignored=skip
+    )
+    gradients = torch.autograd.grad(loss.sum(), learned, create_graph=create_graph)
+
+    F.cross_entropy(F.linear(*references), target, reduction=reduction).sum().backward()
+    for gradient, reference in zip(gradients, references, strict=True):
+        assert_near(gradient, reference.grad, slack=4)
+
+
+@pytest.mark.parametrize(
+    ("labels_on", "skip_ignored", "rows"),
+    [("cpu", None, 2), ("cpu", False, 5), ("accelerator", None, 5), ("accelerator", True, 2)],
+)
+def test_when_an_accelerator_skips_tokens(devices, monkeypatch, labels_on, skip_ignored, rows):
+    rows_in_products = record_product_rows(monkeypatch)
+    learned = [leaf(*shape, device=devices[0], spread=1) for shape in [(5, 4), (7, 4), (7,)]]
+    target = torch.tensor([-100, 3, -100, -100, 6])
+    given = target if labels_on == "cpu" else target.to(devices[0])
+    compare(learned, given, fused={"skip_ignored": skip_ignored})
+    assert rows_in_products == [rows]
+
+
+@pytest.mark.parametrize(("tokens", "width", "classes"), [(0, 4, 5), (3, 0, 5), (0, 4, 0)])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_empty_dimensions(backend, tokens, width, classes, reduction):
+    shapes = (tokens, width), (classes, width), (classes,)
+    x, w, b = learned = [leaf(*shape, device=backend.device) for shape in shapes]
+    references = [exact(tensor) for tensor in learned]
+    target = torch.arange(tokens)
+
+    loss = pydevsync.linear_cross_entropy(x, w, target, linear_bias=b, reduction=reduction)
+    expected = F.cross_entropy(F.linear(*references), target, reduction=reduction)
+    backward_both(loss, expected)
+
+    assert_near(loss, expected)
+    for tensor, reference in zip(learned, references, strict=True):
+        assert_near(tensor.grad, reference.grad)
+
+
+@pytest.mark.parametrize("tokens", [20, 100], ids=["kept chunk", "chunks"])
+def test_an_odd_vocabulary_gets_aligned_products(devices, tokens):
+    assert products.class_ranges(131, torch.bfloat16, devices[0]) == [
+        slice(0, 128),
+        slice(128, 131),
+    ]
+    shapes = (tokens, 16), (131, 16), (131,)
+    learned = [leaf(*s, device=devices[0], dtype=torch.bfloat16, spread=0.5) for s in shapes]
+    references = [exact(tensor) for tensor in learned]
+    target = torch.randint(120, 131, (tokens,))
+
+    pydevsync.linear_cross_entropy(*learned[:2], target, linear_bias=learned[2]).backward()
+
+    F.cross_entropy(F.linear(*references), target).backward()
+    for tensor, reference in zip(learned, references, strict=True):
+        assert error_of(tensor.grad, reference.grad) < 0.01
+
+
+@pytest.mark.virtual
+def test_few_tokens_need_no_float32_sum_for_the_weight(emulated, devices):
+    x, w = (leaf(rows, 256, device=devices[1], dtype=torch.bfloat16) for rows in (16, 512))
+    torch.accelerator.reset_peak_memory_stats(1)
+    before = torch.accelerator.memory_allocated(1)
+    pydevsync.linear_cross_entropy(x, w, torch.arange(16)).backward()
+    assert torch.accelerator.max_memory_allocated(1) - before < 1.5 * w.nbytes
+
+
+def test_an_accelerator_takes_long_chunks(devices, monkeypatch):
+    monkeypatch.setattr(chunks, "_WORKSPACE_BYTES", 1)
+    rows_in_products = record_product_rows(monkeypatch)
+    for device in ("cpu", devices[0]):
+        x, w = torch.ones(4100, 2, device=device), torch.ones(3, 2, device=device)
+        pydevsync.linear_cross_entropy(x, w, torch.zeros(4100, dtype=torch.long))
+    assert rows_in_products == [1024, 1024, 1024, 1024, 4, 4096, 4]
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "expected"),
+    [
+        ((7, 5), torch.bfloat16, False),
+        ((7, 5), torch.float16, True),
+        ((8, 0), torch.bfloat16, True),
+    ],
+)
+def test_which_gpus_add_a_product_into_float32(monkeypatch, capability, dtype, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert products._adds_into_float32(dtype, torch.device("cuda:0")) == expected
 
 
 def test_one_token_and_a_weight_with_more_dimensions():
@@ -104,7 +205,7 @@ def test_the_weights_gradient_is_no_worse_in_256_chunks(devices, where):
     F.cross_entropy(F.linear(*references), target).backward()
     errors = []
     for rows in (2048, 8):
-        loss = pydevsync.linear_cross_entropy(x, w, target, options=chunks(rows))
+        loss = pydevsync.linear_cross_entropy(x, w, target, options=in_chunks_of(rows))
         d_x, d_w = torch.autograd.grad(loss, (x, w))
         errors.append(error_of(d_w, references[1].grad))
         assert error_of(d_x, references[0].grad) < 0.01
@@ -169,7 +270,7 @@ def test_the_weight_stays_and_the_logits_never_exist(emulated, devices):
     torch.accelerator.reset_peak_memory_stats(1)
     before = torch.accelerator.memory_allocated(1)
     with traffic() as moved:
-        pydevsync.linear_cross_entropy(x, w, target, options=chunks(32)).backward()
+        pydevsync.linear_cross_entropy(x, w, target, options=in_chunks_of(32)).backward()
     assert (moved.bytes, moved.host_waits) == (2 * x.nbytes + target.nbytes, 0)
     assert torch.accelerator.max_memory_allocated(1) - before < 512 * 500 * 4 / 6
 

@@ -1,4 +1,4 @@
-"""cross_entropy with the rest of torch: in-place mode, checkpoints, transforms, compilation."""
+"""cross_entropy with the rest of torch: checkpoints, transforms, compilation."""
 
 import functools
 
@@ -10,7 +10,6 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import pydevsync
-from pydevsync._loss import ops
 
 OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 5.0, "z_loss": 0.01}
 TARGET = torch.tensor([1, -100, 4, 0])
@@ -24,39 +23,6 @@ def test_the_logits_stay_intact(backend):
     backward_both(first, F.cross_entropy(reference.softmax(-1), TARGET))
     assert torch.equal(first, second) and torch.equal(probabilities, before)
     assert_near(x.grad, reference.grad)
-
-
-def test_inplace_reuses_the_logits_only_in_backward(backend):
-    x = leaf(4, 50, device=backend.device)
-    logits = x * 2
-    loss = pydevsync.cross_entropy(logits, TARGET, inplace=True)
-    assert torch.equal(logits, x * 2)
-    loss.backward(retain_graph=True)
-    assert torch.equal(logits * 2, x.grad)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
-def test_inplace_never_corrupts_an_operation_that_saved_the_logits(backend):
-    def loss_of(x):
-        return pydevsync.cross_entropy(x.softmax(-1), TARGET, inplace=True)
-
-    x = leaf(4, 50, device=backend.device)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss_of(x).backward()
-    # A checkpoint compares no versions, so there the logits are left alone.
-    reference = exact(x)
-    loss = checkpoint(loss_of, x, use_reentrant=False)
-    backward_both(loss, F.cross_entropy(reference.softmax(-1), TARGET))
-    assert_near(x.grad, reference.grad)
-
-
-def test_inplace_gives_the_same_bits_every_time(backend):
-    x = (torch.randn(4, 300) - 100).to(backend.device).requires_grad_()
-    expected = torch.autograd.grad(pydevsync.cross_entropy(x, TARGET), x)[0]
-    for _ in range(100):
-        loss = pydevsync.cross_entropy(x.clone(), TARGET, inplace=True)
-        assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
 
 
 def test_the_loss_may_be_changed_in_place(backend):
@@ -79,12 +45,12 @@ def test_without_gradients(backend):
         assert_near(loss, expected)
 
 
-def test_forward_keeps_two_floats_a_row(backend):
+def test_forward_keeps_three_floats_a_row(backend):
     x, saved = leaf(64, 500, device=backend.device), []
     target = torch.arange(64).to(backend.device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         pydevsync.cross_entropy(x, target)
-    assert sum(t.nbytes for t in saved) - x.nbytes - target.nbytes == 64 * 8 + 4
+    assert sum(t.nbytes for t in saved) - x.nbytes - target.nbytes == 64 * 12 + 4
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -168,7 +134,7 @@ def test_compile_runs_the_kernels_in_one_graph(compiler, dynamic):
         with torch.profiler.profile() as profile:
             loss = compiled(x, target, weight, count)
             backward_both(loss, expected)
-        assert "pydevsync::row_gradient" in {event.name for event in profile.events()}
+        assert "pydevsync::logits_gradient" in {event.name for event in profile.events()}
         assert_near(loss, expected)
         assert_near(x.grad, reference.grad)
     target[1, 2] = classes
@@ -186,15 +152,24 @@ def test_compile_with_labels_on_another_device(devices):
 
 
 def test_the_operators_match_their_schemas_and_fakes():
-    x, spec = torch.randn(50, 4).t(), (0, 50, -100, 0.1, 1.0, 0.0)
-    finish = ops.row_stats(x, TARGET, None, *spec)[None], TARGET, None, 50, -100, 0.0, "mean"
-    _, divisor, saved = ops.finish_rows(*finish)
-    gradient = x, TARGET, None, saved, torch.tensor(1.0), divisor, *spec
+    operators = torch.ops.pydevsync
+    x = torch.randn(50, 4).t()
+    rows = x, TARGET, None, 0, 50, -100, 0.1, 1.0, 0.0
+    finish = operators.row_stats(*rows)[None], TARGET, None, 50, -100, 0.0, "mean"
+    _, _, saved = operators.finish_rows(*finish)
+    factor = torch.tensor(0.37)
+    features, matrix = torch.randn(4, 3), torch.randn(50, 3)
+    head = features, matrix, None, TARGET, None, None, factor, [True, True, False], torch.float32
+    options = "cross_entropy", -100, 0.1, 1.0, 0.0, 0.0
     for operator, arguments in [
-        (torch.ops.pydevsync.checked_labels, (TARGET, 50, -100, False, "test")),
-        (torch.ops.pydevsync.row_stats, (x, TARGET, None, *spec)),
-        (torch.ops.pydevsync.finish_rows, finish),
-        (torch.ops.pydevsync.row_gradient, gradient),
-        (torch.ops.pydevsync.row_gradient_, gradient),
+        (operators.checked_labels, (TARGET, 50, -100, False, "test")),
+        (operators.row_stats, rows),
+        (operators.finish_rows, finish),
+        (operators.logits_gradient, (saved, factor, *rows)),
+        (operators.logits_gradient_, (saved, factor, *rows)),
+        (operators.stats_and_gradient_, (factor, *rows, 0.0)),
+        (operators.scale_, (x, factor)),
+        (operators.head_chunks, (*head, 3, False, *options)),
+        (operators.kept_chunk_product, (x, features, matrix, TARGET, None, factor, -100)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

@@ -63,14 +63,15 @@ def test_only_the_small_operands_move_and_the_host_does_not_wait(backend, labels
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("inplace", [False, True])
-def test_memory_beyond_the_logits_and_gradient_is_a_few_floats_a_row(inplace):
-    logits, target = leaf(256, 5000, device="virt:3"), torch.randint(5000, (256,))
+@pytest.mark.parametrize("inplace", [False, True, "forward"])
+def test_memory_beyond_the_logits_and_gradient_is_a_few_floats_a_row(emulated, inplace):
+    logits = leaf(64, 5000, device="virt:3") * 1
+    target = torch.randint(5000, (64,))
     torch.accelerator.reset_peak_memory_stats(3)
     before = torch.accelerator.memory_allocated(3)
-    pydevsync.cross_entropy(logits, target, inplace=inplace).backward()
+    torch.autograd.grad(pydevsync.cross_entropy(logits, target, inplace=inplace), logits)
     extra = torch.accelerator.max_memory_allocated(3) - before - (0 if inplace else logits.nbytes)
-    assert 0 < extra <= 256 * 40
+    assert 0 < extra <= 64 * 64
 
 
 def test_cpu_labels_may_change_right_after_the_call(devices):

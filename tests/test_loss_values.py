@@ -6,7 +6,16 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, assert_near, backward_both, exact, exact_loss, leaf
+from support import (
+    FLOATS,
+    activation,
+    assert_near,
+    backward_both,
+    exact,
+    exact_confident_loss,
+    exact_loss,
+    leaf,
+)
 
 import pydevsync
 
@@ -14,8 +23,9 @@ import pydevsync
 def check(logits, target, weight=None, *, inplace=False, **options):
     reference = exact(logits)
     logits = logits.detach().requires_grad_()
+    given = activation(logits) if inplace else logits
     loss = pydevsync.cross_entropy(
-        logits, target.to(logits.device), weight, inplace=inplace, **options
+        given, target.to(logits.device), weight, inplace=inplace, **options
     )
     expected = exact_loss(reference, target, weight, **options)
     assert loss.device == logits.device
@@ -25,12 +35,35 @@ def check(logits, target, weight=None, *, inplace=False, **options):
     return loss, logits.grad
 
 
+def summed(logits, target, **options):
+    return pydevsync.cross_entropy(logits, target, reduction="sum", **options)
+
+
+def as_a_head(logits, target):
+    """The product with the identity is exact, so the weight's gradient is that of the logits."""
+    identity = torch.eye(len(logits), device=logits.device)
+    return pydevsync.linear_cross_entropy(identity, logits.t(), target, reduction="sum")
+
+
+CONFIDENT_LOSSES = {
+    "plain": summed,
+    "strided": lambda logits, target: summed(logits.t().contiguous().t(), target),
+    "forward": lambda logits, target: summed(logits * 1, target, inplace="forward"),
+    "shards": lambda logits, target: pydevsync.sharded_cross_entropy(
+        logits.chunk(3, 1), target, dim=1, reduction="sum"
+    ),
+    "head": as_a_head,
+}
+
+
 # Around a vector, the switch between layouts, a block, and a real vocabulary, which is odd.
 @pytest.mark.parametrize("classes", [1, 2, 15, 16, 17, 31, 32, 65, 1023, 1025, 4099, 50_257])
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_row_lengths(backend, classes, dtype):
+@pytest.mark.parametrize("inplace", [False, "forward"])
+def test_row_lengths(backend, classes, dtype, inplace):
     target = torch.tensor([0, -100, classes - 1, classes // 2, 0, classes - 1, 0, 0, classes // 3])
-    _, gradient = check(leaf(9, classes, device=backend.device, dtype=dtype), target)
+    logits = leaf(9, classes, device=backend.device, dtype=dtype)
+    _, gradient = check(logits, target, inplace=inplace)
     assert not gradient[1].any()
 
 
@@ -62,7 +95,7 @@ def test_random_options_shapes_and_strides(backend, seed):
         "logit_scale": rng.choice([1.0, 1.0, 0.3, -1.5]),
         "softcap": rng.choice([None, None, 4.0, 1e4]),
         "z_loss": rng.choice([0.0, 0.01]),
-        "inplace": rng.random() < 0.3,
+        "inplace": rng.choice([False, False, True, "forward", "forward"]),
     }
     if options["reduction"] == "mean" and rng.random() < 0.3:
         options["normalizer"] = rng.choice([7, 2.5, torch.tensor(11)])
@@ -87,11 +120,8 @@ def test_many_rows_and_dimensions(backend, shape, smoothing):
     assert gradient.is_contiguous()
 
 
-def test_expanded_logits_are_not_overwritten(backend):
-    row = leaf(1, 50, device=backend.device)
-    before = row.detach().clone()
-    check(row.expand(6, 50), torch.arange(6), inplace=True)
-    assert torch.equal(row, before)
+def test_expanded_logits(backend):
+    check(leaf(1, 50, device=backend.device).expand(6, 50), torch.arange(6))
 
 
 @pytest.mark.parametrize("target", [torch.tensor(2), torch.tensor([2]), torch.rand(5)])
@@ -139,7 +169,7 @@ def test_labels_of_weight_zero(backend):
     assert loss.isnan() and gradient.isnan().all()
 
 
-@pytest.mark.parametrize("classes", [6, 70])
+@pytest.mark.parametrize("classes", [6, 70, 5000])
 @pytest.mark.parametrize("kind", ["labels", "smoothing", "soft"])
 def test_infinities_and_nan_match_torch(backend, classes, kind):
     logits = torch.randn(9, classes)
@@ -149,6 +179,8 @@ def test_infinities_and_nan_match_torch(backend, classes, kind):
     target = F.one_hot(target, classes).float() if kind == "soft" else target
     smoothing = 0.1 if kind == "smoothing" else 0.0
     check(logits.to(backend.device), target, reduction="none", label_smoothing=smoothing)
+    options = {"reduction": "sum", "label_smoothing": smoothing, "inplace": "forward"}
+    check(logits.to(backend.device), target, **options)
 
 
 @pytest.mark.parametrize("classes", [6, 70])
@@ -191,6 +223,45 @@ def test_the_labels_gradient_near_certainty(backend, dtype, classes):
     logits[:, 1] = math.log(999 * (classes - 1))
     _, gradient = check(logits.to(backend.device, dtype), torch.ones(8).long(), reduction="sum")
     assert (gradient[:, 1] < -3e-4).all()
+
+
+@pytest.mark.parametrize("margin", [10.0, 17.0, 25.0, 40.0])
+@pytest.mark.parametrize("classes", [3, 70, 5000])
+@pytest.mark.parametrize("loss_of", CONFIDENT_LOSSES.values(), ids=CONFIDENT_LOSSES)
+def test_a_confident_label_keeps_its_relative_accuracy(backend, loss_of, classes, margin):
+    target = torch.tensor([0, classes // 2, classes - 1])
+    values = torch.randn(3, classes)
+    values[range(3), target] = values.amax(1) + margin
+    logits = values.to(backend.device).requires_grad_()
+
+    loss = loss_of(logits, target)
+    loss.backward()
+
+    expected_loss, expected_gradient = exact_confident_loss(values, target)
+    torch.testing.assert_close(loss.cpu().double(), expected_loss, rtol=2e-5, atol=0)
+    torch.testing.assert_close(logits.grad.cpu().double(), expected_gradient, rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("rise", [-200.0, 30.0, 95.0, 1e4])
+@pytest.mark.parametrize("inplace", [False, "forward"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_whose_level_changes_on_the_way(backend, rise, inplace, dtype):
+    steps = torch.randn(3, 9000)
+    steps[0, 4000:] += rise
+    steps[1, -1] += rise
+    steps[2] += torch.linspace(0, rise, 9000)
+    check(steps.to(backend.device, dtype), torch.tensor([5, 8999, 4000]), inplace=inplace)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_larger_than_the_caches(backend, dtype):
+    """The CPU kernels write one of this size past the caches, in whole lines."""
+    if backend.device.type != "cpu" or backend.name == "reference":
+        pytest.skip("only the CPU kernels have stores of this kind")
+    rows = 520 // dtype.itemsize
+    target = torch.randint(50_257, (rows,))
+    target[::9] = -100
+    check(leaf(rows, 50_257, dtype=dtype), target)
 
 
 def test_float16_sums_do_not_overflow(backend):

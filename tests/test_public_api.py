@@ -25,7 +25,7 @@ PUBLIC = {
             "(input, linear_weight, target, *, linear_bias=None, weight=None, reduction='mean', "
             f"ignore_index=None, label_smoothing=0.0, options=None, skip_ignored=None, {EXTRAS})"
         ),
-        "patch_transformers": "(model, *, fuse_head=False)",
+        "patch_transformers": "(model, *, fuse_head=False, skip_ignored=None)",
         "unpatch_transformers": "(model)",
         "migrate": "(tree, device, *, dtype=None, non_blocking=False)",
         "register_tree_type": "(cls, flatten, unflatten)",

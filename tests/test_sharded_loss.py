@@ -5,7 +5,16 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, assert_near, backward_both, exact, exact_loss, leaf, random_options
+from support import (
+    FLOATS,
+    activation,
+    assert_near,
+    backward_both,
+    exact,
+    exact_loss,
+    leaf,
+    random_options,
+)
 
 import pydevsync
 from pydevsync.testing._controls import check_streams, traffic
@@ -37,11 +46,11 @@ def test_random_shards_and_options(backend, devices, dim, seed):
     shards = cut(whole, sizes, dim, [backend.device, devices[2], backend.device, devices[0]])
     reference = exact(whole)
     loss = pydevsync.sharded_cross_entropy(
-        shards,
+        [activation(shard) for shard in shards],
         target.to(devices[3]),
         dim=dim,
         class_dim=class_dim,
-        inplace=bool(seed % 2),
+        inplace=[False, True, "forward"][seed % 3],
         **options,
     )
     expected = exact_loss(reference, target, class_dim=class_dim, **options)
@@ -119,7 +128,7 @@ def test_little_travels_and_nothing_races(emulated, devices, dim):
     with check_streams(), traffic() as moved:
         loss = pydevsync.sharded_cross_entropy(shards, target, dim=dim, reduction="none")
         torch.autograd.grad(loss.sum(), shards)
-    assert moved.host_waits == 0 and moved.bytes <= 3 * 64 * 36
+    assert moved.host_waits == 0 and moved.bytes <= 3 * 64 * 40
     assert torch.accelerator.max_memory_allocated(1) - before < 1.1 * shards[1].nbytes
 
 

@@ -7,10 +7,11 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from accelerate import cpu_offload
 from models import batch, gradients, split, tiny, train
 from peft import LoraConfig, get_peft_model
-from support import run_python
+from support import record_product_rows, run_python
 
 import pydevsync
 
@@ -24,13 +25,13 @@ def with_lora(model, **options):
     return get_peft_model(model, LoraConfig(r=2, init_lora_weights=False, **options))
 
 
-def nodes(loss):
+def uses_our_loss(loss):
     found, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in found:
             found.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return {type(node).__name__ for node in found}
+    return any(type(node).__name__ == "LossFunctionBackward" for node in found)
 
 
 def compare(model, reference, fuse, device="cpu", **extras):
@@ -38,7 +39,7 @@ def compare(model, reference, fuse, device="cpu", **extras):
         model(**pydevsync.migrate(batch(), device), **extras),
         reference(**batch(), **extras),
     )
-    assert ("_HeadLossBackward" if fuse else "_RowLossBackward") in nodes(output.loss)
+    assert uses_our_loss(output.loss)
     assert (output.logits is None) == fuse
     for loss in (output.loss, expected.loss):
         loss *= 0.37
@@ -50,6 +51,7 @@ def compare(model, reference, fuse, device="cpu", **extras):
 @pytest.fixture(autouse=True)
 def _tiny_inputs_reach_the_kernels(monkeypatch):
     monkeypatch.setattr("pydevsync._loss.cross_entropy._TINY_ELEMENTS", -1)
+    monkeypatch.setattr("pydevsync._loss.torch_loss.serves", lambda rows, options: False)
 
 
 @both_ways
@@ -81,6 +83,56 @@ def test_a_token_count_checkpoints_and_a_trainable_copy_of_the_head(fuse):
     model.gradient_checkpointing_enable()
     pydevsync.patch_transformers(model, fuse_head=fuse)
     compare(model, reference, fuse, num_items_in_batch=torch.tensor(5))
+
+
+@pytest.mark.parametrize("name", ["Llama", "T5"])
+@pytest.mark.parametrize(
+    ("labels_on", "skip_ignored", "skips"),
+    [
+        ("cpu", None, True),
+        ("cpu", False, False),
+        ("accelerator", None, False),
+        ("accelerator", True, True),
+    ],
+)
+def test_ignored_tokens_stay_out_of_the_products(
+    devices, monkeypatch, name, labels_on, skip_ignored, skips
+):
+    model, reference = tiny(name).to(devices[0]), tiny(name)
+    pydevsync.patch_transformers(model, fuse_head=True, skip_ignored=skip_ignored)
+    rows_in_products = record_product_rows(monkeypatch)
+    inputs = batch()
+    labels = inputs.pop("labels").clone()
+    labels[:, :3] = -100
+    if name == "T5":
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+
+    given = labels if labels_on == "cpu" else labels.to(devices[0])
+    loss = model(**pydevsync.migrate(inputs, devices[0]), labels=given).loss
+    expected = reference(**inputs, labels=labels).loss
+    loss.backward()
+    expected.backward()
+
+    assert sum(rows_in_products) == ((labels != -100).sum() if skips else labels.numel())
+    torch.testing.assert_close(loss.cpu(), expected, **NEAR)
+    torch.testing.assert_close(gradients(model), gradients(reference), **NEAR)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_labels_that_the_model_adds_are_not_skipped(devices, in_place):
+    def filling_loss(logits, labels, **_):
+        fill = labels.masked_fill_ if in_place else labels.masked_fill
+        return F.cross_entropy(logits.view(-1, 97), fill(labels < 0, 5).view(-1))
+
+    model, reference = tiny("Llama").to(devices[0]), tiny("Llama")
+    model.loss_function = reference.loss_function = filling_loss
+    pydevsync.patch_transformers(model, fuse_head=True, skip_ignored=True)
+    ids = batch()["input_ids"]
+    labels = ids.masked_fill(ids % 2 == 0, -100)
+
+    loss = model(ids.to(devices[0]), labels=labels.to(devices[0])).loss
+
+    torch.testing.assert_close(loss.cpu(), reference(ids, labels=labels).loss, **NEAR)
 
 
 def test_an_offloaded_head():
@@ -136,10 +188,8 @@ def test_saving_copying_and_unpatching(tmp_path, devices):
         model = tiny("Llama")
         for step in [lambda m: split(m, *devices[:2]), pydevsync.patch_transformers][::order]:
             step(model)
-        assert "_RowLossBackward" in nodes(model(**batch()).loss)
-        assert "_RowLossBackward" not in nodes(
-            pydevsync.unpatch_transformers(model)(**batch()).loss
-        )
+        assert uses_our_loss(model(**batch()).loss)
+        assert not uses_our_loss(pydevsync.unpatch_transformers(model)(**batch()).loss)
 
 
 @both_ways

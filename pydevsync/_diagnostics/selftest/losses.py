@@ -46,6 +46,13 @@ class _Options(NamedTuple):
     reduction: str = "mean"
 
 
+class _Head(NamedTuple):
+    tokens: int
+    classes: int
+    chunk_rows: int | None = None
+    softcap: float | None = None
+
+
 # Every size is odd, so that rows start and end between the 16-byte packs of the kernels.
 _LAYOUTS = {
     "few long rows": _Layout((3, 50_257), offset=1),
@@ -62,6 +69,12 @@ _OPTIONS = {
     "scale": _Options(logit_scale=0.75, reduction="sum"),
     "soft cap": _Options(softcap=4.0),
     "soft cap and smoothing": _Options(softcap=4.0, label_smoothing=0.1),
+}
+_HEADS = {
+    "one chunk": _Head(tokens=101, classes=1001),
+    "three chunks": _Head(tokens=101, classes=1001, chunk_rows=37),
+    "few long rows": _Head(tokens=7, classes=4099),
+    "soft cap": _Head(tokens=7, classes=4099, softcap=4.0),
 }
 
 
@@ -121,8 +134,8 @@ def _check_loss(
             raise AssertionError(f"with inplace={inplace!r}, {error}") from None
 
 
-def _check_head(device: torch.device, dtype: torch.dtype, chunk_rows: int | None) -> None:
-    tokens, features, classes = 101, 8, 1001
+def _check_head(device: torch.device, dtype: torch.dtype, head: _Head) -> None:
+    tokens, features, classes = head.tokens, 8, head.classes
     shapes = (tokens, features), (classes, features), (classes,)
     operands = [(near_one(shape, dtype, device) - 1).requires_grad_() for shape in shapes]
     exact_operands = [exact(operand).requires_grad_() for operand in operands]
@@ -133,9 +146,11 @@ def _check_head(device: torch.device, dtype: torch.dtype, chunk_rows: int | None
         weight,
         labels.to(device),
         linear_bias=bias,
-        options=types.SimpleNamespace(batch_chunk_size=chunk_rows),
+        options=types.SimpleNamespace(batch_chunk_size=head.chunk_rows),
+        softcap=head.softcap,
     )
-    expected = F.cross_entropy(F.linear(*exact_operands), labels)
+    options = _Options(softcap=head.softcap)
+    expected = _exact_loss(F.linear(*exact_operands), labels, None, options)
     (loss * GRAD_OUTPUT).backward()
     (expected * GRAD_OUTPUT).backward()
     compare(loss, expected)
@@ -149,6 +164,6 @@ def checks(device: torch.device) -> Iterator[Check]:
         for layout, options in itertools.product(_LAYOUTS, _OPTIONS):
             run = functools.partial(_check_loss, device, dtype, _LAYOUTS[layout], _OPTIONS[options])
             yield Check(f"loss, {layout}, {options}, {where}", run)
-        for name, chunk_rows in {"one chunk": None, "three chunks": 37}.items():
-            run = functools.partial(_check_head, device, dtype, chunk_rows)
+        for name, head in _HEADS.items():
+            run = functools.partial(_check_head, device, dtype, head)
             yield Check(f"head, {name}, {where}", run)
