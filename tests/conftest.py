@@ -96,4 +96,4 @@ def pytest_terminal_summary(terminalreporter, config):
     skipped = terminalreporter.stats.get("skipped", [])
     lacking = [report for report in skipped if "distinct_devices" in report.keywords]
     if lacking:
-        terminalreporter.line(f"{len(lacking)} tests were skipped for want of more GPUs.")
+        terminalreporter.line(f"Tests that were skipped for want of more GPUs: {len(lacking)}.")

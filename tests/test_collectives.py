@@ -95,7 +95,8 @@ def test_first_and_second_derivatives(devices, name, op):
         return torch.cat([t.cpu().flatten().sin() for t in call(name, terms, places, 1, 0, op)])
 
     assert torch.autograd.gradcheck(function, inputs, fast_mode=False)
-    assert torch.autograd.gradgradcheck(function, inputs)
+    # Autograd adds gradients in the order in which the devices' threads deliver them.
+    assert torch.autograd.gradgradcheck(function, inputs, nondet_tol=1e-12)
 
 
 @pytest.mark.parametrize("name", NAMES)
