@@ -106,8 +106,9 @@ struct FinishArgs {
   int blocks;
 };
 
+// Without the second bound, ptxas spills in float64 to fit three blocks on a multiprocessor.
 template <typename A>
-__global__ void __launch_bounds__(kThreads) finish_kernel(const FinishArgs args) {
+__global__ void __launch_bounds__(kThreads, 2) finish_kernel(const FinishArgs args) {
   Totals totals{};
   for (int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x; row < args.p.rows;
        row += int64_t{args.blocks} * kThreads) {
