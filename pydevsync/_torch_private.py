@@ -298,6 +298,14 @@ def is_batched_gradient(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
+is_wrapped_by_transform = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return ``function.apply`` without its Python preamble, which only serves ``torch.func``."""
+    return super(torch.autograd.Function, function).apply
+
+
 def mark_parameter(tensor: torch.Tensor) -> None:
     """Make ``isinstance(tensor, nn.Parameter)`` true."""
     vars(tensor)["_is_param"] = True

@@ -118,6 +118,39 @@ def test_the_short_way_gives_the_pipelines_bits(backend, dtype, reduction, optio
         assert_same(short, step())
 
 
+def test_the_short_way_follows_logits_that_move_between_its_passes():
+    logits, target = leaf(4, 70, dtype=torch.bfloat16), torch.arange(4)
+    reference = exact(logits)
+    loss = pydevsync.cross_entropy(logits, target)
+    abandoned = logits.data
+    logits.data = abandoned.clone()
+    abandoned.fill_(math.nan)
+    loss.backward()
+    exact_loss(reference, target).backward()
+    assert_near(logits.grad, reference.grad)
+
+
+@pytest.mark.parametrize("freed", [0, 1], ids=["logits", "labels"])
+def test_the_short_way_reads_nothing_that_was_freed_between_its_passes(freed):
+    operands = leaf(4, 70, dtype=torch.bfloat16), torch.arange(4)
+    loss = pydevsync.cross_entropy(*operands)
+    operands[freed].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="no memory behind it"):
+        loss.backward()
+
+
+def test_logits_that_have_escaped_from_torch_func():
+    escaped = []
+
+    def keep(values):
+        escaped.append(values * 2)
+        return values.sum()
+
+    values, target = leaf(4, 70, dtype=torch.bfloat16).detach(), torch.arange(4)
+    torch.func.grad(keep)(values)
+    assert_near(pydevsync.cross_entropy(escaped[0], target), exact_loss(exact(values) * 2, target))
+
+
 @pytest.mark.parametrize(
     ("dtype", "options", "goes_to_torch"),
     [

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from accelerate import cpu_offload
 from models import batch, gradients, split, tiny, train
-from peft import LoraConfig, get_peft_model
 from support import record_product_rows, run_python
 
 import pydevsync
@@ -20,9 +19,10 @@ both_ways = pytest.mark.parametrize("fuse", [False, True], ids=["loss", "fused"]
 
 
 def with_lora(model, **options):
+    peft = pytest.importorskip("peft")
     torch.manual_seed(2)
     options.setdefault("target_modules", "all-linear")
-    return get_peft_model(model, LoraConfig(r=2, init_lora_weights=False, **options))
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **options))
 
 
 def uses_our_loss(loss):

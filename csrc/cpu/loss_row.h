@@ -43,30 +43,62 @@ PDS_INLINE A rest_below(A max, const T* z, int64_t size, const Lookahead* ahead)
   return sum_of_chains<A>(sum) + (sum_of_chains<A>(ties) - 1);
 }
 
-// Adds the exponentials of a contiguous block. Few blocks raise the maximum, so one pass sums
-// below the present one, and a block that turns out to exceed it is summed again.
+template <typename T, typename A = Wide<T>>
+PDS_INLINE A max_of_block(const T* z, int64_t size) {
+  const A none = RowStats<A>::empty().max;
+  Vec<A> max[kChains] = {splat(none), splat(none), splat(none), splat(none)};
+  for_each_value(z, size, nullptr, [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
+    max[chain] = max_of(max[chain], first_lanes(values, count, none));
+  });
+  return max_of_chains<A>(max);
+}
+
+template <typename A>
+struct MaxAndSum {
+  A max;
+  A sum;  // of exp(z - pivot), unless `max` is far above the pivot
+};
+
+// It has half the usual chains, since AVX2 has no registers for more.
+template <typename T, typename A>
+PDS_INLINE MaxAndSum<A> max_and_sum(A pivot, const T* z, int64_t size, Lookahead ahead) {
+  const A none = RowStats<A>::empty().max;
+  const ScaledExp<A> exp(pivot, 1);
+  Vec<A> max[] = {splat(none), splat(none)}, sum[2] = {};
+  for_each_value(z, size, &ahead, [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
+    values = first_lanes(values, count, none);
+    max[chain % 2] = max_of(max[chain % 2], values);
+    sum[chain % 2] = exp.plus(values, sum[chain % 2]);
+  });
+  return {max_of_lanes<A>(max_of(max[0], max[1])), sum_of_lanes<A>(sum[0] + sum[1])};
+}
+
+// Adds the exponentials of a contiguous block. Few blocks raise the maximum by much, so one pass
+// sums them against the present one. Only a block with a class that stands out is summed again.
 template <typename T, typename A>
 PDS_INLINE void add_block(RowStats<A>& stats, const T* z, int64_t size, Lookahead ahead) {
-  const A none = RowStats<A>::empty().max, pivot = stats.pivot();
-  Vec<A> max[kChains] = {splat(none), splat(none), splat(none), splat(none)};
-  const auto take_max = [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
-    max[chain] = max_of(max[chain], first_lanes(values, count, none));
-  };
-  if (stats.max == none) {
-    for_each_value(z, size, nullptr, take_max);
-    if (const A top = max_of_chains<A>(max); top > none) {
-      return stats.merge({top, rest_below(top, z, size, &ahead), 0, 0});
+  constexpr A kLargestRise = 4;
+  const A none = RowStats<A>::empty().max;
+  A top;
+  if (stats.max > none && ScaledExp<A>::takes(stats.max, 1)) {
+    const auto [max, sum] = max_and_sum(stats.max, z, size, ahead);
+    if (max <= stats.max) {
+      stats.rest += sum;
+      return;
     }
+    const A rest = max - stats.max < kLargestRise ? sum * exp_of(stats.max - max) - 1 : 0;
+    if (rest >= 1) return stats.merge({max, rest, 0, 0});
+    top = max;
+  } else {
+    top = max_of_block(z, size);
   }
-  Vec<A> sum[kChains] = {};
-  for_each_value(z, size, &ahead, [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
-    take_max(values, count, chain);
-    sum[chain] += first_lanes(exp_nonpositive<A>(values - pivot), count, A{0});
-  });
-  if (const A top = max_of_chains<A>(max); top > stats.max) {
-    return stats.merge({top, rest_below(top, z, size, nullptr), 0, 0});
+  // A block of -inf has no maximum to leave out, but may still hold a NaN.
+  const A rest = rest_below(greater(top, -kLargest<A>), z, size, &ahead);
+  if (top > none) {
+    stats.merge({top, rest, 0, 0});
+  } else {
+    stats.rest += rest + 1;
   }
-  stats.rest += sum_of_chains<A>(sum);
 }
 
 // Adds a block whose classes all have the mass `floor`.
@@ -148,15 +180,11 @@ template <bool kStreams, typename T, typename A>
 PDS_INLINE void plain_gradient(T* out, const T* x, int64_t size, Lookahead ahead, A max, A gain,
                                A floor) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    if (floor == 0 && CoarseExp::takes(gain)) {
-      const CoarseExp scaled_exp(gain);
-      return map_run<kStreams>(out, x, size, ahead,
-                               [&](Vec<A> logits) PDS_LAMBDA { return scaled_exp(logits - max); });
-    }
+    if (floor == 0) return map_run<kStreams>(out, x, size, ahead, ScaledExp<A, true>(max, gain));
   }
-  map_run<kStreams>(out, x, size, ahead, [=](Vec<A> logits) PDS_LAMBDA {
-    return multiply_add(exp_nonpositive<A>(logits - max), splat(gain), splat(-floor));
-  });
+  const ScaledExp<A> exp(max, gain);
+  map_run<kStreams>(out, x, size, ahead,
+                    [&](Vec<A> logits) PDS_LAMBDA { return exp.plus(logits, splat(-floor)); });
 }
 
 template <typename T>
@@ -184,7 +212,8 @@ void gradient_of_row(const GradientProblem& g, const LossFactors<A>& factors, Sa
 
   // A NaN anywhere in the row has made its gain NaN.
   const A gain = (saved.gain + saved.correction) * factor, floor = factors.floor * factor;
-  if (is_plain(p) && out_step == 1 && __builtin_isfinite(gain + floor)) {
+  const bool is_usual = __builtin_isfinite(gain + floor) && ScaledExp<A>::takes(saved.max, gain);
+  if (is_plain(p) && out_step == 1 && is_usual) {
     plain_gradient<kStreams>(out + tile.begin, x + tile.begin, tile.end - tile.begin, ahead,
                              saved.max, gain, floor);
   } else {

@@ -32,16 +32,19 @@ PDS_INLINE Vec<float> polynomial(const float (&c)[kTerms], Vec<float> f) {
   return p;
 }
 
-// 2^f for |f| <= 1/2; exactly 1 at 0. In float a minimax fit, with relative error 9.2e-8.
-template <typename A>
-PDS_INLINE Vec<A> exp2_fraction(Vec<A> f) {
-  if constexpr (sizeof(A) == 8) {
-    return multiply_add(exp2_series<A>(f), f, splat(1.0));
-  } else {
-    return polynomial(
-        {1.0f, 0.693146978f, 0.240222421f, 0.0555073374f, 0.00967151269f, 0.00132647272f}, f);
-  }
-}
+// Minimax fits of 2^f. The fine one is exactly 1 at 0, and errs by 9e-8. The coarse one errs by
+// 7.5e-5: a fiftieth of bfloat16's rounding, but too much if anything is subtracted afterwards.
+#if defined(__AVX512F__)
+// For 0 <= f < 1.
+constexpr float kFineFit[] = {1.0f,          0.693151295f,   0.240164444f,
+                              0.0557999127f, 0.00901703071f, 0.00186713005f};
+constexpr float kCoarseFit[] = {0.999925196f, 0.695833564f, 0.226067156f, 0.0780245215f};
+#else
+// For |f| <= 1/2.
+constexpr float kFineFit[] = {1.0f,          0.693146978f,   0.240222421f,
+                              0.0555073374f, 0.00967151269f, 0.00132647272f};
+constexpr float kCoarseFit[] = {0.999928057f, 0.693260968f, 0.242611125f, 0.0551716685f};
+#endif
 
 // 2^y = power * 2^fraction
 template <typename A>
@@ -50,72 +53,110 @@ struct Exp2Parts {
   Vec<A> fraction;
 };
 
-// For y <= 0. `power` is 0 below the normal range, and `fraction` carries a NaN.
 template <typename A>
-PDS_INLINE Exp2Parts<A> split_exp2(Vec<A> y) {
-  constexpr int kDigits = sizeof(A) == 8 ? 52 : 23, kBias = sizeof(A) == 8 ? 1023 : 127;
-  // Adding this rounds y to an integer and leaves its biased value in the lowest bits.
-  constexpr A kRounder = static_cast<A>((uint64_t{3} << (kDigits - 1)) + kBias);
-  y = max_of(y, splat<A>(-kBias));
-  const Vec<A> rounded = y + kRounder;
-  return {bit_cast<Vec<A>>(bit_cast<Bits<A>>(rounded) << kDigits), y - (rounded - kRounder)};
+constexpr int kDigits = sizeof(A) == 8 ? 52 : 23;
+template <typename A>
+constexpr int kBias = sizeof(A) == 8 ? 1023 : 127;
+// Adding this rounds a number to an integer, and leaves its biased value in the lowest bits.
+template <typename A>
+constexpr A kRounder = static_cast<A>((uint64_t{3} << (kDigits<A> - 1)) + kBias<A>);
+
+template <typename A>
+PDS_INLINE Vec<A> power_of(Vec<A> rounded) {
+  return bit_cast<Vec<A>>(bit_cast<Bits<A>>(rounded) << kDigits<A>);
 }
 
-#if defined(__AVX512F__)
-// 2^y, from the coefficients of 2^f for 0 <= f < 1. The last instruction takes y's floor itself.
-template <size_t kTerms>
-PDS_INLINE Vec<float> exp2_by_floor(const float (&c)[kTerms], Vec<float> y) {
-  const Vec<float> fraction = _mm512_reduce_ps(y, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  return _mm512_maskz_scalef_ps(0xffff, polynomial(c, fraction), y);
+// For a 2^y that does not overflow. `power` is 0 below the normal range; `fraction` carries a NaN.
+template <typename A>
+PDS_INLINE Exp2Parts<A> split_exp2(Vec<A> y) {
+  y = max_of(y, splat<A>(-kBias<A>));
+  const Vec<A> rounded = y + kRounder<A>;
+  return {power_of<A>(rounded), y - (rounded - kRounder<A>)};
 }
+
+// 2^y by one of the fits, or by a multiple of it.
+template <size_t kTerms>
+PDS_INLINE Vec<float> exp2_by(const float (&fit)[kTerms], Vec<float> y) {
+#if defined(__AVX512F__)
+  // The last instruction takes y's floor itself.
+  const Vec<float> fraction = _mm512_reduce_ps(y, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return _mm512_maskz_scalef_ps(0xffff, polynomial(fit, fraction), y);
+#else
+  const auto [power, fraction] = split_exp2<float>(y);
+  return power * polynomial(fit, fraction);
 #endif
+}
 
 // e^x for x <= 0, within (2 + 1.5 |x|) units in the last place. 1 for 0; 0 for -inf; NaN for NaN.
 template <typename A>
 PDS_INLINE Vec<A> exp_nonpositive(Vec<A> x) {
   const Vec<A> y = x * static_cast<A>(kLog2E);
-#if defined(__AVX512F__)
   if constexpr (sizeof(A) == 4) {
-    // A minimax fit, with relative error 8.3e-8.
-    return exp2_by_floor(
-        {1.0f, 0.693151295f, 0.240164444f, 0.0557999127f, 0.00901703071f, 0.00186713005f}, y);
+    return exp2_by(kFineFit, y);
+  } else {
+    const auto [power, fraction] = split_exp2<A>(y);
+    return power * multiply_add(exp2_series<A>(fraction), fraction, splat<A>(1));
   }
-#endif
-  const Exp2Parts<A> parts = split_exp2<A>(y);
-  return parts.power * exp2_fraction<A>(parts.fraction);
 }
 
-// factor * e^x for x <= 0, with relative error 7.5e-5. That is a fiftieth of bfloat16's rounding,
-// and too much for a result from which something is then subtracted.
-class CoarseExp {
+// factor * e^(x - pivot) for the loops over a long row, whose speed is their count of instructions.
+// An x may be a little above the pivot. Each result is within a few units in the last place.
+template <typename A, bool kCoarse = false>
+class ScaledExp {
  public:
-  PDS_INLINE explicit CoarseExp(float factor) {
-#if defined(__AVX512F__)
-    constexpr float kFit[] = {0.999925196f, 0.695833564f, 0.226067156f, 0.0780245215f};
-#else
-    constexpr float kFit[] = {0.999928057f, 0.693260968f, 0.242611125f, 0.0551716685f};
-#endif
-    for (int i = 0; i < 4; ++i) terms_[i] = kFit[i] * factor;
-  }
-
-  // Whether the polynomial neither overflows nor loses a term to underflow.
-  static PDS_INLINE bool takes(float factor) {
-    return __builtin_fabsf(factor) > 1e-30f && __builtin_fabsf(factor) < 1e30f;
-  }
-
-  PDS_INLINE Vec<float> operator()(Vec<float> x) const {
-    const Vec<float> y = x * static_cast<float>(kLog2E);
-#if defined(__AVX512F__)
-    return exp2_by_floor(terms_, y);
-#else
-    const Exp2Parts<float> parts = split_exp2<float>(y);
-    return parts.power * polynomial(terms_, parts.fraction);
-#endif
-  }
+  static PDS_INLINE bool takes(A, A) { return true; }
+  PDS_INLINE ScaledExp(A pivot, A factor) : pivot_(pivot), factor_(factor) {}
+  PDS_INLINE Vec<A> operator()(Vec<A> x) const { return exp_nonpositive<A>(x - pivot_) * factor_; }
+  PDS_INLINE Vec<A> plus(Vec<A> x, Vec<A> addend) const { return (*this)(x) + addend; }
 
  private:
-  float terms_[4];
+  A pivot_;
+  A factor_;
 };
+
+#if defined(__AVX2__)
+// A fused multiply-add loses nothing in x log2(e) - shift, so the pivot is not subtracted first.
+// The shift is an integer; what it misses of the pivot goes into the polynomial with the factor.
+template <bool kCoarse>
+class ScaledExp<float, kCoarse> {
+ public:
+  // Whether the shift is exact, and the polynomial neither overflows nor loses a term.
+  static PDS_INLINE bool takes(float pivot, float factor) {
+    const float size = __builtin_fabsf(factor);
+    return __builtin_fabsf(pivot) < 1e5f && (size == 0 || size > 1e-30f) && size < 1e30f;
+  }
+
+  PDS_INLINE ScaledExp(float pivot, float factor) : shift_(__builtin_floorf(pivot * kSlope)) {
+    const float missed = __builtin_fmaf(-pivot, kSlope, shift_);
+    factor *= exp2_by(kFineFit, splat(missed))[0];
+    for (int i = 0; i < kTerms; ++i) terms_[i] = factor * (kCoarse ? kCoarseFit : kFineFit)[i];
+  }
+
+#if defined(__AVX512F__)
+  PDS_INLINE Vec<float> operator()(Vec<float> x) const {
+    return exp2_by(terms_, multiply_add(x, splat(kSlope), splat(-shift_)));
+  }
+
+  PDS_INLINE Vec<float> plus(Vec<float> x, Vec<float> addend) const { return (*this)(x) + addend; }
+#else
+  PDS_INLINE Vec<float> operator()(Vec<float> x) const { return plus(x, Vec<float>{}); }
+
+  PDS_INLINE Vec<float> plus(Vec<float> x, Vec<float> addend) const {
+    const Vec<float> rounder = splat(kRounder<float> - shift_);
+    x = max_of(x, splat((shift_ - kBias<float>) / kSlope));
+    const Vec<float> rounded = multiply_add(x, splat(kSlope), rounder);
+    const Vec<float> fraction = multiply_add(x, splat(kSlope), rounder - rounded);
+    return multiply_add(power_of<float>(rounded), polynomial(terms_, fraction), addend);
+  }
+#endif
+
+ private:
+  static constexpr float kSlope = static_cast<float>(kLog2E);
+  static constexpr int kTerms = (kCoarse ? sizeof(kCoarseFit) : sizeof(kFineFit)) / sizeof(float);
+  float shift_;
+  float terms_[kTerms];
+};
+#endif
 
 // Within 4 units in the last place for every x: it goes through e^x - 1, which keeps its digits
 // near 0.

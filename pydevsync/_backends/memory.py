@@ -62,6 +62,20 @@ def new_address(tensor: Tensor) -> int:
     return tensor.data_ptr()
 
 
+def ordinary_address(tensor: Tensor) -> int:
+    """Return the address of a tensor that is known to be plain, and to hold its values."""
+    start = tensor.data_ptr()
+    # A tensor whose storage was freed has only its offset for an address.
+    if start <= 16 * tensor.storage_offset():
+        check_allocated(tensor)
+    return start
+
+
+def lies_at(tensor: Tensor, start: int, count: int) -> bool:
+    """Whether a tensor is ``count`` adjacent values at this address."""
+    return tensor.data_ptr() == start and tensor.numel() == count and tensor.is_contiguous()
+
+
 def array(tensor: Tensor | None, device: torch.device, dtype: torch.dtype, count: int) -> int:
     """The address of exactly ``count`` adjacent values, or 0 for None."""
     if tensor is None:
@@ -112,7 +126,13 @@ def holds_its_values(tensor: Tensor) -> bool:
         or tensor.is_meta
         or _torch_private.is_zero_tensor(tensor)
         or _torch_private.is_batched_gradient(tensor)
+        or _torch_private.is_wrapped_by_transform(tensor)
     )
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether a value is a plain tensor that holds its values."""
+    return is_plain(value) and holds_its_values(value)
 
 
 def in_memory(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,20 +56,26 @@ def _gradient_arguments(out: Tensor, rows: Rows, saved: Tensor | None, factor: T
     )
 
 
-def _contiguous_arguments(
-    logits: Tensor, labels: Tensor, saved: int, loss_dtype: torch.dtype, options: LossOptions
-) -> Arguments:
-    device = logits.device
-    return (
-        memory.address(logits, device),
-        memory.DTYPE_CODES[logits.dtype],
-        labels.numel(),
-        logits.shape[-1],
-        memory.address(labels, device),
-        _option_arguments(options),
-        memory.DTYPE_CODES[loss_dtype],
-        saved,
-    )
+class ContiguousProblem(NamedTuple):
+    """ContiguousArgs of csrc/common/arguments.h. The same one serves both passes."""
+
+    logits: int
+    dtype: int
+    rows: int
+    classes: int
+    labels: int
+    options: Arguments
+    loss_dtype: int
+    saved: int
+
+    def describes(self, logits: Tensor, labels: Tensor, saved: Tensor) -> bool:
+        """Whether these tensors still lie as they did. A write to ``.data`` can move one."""
+        return (
+            memory.lies_at(logits, self.logits, self.rows * self.classes)
+            and memory.lies_at(labels, self.labels, self.rows)
+            and memory.lies_at(saved, self.saved, self.rows * SAVED_WIDTH + 1)
+            and memory.DTYPE_CODES.get(logits.dtype) == self.dtype
+        )
 
 
 def _new_stats(rows: Rows) -> Tensor:
@@ -172,36 +179,38 @@ class NativeBackend(NativeBulk):
 
     def contiguous_loss(
         self, logits: Tensor, labels: Tensor, loss_dtype: torch.dtype, options: LossOptions
-    ) -> tuple[Tensor, Tensor] | None:
+    ) -> tuple[Tensor, Tensor, ContiguousProblem] | None:
         """Return the loss and what its gradient needs, or None for a bad label on the CPU.
 
-        Both operands are contiguous and not empty, and there is one int64 label for each row.
+        Both operands are ordinary, contiguous, not empty and on one device, and there is one int64
+        label for each row.
         """
-        size = labels.numel() * SAVED_WIDTH + 1
-        saved = logits.new_empty(size, dtype=wide_dtype(logits.dtype))
+        rows = labels.numel()
+        dtype = logits.dtype
+        saved = logits.new_empty(rows * SAVED_WIDTH + 1, dtype=wide_dtype(dtype))
         shape = labels.shape if options.reduction == "none" else ()
         loss = logits.new_empty(shape, dtype=loss_dtype)
-        problem = _contiguous_arguments(
-            logits, labels, memory.new_address(saved), loss_dtype, options
+        problem = ContiguousProblem(
+            memory.ordinary_address(logits),
+            memory.DTYPE_CODES[dtype],
+            rows,
+            logits.shape[-1],
+            memory.ordinary_address(labels),
+            _option_arguments(options),
+            memory.DTYPE_CODES[loss_dtype],
+            memory.new_address(saved),
         )
         if self._run_contiguous_loss(logits, problem, memory.new_address(loss)):
-            return loss, saved
+            return loss, saved, problem
         return None
 
     def contiguous_gradient(
-        self,
-        out: Tensor,
-        logits: Tensor,
-        labels: Tensor,
-        saved: Tensor,
-        grad_output: Tensor,
-        options: LossOptions,
+        self, out: Tensor, problem: ContiguousProblem, grad_output: Tensor
     ) -> None:
-        """Write the gradient of ``contiguous_loss`` to a new tensor. All tensors are contiguous."""
-        device = out.device
-        size = labels.numel() * SAVED_WIDTH + 1
-        saved_address = memory.array(saved, device, wide_dtype(logits.dtype), size)
-        problem = _contiguous_arguments(logits, labels, saved_address, grad_output.dtype, options)
+        """Write the gradient of ``contiguous_loss`` to a new tensor like the logits.
+
+        ``grad_output`` is ordinary and contiguous, with the loss's shape, dtype and device.
+        """
         self._run_contiguous_gradient(
-            device, problem, memory.address(grad_output, device), memory.new_address(out)
+            out.device, problem, memory.ordinary_address(grad_output), memory.new_address(out)
         )

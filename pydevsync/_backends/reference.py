@@ -22,7 +22,7 @@ from pydevsync._backends.interface import (
 from pydevsync._backends.reference_bulk import ReferenceBulk
 
 # A slice on the CPU stays in its cache. On an accelerator each operator costs a launch.
-_CPU_SLICE_ELEMENTS = 1 << 20
+_CPU_SLICE_ELEMENTS = 1 << 21
 _ACCELERATOR_SLICE_ELEMENTS = 1 << 25
 
 Index = tuple[int | slice, ...]
@@ -63,13 +63,40 @@ def _transform(logits: Tensor, options: LossOptions) -> Tensor:
     return logits
 
 
+def _subtract(z: Tensor, pivot: Tensor) -> Tensor:
+    """Return ``z - pivot`` as a new tensor of the pivot's dtype."""
+    if z.is_cpu and z.dtype != pivot.dtype:
+        # The CPU would widen z into a second temporary.
+        return z.to(pivot.dtype).sub_(pivot)
+    return z - pivot
+
+
+def _exp_(values: Tensor) -> Tensor:
+    if values.is_cpu and values.dtype == torch.float32:
+        # torch takes exp from MKL, which is three times slower than this on AMD's processors.
+        return values.mul_(math.log2(math.e)).exp2_()
+    return values.exp_()
+
+
+def _sum_without_largest(exponentials: Tensor) -> Tensor:
+    """Sum values from 0 to 1 without one that is 1, and use them up."""
+    total = formulas.sum_in_order(exponentials)
+    # A total below 2 holds a single 1, which is the only value that frac() changes.
+    fractions = formulas.sum_in_order(exponentials.frac_())
+    return fractions.where(total < 2, total - 1)
+
+
 def _stats_of_slice(rows: Rows, options: LossOptions) -> Tensor:
     z = _transform(rows.logits, options)
-    maximum, position = z.max(-1, keepdim=True)
+    # On the CPU, finding the maximum's position takes longer than all the exponentials.
+    maximum, position = (z.amax(-1, keepdim=True), None) if z.is_cpu else z.max(-1, keepdim=True)
     maximum = maximum.to(wide_dtype(z.dtype))
-    below = z - formulas.pivot_of(maximum)
+    below = _subtract(z, formulas.pivot_of(maximum))
     spread, mass = formulas.spread_and_mass(below, rows, options)
-    rest = formulas.sum_in_order(below.exp_().scatter_(-1, position, 0))
+    if position is None:
+        rest = _sum_without_largest(_exp_(below))
+    else:
+        rest = below.exp_().scatter_(-1, position, 0).sum(-1)
     return torch.stack([maximum.squeeze(-1), rest, spread, mass], -1)
 
 
@@ -92,7 +119,7 @@ def _gradient_of_slice(rows: Rows, saved: Tensor, factor: Tensor, options: LossO
     """Return the gradient in the wide dtype. ``factor`` has a last dimension of 1."""
     maximum, gain, correction = saved.split(1, -1)
     z = _transform(rows.logits, options)
-    exponentials = (z - maximum).exp_()
+    exponentials = _exp_(_subtract(z, maximum))
     dense = formulas.dense_mass(rows, options)
     if rows.target.is_floating_point():
         assert dense is not None
@@ -110,6 +137,15 @@ def _gradient_of_slice(rows: Rows, saved: Tensor, factor: Tensor, options: LossO
     if options.softcap:
         gradient *= z.div_(options.softcap).square_().neg_().add_(1)
     return gradient
+
+
+def zero_rows_(values: Tensor, is_selected: Tensor) -> Tensor:
+    """Fill the selected rows with zeros, whatever they hold."""
+    if values.is_cpu and values.dim() > 1:
+        # This writes the selected rows alone. On an accelerator it would wait to count them.
+        values[is_selected.nonzero(as_tuple=True)] = 0
+        return values
+    return values.masked_fill_(is_selected.unsqueeze(-1), 0)
 
 
 def stats_then_gradient(
@@ -159,11 +195,9 @@ class ReferenceBackend(ReferenceBulk):
         factor = (factor * options.logit_scale).expand(math.prod(row_shape)).view(*row_shape, 1)
         for index, part in _slices(rows):
             gradient = _gradient_of_slice(part, saved[index], factor[index], options)
-            if part.target.is_floating_point():
-                out[index] = gradient
-            else:
-                is_ignored = part.target.unsqueeze(-1) == options.ignore_index
-                out[index] = gradient.masked_fill_(is_ignored, 0)
+            if not part.target.is_floating_point():
+                zero_rows_(gradient, part.target == options.ignore_index)
+            out[index] = gradient
 
     def row_stats_and_gradient(self, rows: Rows, factor: Tensor, options: LossOptions) -> Tensor:
         return stats_then_gradient(self, rows, factor, options)

@@ -18,6 +18,8 @@ from pydevsync._loss.function import LossFunction, differentiate
 from pydevsync._loss.objectives import CROSS_ENTROPY, Outputs
 from pydevsync._loss.sources import OptionalTensors
 
+_apply = _torch_private.bare_apply(LossFunction)
+
 
 class _BadLabel(Exception):
     """The kernel has found a label out of range. The pipeline will say which."""
@@ -35,11 +37,12 @@ class _ContiguousLoss:
         result = self._backend.contiguous_loss(logits, labels, self._dtype, self._options)
         if result is None:
             raise _BadLabel
-        return result
+        loss, saved, self._problem = result
+        return loss, saved
 
     def forward(self, ctx: Any, tensors: Any) -> Tensor:
         loss, saved = self.evaluate(*tensors)
-        ctx.save_for_backward(saved, *tensors)
+        ctx.save_for_backward(*tensors, saved)
         return loss
 
     def _reference(self, tensors: Any) -> Outputs:
@@ -49,23 +52,20 @@ class _ContiguousLoss:
         return (loss.to(self._dtype),)
 
     def backward(self, ctx: Any, grad_outputs: Any) -> OptionalTensors:
-        saved, logits, labels = ctx.saved_tensors
+        logits, labels, saved = ctx.saved_tensors
         (grad_output,) = grad_outputs
-        if torch.is_grad_enabled() or _torch_private.is_traced() or not _is_readable(grad_output):
+        if (
+            torch.is_grad_enabled()
+            or _torch_private.is_traced()
+            or not memory.is_ordinary(grad_output)
+            or not self._problem.describes(logits, labels, saved)
+        ):
+            for operand in (logits, labels):
+                memory.check_allocated(operand)
             return differentiate(self._reference, [logits, labels], [True, False], grad_outputs)
-        # A saved-tensor hook may have given the operands other strides.
-        logits = logits.contiguous()
         out = prepare_buffer(torch.empty_like(logits))
-        self._backend.contiguous_gradient(
-            out, logits, labels.contiguous(), saved, grad_output.contiguous(), self._options
-        )
+        self._backend.contiguous_gradient(out, self._problem, grad_output.contiguous())
         return out, None
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    return (
-        isinstance(tensor, Tensor) and memory.is_plain(tensor) and memory.holds_its_values(tensor)
-    )
 
 
 def _fits(logits: Tensor, labels: Tensor, class_dim: int) -> bool:
@@ -88,7 +88,10 @@ def try_loss(logits: Tensor, labels: Tensor, options: LossOptions) -> Tensor | N
     """Return the cross-entropy without class weights or a normalizer, or None to decline."""
     if options.inplace or options.shift or _torch_private.is_traced():
         return None
-    if not (_is_readable(logits) and _is_readable(labels)):
+    if not (memory.is_ordinary(logits) and memory.is_ordinary(labels)):
+        return None
+    # A hook may bring the operands back at other addresses.
+    if _torch_private.has_saved_tensor_hooks():
         return None
     device = logits.device
     if labels.device != device or options.output_device not in (None, device):
@@ -105,7 +108,7 @@ def try_loss(logits: Tensor, labels: Tensor, options: LossOptions) -> Tensor | N
     computation = _ContiguousLoss(backend, dtype, options)
     try:
         if logits.requires_grad and torch.is_grad_enabled():
-            return LossFunction.apply(computation, logits, labels)
+            return _apply(computation, logits, labels)
         return computation.evaluate(logits, labels)[0]
     except _BadLabel:
         return None

@@ -15,7 +15,7 @@ from pydevsync._loss.sources import Logits
 from pydevsync._tracing import is_symbolic, record_call
 
 # Up to this many logits, torch's whole loss takes less time than calling our kernels does.
-_TINY_ELEMENTS = 8192
+_TINY_ELEMENTS = 65_536
 _TINY_DTYPES = (torch.float32, torch.float64)  # in 16 bits torch's CPU loss drops digits
 
 
@@ -23,10 +23,10 @@ def _is_tiny(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
     """Whether these are few enough float32 or float64 logits on the CPU to leave them to torch."""
     return (
         type(input) is Tensor
+        and input.dtype in _TINY_DTYPES
         and type(target) is Tensor
         and not torch.compiler.is_compiling()
         and input.numel() <= _TINY_ELEMENTS
-        and input.dtype in _TINY_DTYPES
         and input.is_cpu
         and target.is_cpu
         and (weight is None or (type(weight) is Tensor and weight.is_cpu))

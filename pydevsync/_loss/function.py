@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pydevsync import _torch_private
+from pydevsync._backends import memory
 from pydevsync._backends.interface import LossOptions
 from pydevsync._loss.groups import Group
 from pydevsync._loss.objectives import Objective, Outputs
@@ -179,6 +180,8 @@ class BlockLoss:
         given = [grad_output for grad_output in grad_outputs[:-1] if grad_output is not None]
         if not given:
             return [None] * len(tensors)
+        if not torch.compiler.is_compiling():
+            given = [memory.in_memory(grad_output) for grad_output in given]
         with backward_on(ctx.streams) if ctx.streams else contextlib.nullcontext():
             if ctx.has_logits and backward_needs_reference(given[0]):
                 return self._reference_gradients(tensors, ctx.needs_input_grad[1:], given)

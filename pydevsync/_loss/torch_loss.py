@@ -13,10 +13,10 @@ from torch import Tensor
 from pydevsync import _torch_private
 from pydevsync._backends import backend_for, memory
 from pydevsync._backends.interface import LossOptions, Rows, wide_dtype
-from pydevsync._backends.reference import REFERENCE
+from pydevsync._backends.reference import REFERENCE, zero_rows_
 
 # On the CPU, slices that stay in the cache overtake torch's loss at about this many logits.
-_LARGEST_ON_CPU = 1 << 23
+_LARGEST_ON_CPU = 1 << 21
 
 
 def _is_subclass(logits: Tensor) -> bool:
@@ -81,8 +81,7 @@ def _losses_of_labels(rows: Rows, options: LossOptions) -> Tensor:
     logits = rows.logits.view_as(rows.logits)
     if logits.requires_grad:
         # The gradient is the softmax's own new tensor, so it may be changed in place.
-        mask = is_ignored.unsqueeze(-1)
-        logits.register_hook(lambda grad: None if grad is None else grad.masked_fill_(mask, 0))
+        logits.register_hook(lambda grad: None if grad is None else zero_rows_(grad, is_ignored))
     losses = _call_torch(logits, safe_labels, rows.weight, options)
     return losses * torch.ones_like(losses).masked_fill_(safe_labels != labels, math.nan)
 
