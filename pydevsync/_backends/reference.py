@@ -1,6 +1,7 @@
 """The back end in plain torch, for any device. It never makes the host wait.
 
-It takes the logits in slices of whole rows, which bounds its temporaries.
+It takes the logits in slices of whole rows, which bounds its temporaries. exp2 is faster than exp
+on some processors, but its bits depend on where a thread's share of the values ends.
 """
 
 import math
@@ -71,13 +72,6 @@ def _subtract(z: Tensor, pivot: Tensor) -> Tensor:
     return z - pivot
 
 
-def _exp_(values: Tensor) -> Tensor:
-    if values.is_cpu and values.dtype == torch.float32:
-        # torch takes exp from MKL, which is three times slower than this on AMD's processors.
-        return values.mul_(math.log2(math.e)).exp2_()
-    return values.exp_()
-
-
 def _sum_without_largest(exponentials: Tensor) -> Tensor:
     """Sum values from 0 to 1 without one that is 1, and use them up."""
     total = formulas.sum_in_order(exponentials)
@@ -94,7 +88,7 @@ def _stats_of_slice(rows: Rows, options: LossOptions) -> Tensor:
     below = _subtract(z, formulas.pivot_of(maximum))
     spread, mass = formulas.spread_and_mass(below, rows, options)
     if position is None:
-        rest = _sum_without_largest(_exp_(below))
+        rest = _sum_without_largest(below.exp_())
     else:
         rest = below.exp_().scatter_(-1, position, 0).sum(-1)
     return torch.stack([maximum.squeeze(-1), rest, spread, mass], -1)
@@ -119,7 +113,7 @@ def _gradient_of_slice(rows: Rows, saved: Tensor, factor: Tensor, options: LossO
     """Return the gradient in the wide dtype. ``factor`` has a last dimension of 1."""
     maximum, gain, correction = saved.split(1, -1)
     z = _transform(rows.logits, options)
-    exponentials = _exp_(_subtract(z, maximum))
+    exponentials = _subtract(z, maximum).exp_()
     dense = formulas.dense_mass(rows, options)
     if rows.target.is_floating_point():
         assert dense is not None
