@@ -68,7 +68,9 @@ def find_label(rows: Rows, options: LossOptions) -> Label:
     position = rows.target.unsqueeze(-1) - rows.first_class
     is_present = (position >= 0) & (position < rows.logits.shape[-1])
     position = position.where(is_present, 0)
-    mass = is_present.to(wide_dtype(rows.logits.dtype)) * (1 - options.label_smoothing)
+    mass = is_present.to(wide_dtype(rows.logits.dtype))
+    if options.label_smoothing:
+        mass = mass * (1 - options.label_smoothing)
     if rows.weight is not None:
         mass = mass * rows.weight[position]
     return Label(position, is_present, mass)
