@@ -8,10 +8,21 @@ from typing import Any
 
 
 class AfterImport:
-    """Calls ``action(module)`` now if the module is there, else right after its import."""
+    """Calls ``action(module)`` now if the module is there, else right after its import.
 
-    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
-        self._name, self._action, self._searching = name, action, False
+    In the second case ``prepare()`` is called just before the module's own code runs.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        action: Callable[[Any], None],
+        prepare: Callable[[], None] | None = None,
+    ) -> None:
+        self._name = name
+        self._action = action
+        self._prepare = prepare
+        self._searching = False
         if name in sys.modules:
             action(sys.modules[name])
         else:
@@ -34,6 +45,8 @@ class AfterImport:
         execute = spec.loader.exec_module
 
         def exec_module(module: Any) -> None:
+            if self._prepare is not None and module.__name__ == name:
+                self._prepare()
             execute(module)
             if module.__name__ == name and self in sys.meta_path:
                 self.cancel()

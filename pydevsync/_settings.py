@@ -3,6 +3,7 @@
 import os
 
 RUN_FEATURES = "PYDEVSYNC_RUN"
+VIRTUAL_GPUS = "PYDEVSYNC_VIRTUAL_GPUS"  # _cli/startup/sitecustomize.py reads it too
 KERNEL_CHOICES = ("auto", "reference", "portable", "avx2", "avx512")
 _DEFAULT_RECYCLE_BYTES = 2 << 30
 
@@ -50,3 +51,12 @@ def recycle_bytes() -> int:
 def run_features() -> list[str]:
     """The options of ``install`` that ``pydevsync run`` has turned on for its children."""
     return os.environ.get(RUN_FEATURES, "").split(",")
+
+
+def virtual_gpus() -> tuple[int, int] | None:
+    """The number of virtual GPUs that ``pydevsync run`` has asked for, and the bytes of each."""
+    value = os.environ.get(VIRTUAL_GPUS)
+    if not value:
+        return None
+    count, memory = value.split(",")
+    return int(count), int(memory)

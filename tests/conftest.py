@@ -3,6 +3,9 @@
 By default the process has virtual devices, and the CUDA kernels run on the emulator. With --gpu it
 has the machine's real GPUs instead; the two cannot share a process. torch is imported only once
 that choice is made, so the fixtures are in device_fixtures.py.
+
+Under `pydevsync run --virtual-gpus` the process has virtual GPUs, and runs the tests that are
+marked for them. test_virtual_gpus.py starts such a run.
 """
 
 import os
@@ -10,6 +13,7 @@ import os
 import pytest
 
 CPU_BACKENDS = ("reference", "portable", "avx2", "avx512")
+ON_VIRTUAL_GPUS = "PYDEVSYNC_VIRTUAL_GPUS" in os.environ
 
 
 def pytest_addoption(parser):
@@ -26,7 +30,8 @@ def pytest_configure(config):
     os.environ["PYDEVSYNC_STRICT"] = "1"
     # TF32 errs by more than the tests allow. This variable also reaches child processes.
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
-    if not config.getoption("--gpu"):
+    uses_cuda = config.getoption("--gpu") or ON_VIRTUAL_GPUS
+    if not uses_cuda:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     import torch
@@ -35,7 +40,7 @@ def pytest_configure(config):
 
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
-    if not config.getoption("--gpu"):
+    if not uses_cuda:
         enable_virtual_devices(1 if config.getoption("--like-one-gpu") else 16)
     elif not torch.cuda.is_available():
         raise pytest.UsageError("--gpu needs a CUDA build of torch and a GPU")
@@ -55,6 +60,10 @@ def is_left_out(item):
     config = item.config
     if item.get_closest_marker("huge") and not config.getoption("--huge"):
         return True
+    if item.get_closest_marker("virtual_gpus"):
+        return not ON_VIRTUAL_GPUS
+    if ON_VIRTUAL_GPUS and not config.getoption("--gpu"):
+        return item.get_closest_marker("both_kinds") is None
     if item.get_closest_marker("gpu"):
         return not config.getoption("--gpu")
     if not selects_for_gpus(config):

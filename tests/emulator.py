@@ -17,7 +17,7 @@ import torch
 
 import cmake
 from pydevsync._backends.cuda import CudaBackend
-from pydevsync.testing._library import library
+from pydevsync.testing._machine import library
 
 ROOT = Path(__file__).resolve().parent.parent
 CMAKE = str(Path(cmake.CMAKE_BIN_DIR) / "cmake")
@@ -121,9 +121,15 @@ class EmulatedBackend(CudaBackend):
 
 
 @functools.cache
-def backend():
+def module():
+    """What pydevsync._cuda is on a GPU."""
     controls()
     spec = importlib.util.spec_from_file_location("emulated._cuda", module_path())
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return EmulatedBackend(module, stream_handle)
+    loaded = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(loaded)
+    return loaded
+
+
+@functools.cache
+def backend():
+    return EmulatedBackend(module(), stream_handle)

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import pydevsync
 from pydevsync import DeviceMismatch, auto_align
 from pydevsync._align import moves
-from pydevsync.testing._controls import faulty_pair
+from pydevsync.testing import faulty_pair
 
 CPU = torch.device("cpu")
 NEAR = {"rtol": 1e-4, "atol": 1e-5, "check_device": False}

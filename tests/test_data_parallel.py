@@ -22,7 +22,8 @@ from torch.utils.checkpoint import checkpoint
 import pydevsync
 from pydevsync import DataParallel, Replicated, Split, _tree
 from pydevsync._parallel import workers
-from pydevsync.testing._controls import check_streams, stock_data_parallel
+from pydevsync.testing import check_streams
+from pydevsync.testing._comm import stock_data_parallel
 
 NEAR = {"rtol": 1e-4, "atol": 1e-5, "check_device": False}
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import pydevsync
 from pydevsync._diagnostics import doctor
-from pydevsync.testing._controls import faulty_pair
+from pydevsync.testing import faulty_pair
 
 pytestmark = [pytest.mark.virtual, pytest.mark.filterwarnings("ignore")]
 

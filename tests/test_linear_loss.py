@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import pydevsync
 from pydevsync._backends import products
 from pydevsync._loss import chunks
-from pydevsync.testing._controls import traffic
+from pydevsync.testing import traffic
 
 
 def in_chunks_of(rows):

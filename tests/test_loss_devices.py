@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import assert_near, backward_both, exact, exact_loss, leaf
 
 import pydevsync
-from pydevsync.testing._controls import check_streams, traffic
+from pydevsync.testing import check_streams, traffic
 
 CPU = torch.device("cpu")
 

@@ -15,7 +15,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 import pydevsync
 from pydevsync import _devices, _tree
-from pydevsync.testing._controls import traffic
+from pydevsync.testing import traffic
 
 Pair = collections.namedtuple("Pair", "first second")
 

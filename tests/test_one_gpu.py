@@ -15,7 +15,7 @@ from support import assert_same
 from pydevsync._backends import backend_for
 from pydevsync._transport import links
 from pydevsync._transport.streams import on_streams
-from pydevsync.testing._controls import check_streams
+from pydevsync.testing import check_streams
 
 RANKS = Path(__file__).parent / "cases" / "ranks_on_devices.py"
 

@@ -77,7 +77,16 @@ PUBLIC = {
         "scatter": "(tensor, devices=None, chunk_sizes=None, dim=0, streams=None, *, out=None)",
         "gather": "(tensors, dim=0, destination=None, *, out=None)",
     },
-    "pydevsync.testing": {"enable_virtual_devices": "(count)"},
+    "pydevsync.testing": {
+        "enable_virtual_devices": "(count)",
+        "traffic": "()",
+        "check_streams": "(*, drop_wait=-1)",
+        "faulty_pair": "(source, target, fault)",
+        "timeline": (
+            "(*, flops=100000000000000.0, peer_bandwidth=25000000000.0, "
+            "host_bandwidth=25000000000.0, trace=None)"
+        ),
+    },
 }
 
 

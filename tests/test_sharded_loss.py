@@ -17,7 +17,7 @@ from support import (
 )
 
 import pydevsync
-from pydevsync.testing._controls import check_streams, traffic
+from pydevsync.testing import check_streams, traffic
 
 
 def cut(whole, sizes, dim, places):

@@ -11,7 +11,7 @@ from torch import nn
 import pydevsync
 from pydevsync._transport import links
 from pydevsync._transport.streams import on_streams
-from pydevsync.testing._controls import check_streams
+from pydevsync.testing import check_streams
 
 
 @pytest.fixture

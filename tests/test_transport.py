@@ -15,7 +15,7 @@ import pydevsync
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._transport import health, links
 from pydevsync._transport.streams import on_streams
-from pydevsync.testing._controls import check_streams, faulty_pair, traffic
+from pydevsync.testing import check_streams, faulty_pair, traffic
 
 pytestmark = pytest.mark.usefixtures("unprobed", "small_pieces")
 
@@ -259,12 +259,12 @@ SELFTEST = """
     import sys
     from pydevsync import _cli
     from pydevsync._transport import health
-    from pydevsync.testing import _controls, enable_virtual_devices
+    from pydevsync.testing import enable_virtual_devices, faulty_pair
 
     a, b = enable_virtual_devices(2)
     if sys.argv[1] == "after the probe":
         health.is_direct(a, b)
-    with _controls.faulty_pair(a, b, "garbage"):
+    with faulty_pair(a, b, "garbage"):
         sys.exit(_cli.main(["selftest"]))
 """
 

@@ -1,4 +1,4 @@
-"""The virtual devices refuse what CUDA refuses, and their stream checker sees races."""
+"""The devices of enable_virtual_devices refuse what CUDA refuses."""
 
 import os
 
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from support import run_python
 
 from pydevsync.testing import enable_virtual_devices
-from pydevsync.testing._controls import check_streams, traffic
 
 pytestmark = pytest.mark.virtual
 MIXED = "Expected all tensors to be on the same device"
@@ -119,43 +118,3 @@ def test_a_visible_gpu_is_warned_of_once():
     """)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("<string>:6: RuntimeWarning: enable_virtual_devices: a real GPU") == 1
-
-
-def test_traffic_counts_copies_and_host_waits():
-    x = torch.ones(8, device="virt:0")
-    with traffic() as moved:
-        y = x.to("virt:1") * 2
-    assert (moved.copies, moved.bytes, moved.direct_copies, moved.host_waits) == (1, 32, 1, 0)
-    with traffic() as moved:
-        y.sum().item(), y.nonzero(), y.cpu()
-    assert (moved.copies, moved.host_waits) == (1, 3)
-
-
-def use_on_a_side_stream(*, record=True):
-    main, side = torch.accelerator.current_stream(0), torch.Stream("virt:0")
-    x = torch.ones(8, device="virt:0")
-    side.wait_stream(main)
-    with side:
-        x.sum()
-    if record:
-        x.record_stream(side)
-
-
-def test_the_checker_sees_a_missing_wait_and_an_early_free():
-    with check_streams():
-        use_on_a_side_stream()
-    with pytest.raises(AssertionError, match="may still be writing"), check_streams(drop_wait=0):
-        use_on_a_side_stream()
-    with pytest.raises(AssertionError, match="was freed while"), check_streams():
-        use_on_a_side_stream(record=False)
-
-
-def test_the_checker_watches_pinned_memory():
-    with check_streams():
-        host = torch.ones(8, device="virt:0").to("cpu", non_blocking=True)
-        assert host.isnan().all()
-        torch.accelerator.current_stream(0).synchronize()
-        assert host.sum() == 8
-    with pytest.raises(AssertionError, match="changed before its upload"), check_streams():
-        host.to("virt:1", non_blocking=True)
-        host.zero_()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from case import Config, Work
 
-from pydevsync.testing._controls import traffic
+from pydevsync.testing import traffic
 
 
 def missing(package: str) -> str | None:

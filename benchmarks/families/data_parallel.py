@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import pydevsync
 from pydevsync._devices import accelerators
-from pydevsync.testing._controls import stock_data_parallel
+from pydevsync.testing._comm import stock_data_parallel
 
 STOCK = "nn.DataParallel"
 

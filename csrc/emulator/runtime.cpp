@@ -130,7 +130,9 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int f
     machine->access(stream_of(stream), {static_cast<const char*>(from), bytes}, false);
     machine->access(stream_of(stream), written, true);
     std::memcpy(to, from, bytes);
-    if (from_device != to_device) machine->copied(from_device, to_device, written, bytes);
+    if (from_device != to_device) {
+      machine->copied(stream_of(stream), from_device, to_device, written, bytes);
+    }
     return cudaSuccess;
   });
 }

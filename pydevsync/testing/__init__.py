@@ -1,7 +1,15 @@
-"""Virtual accelerators, for testing multi-device code on a machine that has none."""
+"""Virtual accelerators and their instruments, for testing multi-device code without the devices.
 
+The instruments serve both the devices of ``enable_virtual_devices`` and the virtual GPUs of
+``pydevsync run --virtual-gpus``.
+"""
+
+from pydevsync.testing._controls import check_streams, faulty_pair, traffic
 from pydevsync.testing._devices import enable_virtual_devices
+from pydevsync.testing._timeline import timeline
 
-__all__ = ["enable_virtual_devices"]
+__all__ = ["check_streams", "enable_virtual_devices", "faulty_pair", "timeline", "traffic"]
 
-enable_virtual_devices.__module__ = __name__  # so that a pickle holds the public name
+# A pickle names a function by its module, and only the public one is kept for good.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,24 +1,26 @@
-"""Registers the virtual devices with torch."""
+"""Registers the virtual devices of type ``virt`` with torch."""
 
-import atexit
 import contextlib
+import ctypes
 import threading
 import types
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pydevsync import _backends, _torch_private
-from pydevsync.testing._library import library
+from pydevsync import _torch_private
+from pydevsync.testing import _library, _machine
+from pydevsync.testing._machine import MAX_DEVICES
 
-DEVICE_TYPE = "virt"
-MAX_DEVICES = 32  # kMaxDevices in csrc/machine.h
+DEVICE_TYPE: _library.Kind = "virt"
 
 _lock = threading.Lock()
 _count = 0
-_recurrent_kernels = torch.library.Library("aten", "IMPL")
+
+
+def library() -> ctypes.CDLL:
+    return _library.load(DEVICE_TYPE)
 
 
 def enable_virtual_devices(count: int) -> list[torch.device]:
@@ -77,11 +79,9 @@ def _register() -> None:
             "pytest), or restart the notebook."
         )
     _torch_private.register_device_type(DEVICE_TYPE, _device_module())
-    for operator in (torch.ops.aten.lstm, torch.ops.aten.gru):
-        for overload in (operator.input, operator.data):
-            _recurrent_kernels.impl(overload, _through_cpu(overload), "AutogradPrivateUse1")
-    _backends.share_host_memory(DEVICE_TYPE)
-    atexit.register(_drain_autograd_workers)
+    library().pds_refuse_later_forks()
+    _machine.start(DEVICE_TYPE)
+    _machine.drain_autograd_at_exit(DEVICE_TYPE)
 
 
 def _device_module() -> types.ModuleType:
@@ -98,12 +98,12 @@ def _device_module() -> types.ModuleType:
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
-        _is_in_bad_fork=lambda: bool(library().pds_forked()),
+        _is_in_bad_fork=lambda: library().pds_forked(),
         device_count=lambda: _count,
         device=device,
         current_device=torch.accelerator.current_device_index,
         set_device=torch.accelerator.set_device_index,
-        can_device_access_peer=lambda a, b: bool(library().pds_can_access_peer(a, b)),
+        can_device_access_peer=lambda a, b: library().pds_can_access_peer(a, b),
         Stream=torch.Stream,
         Event=torch.Event,
         stream=lambda stream: stream or contextlib.nullcontext(),
@@ -117,33 +117,3 @@ def _device_module() -> types.ModuleType:
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
     )
     return module
-
-
-def _through_cpu(operator: Callable[..., Any]) -> Callable[..., Any]:
-    """A differentiable kernel for a recurrent operator, whose fused cells have no CPU version."""
-
-    def kernel(data: torch.Tensor, *others: Any) -> tuple[torch.Tensor, ...]:
-        def on_cpu(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [on_cpu(item) for item in value]
-            if not isinstance(value, torch.Tensor):
-                return value
-            if value.device != data.device and value.is_floating_point():
-                raise RuntimeError("Input and parameter tensors are not at the same device")
-            return value.cpu()
-
-        return tuple(result.to(data.device) for result in operator(data.cpu(), *on_cpu(others)))
-
-    return kernel
-
-
-def _drain_autograd_workers() -> None:
-    """Queue an empty backward pass on each device, and wait for it.
-
-    A worker frees the Python state of a pass after the caller has resumed, and aborts the process
-    if Python is ending by then.
-    """
-    if not library().pds_forked():
-        for index in range(_count):
-            leaf = torch.zeros((), device=torch.device(DEVICE_TYPE, index), requires_grad=True)
-            _torch_private.bare_backward(leaf)

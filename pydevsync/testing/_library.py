@@ -1,29 +1,133 @@
-"""Compiles and loads the C++ half of the virtual devices."""
+"""Compiles and loads the C++ half of the virtual devices.
+
+Virtual GPUs must be loaded before torch, so this file imports neither torch nor pydevsync, and is
+also loaded by its path. Run as a script, it is the process that compiles.
+"""
 
 import ctypes
+import fcntl
 import functools
+import hashlib
+import importlib.util
 import os
-import re
+import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
-from unittest import mock
+from typing import Literal
 
-import ninja
-import torch
+Kind = Literal["virt", "cuda"]
+
+_SOURCES = Path(__file__).with_name("csrc")
+_FLAGS = ["-O1", "-std=c++20", "-fvisibility=hidden"]
+_RESULT_TYPES = {
+    "pds_can_access_peer": ctypes.c_bool,
+    "pds_close_journal": ctypes.c_void_p,
+    "pds_forked": ctypes.c_bool,
+    "pds_highest_memory": ctypes.c_int64,
+    "pds_machine": ctypes.c_void_p,
+    "pds_memory_fraction": ctypes.c_double,
+    "pds_open_journal": ctypes.c_bool,
+    "pds_start_autograd": ctypes.c_bool,
+    "pds_start_checking": ctypes.c_bool,
+    "pds_stop_checking": ctypes.c_char_p,
+}
+
+
+def _torch_folder() -> Path:
+    spec = importlib.util.find_spec("torch")
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
+
+
+def _cached_path(kind: Kind) -> Path:
+    """Return where the library belongs. Its name changes with its sources, and with torch."""
+    torch_folder = _torch_folder()
+    digest = hashlib.sha256(bytes(torch_folder))
+    for path in (torch_folder / "version.py", Path(__file__), *sorted(_SOURCES.iterdir())):
+        digest.update(path.read_bytes())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache / "torch_extensions")
+    return folder.absolute() / f"pydevsync_{kind}_{digest.hexdigest()[:16]}.so"
+
+
+def _refuse_gpu_build() -> None:
+    libraries = _torch_folder() / "lib"
+    if any((libraries / f"libtorch_{name}.so").exists() for name in ("cuda", "hip")):
+        raise RuntimeError(
+            "virtual GPUs need a CPU build of torch, and this one is built for GPUs. Install the "
+            'CPU build in an environment of its own: choose "CPU" on PyTorch\'s "Get Started" '
+            "page. pydevsync.testing.enable_virtual_devices works with every build."
+        )
+
+
+def build(kind: Kind) -> Path:
+    """Return the path of the library, which the first call for each build of torch compiles.
+
+    Raises:
+        RuntimeError: It does not compile, or virtual GPUs are wanted with a GPU build of torch.
+    """
+    if kind == "cuda":
+        _refuse_gpu_build()
+    path = _cached_path(kind)
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the ranks of a job all come here at once
+        if not path.exists():
+            _compile_in_child(kind, path)
+    return path
+
+
+def _compile_in_child(kind: Kind, path: Path) -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("pydevsync: compiling the virtual devices, once.", file=sys.stderr)
+    # The child finds this process's torch, and is not itself under `pydevsync run`.
+    environment = {name: value for name, value in os.environ.items() if "PYDEVSYNC" not in name}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    code = f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"
+    command = [sys.executable, "-c", code, kind, str(path)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(
+            "the virtual devices did not compile. They need GCC 10 or Clang 12, or later; CXX "
+            f"chooses the compiler. It said:\n{done.stderr[-4000:]}"
+        )
+
+
+def _compile(kind: str, path: Path) -> None:
+    import ninja
+    from torch.utils import cpp_extension
+
+    # torch looks for ninja on the PATH, which lacks it when the environment is not activated.
+    os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, *os.get_exec_path()])
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        # Most of the time goes on torch's headers, and one source file reads them once.
+        source = Path(folder, "all.cpp")
+        names = sorted(each.name for each in _SOURCES.glob("*.cpp"))
+        source.write_text("".join(f'#include "csrc/{name}"\n' for name in names))
+        shutil.copytree(_SOURCES, Path(folder, "csrc"))
+        built = cpp_extension.load(
+            path.stem,
+            [str(source)],
+            extra_cflags=[*_FLAGS, "-DPDS_CUDA"] if kind == "cuda" else _FLAGS,
+            extra_ldflags=[f"-Wl,-rpath,{_torch_folder() / 'lib'}"],
+            build_directory=folder,
+            is_python_module=False,
+        )
+        os.replace(built, path)
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
-    """Load the library. The first call for each torch version compiles it, in about a minute."""
-    from torch.utils import cpp_extension  # slow, since it imports setuptools
+def load(kind: Kind) -> ctypes.CDLL:
+    """Load the library, which registers the devices with torch's C++ core."""
+    library = ctypes.CDLL(str(build(kind)))
+    for name, result_type in _RESULT_TYPES.items():
+        getattr(library, name).restype = result_type
+    return library
 
-    name = "pydevsync_virtual_" + re.sub(r"\W", "_", torch.__version__)
-    sources = sorted(str(path) for path in Path(__file__).with_name("csrc").glob("*.cpp"))
-    # torch looks for ninja on the PATH, which lacks it when the environment is not activated.
-    with mock.patch.dict(os.environ, PATH=os.pathsep.join([ninja.BIN_DIR, *os.get_exec_path()])):
-        path = cpp_extension.load(
-            name, sources, extra_cflags=["-O1", "-std=c++20"], is_python_module=False
-        )
-    loaded = ctypes.CDLL(path)
-    loaded.pds_machine.restype = ctypes.c_void_p
-    loaded.pds_stop_checking.restype = ctypes.c_char_p
-    return loaded
+
+if __name__ == "__main__":
+    _compile(sys.argv[1], Path(sys.argv[2]))

@@ -19,6 +19,18 @@ def _load(spec: Any) -> Any:
     return module
 
 
+def _load_file(*parts: str) -> Any:
+    """Load a file of pydevsync without importing the package, which would import torch."""
+    path = os.path.abspath(os.path.join(_HERE, os.pardir, os.pardir, *parts))
+    return _load(importlib.util.spec_from_file_location("_pydevsync_startup", path))
+
+
+def _before_torch() -> None:
+    # torch asks for its CUDA hooks once, while it is being imported.
+    if os.environ.get("PYDEVSYNC_VIRTUAL_GPUS") and importlib.util.find_spec("pydevsync"):
+        _load_file("testing", "_library.py").load("cuda")
+
+
 def _after_torch(_: object) -> None:
     # It is there already if this import of torch is its own.
     if "pydevsync" not in sys.modules and importlib.util.find_spec("pydevsync"):
@@ -28,9 +40,8 @@ def _after_torch(_: object) -> None:
 def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     if sys.version_info >= (3, 10):  # noqa: UP036 (a child may be any Python)
-        path = os.path.join(_HERE, os.pardir, os.pardir, "_import_hook.py")
-        hook = _load(importlib.util.spec_from_file_location("_pydevsync_import_hook", path))
-        hook.AfterImport("torch", _after_torch)
+        hook = _load_file("_import_hook.py")
+        hook.AfterImport("torch", _after_torch, prepare=_before_torch)
         hook.AfterImport(
             "pydevsync", lambda _: importlib.import_module("pydevsync._cli.run").begin()
         )

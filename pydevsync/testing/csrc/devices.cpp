@@ -1,104 +1,43 @@
-// What torch asks of an accelerator: memory, streams, events and generators.
+// What torch asks of an accelerator: the current device, streams, events and its hooks.
 #include "devices.h"
 
-#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/detail/MPSHooksInterface.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/CachingDeviceAllocator.h>
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <atomic>
-#include <cstring>
+#include <chrono>
+
+#include "generators.h"
+#include "memory.h"
 
 namespace pydevsync::testing {
 namespace {
 
 std::atomic<int> device_count{0};
 bool forked = false;
-thread_local c10::DeviceIndex current_device = 0;
+thread_local c10::DeviceIndex current_device_index = 0;
 thread_local c10::StreamId current_streams[kMaxDevices] = {};
-std::atomic<int64_t> next_stream{1}, live[kMaxDevices], peak[kMaxDevices];
+std::atomic<int64_t> next_stream{1};
 
-Stream model_of(const c10::Stream& stream) { return {stream.device_index(), stream.id()}; }
-
-void* allocate_poisoned(size_t bytes, Stream owner) {
-  if (!bytes) return nullptr;
-  void* data = c10::alloc_cpu(bytes);
-  std::memset(data, 0xFF, bytes);  // unwritten memory reads as NaN
-  pds_machine()->allocated({static_cast<char*>(data), bytes}, owner);
-  return data;
-}
-
-void release(void* data) {
-  // In a forked child the model's lock may be held by a thread that no longer exists.
-  if (!data || forked) return;
-  const Allocation block = pds_machine()->find(data);
-  if (block.device != kHost) live[block.device] -= block.range.bytes;
-  pds_machine()->freed(data);
-  c10::free_cpu(data);
-}
-
-struct DeviceMemory final : c10::DeviceAllocator {
-  c10::DataPtr allocate(size_t bytes) override {
-    refuse_after_fork();
-    const c10::Device device(kVirt, current_device);
-    void* data = allocate_poisoned(bytes, current_stream(device));
-    const int64_t now = live[current_device] += bytes;
-    std::atomic<int64_t>& most = peak[current_device];
-    for (int64_t old = most; old < now && !most.compare_exchange_weak(old, now);) {
-    }
-    return {data, data, release, device};
-  }
-  void copy_data(void* to, const void* from, size_t bytes) const override {
-    default_copy_data(to, from, bytes);
-  }
-  bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
-    pds_machine()->keep_for(data.get(), model_of(stream));
-  }
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-    c10::CachingDeviceAllocator::DeviceStats stats;
-    device = index_of({kVirt, device});
-    stats.allocated_bytes[0].current = stats.reserved_bytes[0].current = live[device];
-    stats.allocated_bytes[0].peak = stats.reserved_bytes[0].peak = peak[device];
-    return stats;
-  }
-  void resetAccumulatedStats(c10::DeviceIndex) override {}
-  void resetPeakStats(c10::DeviceIndex device) override {
-    device = index_of({kVirt, device});
-    peak[device] = live[device].load();
-  }
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    constexpr size_t kTotal = size_t{16} << 30;
-    return {kTotal - live[index_of({kVirt, device})], kTotal};
-  }
-} device_memory;
-
-struct PinnedMemory final : c10::Allocator {
-  c10::DataPtr allocate(size_t bytes) override {
-    refuse_after_fork();
-    void* data = allocate_poisoned(bytes, {kHost, 0});
-    return {data, data, release, c10::Device(at::kCPU)};
-  }
-  void copy_data(void* to, const void* from, size_t bytes) const override {
-    default_copy_data(to, from, bytes);
-  }
-} pinned_memory;
+// Work runs at once, so an event has passed when it is recorded.
+struct Event {
+  std::chrono::steady_clock::time_point recorded;
+};
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   static c10::Stream stream(c10::Device device, c10::StreamId id) {
-    return c10::Stream(c10::Stream::UNSAFE, c10::Device(kVirt, index_of(device)), id);
+    return c10::Stream(c10::Stream::UNSAFE, c10::Device(kDeviceType, index_of(device)), id);
   }
-  c10::DeviceType type() const override { return kVirt; }
+  c10::DeviceType type() const override { return kDeviceType; }
   c10::DeviceIndex deviceCount() const noexcept override { return device_count; }
-  c10::Device getDevice() const override { return {kVirt, current_device}; }
-  void setDevice(c10::Device device) const override { current_device = index_of(device); }
+  c10::Device getDevice() const override { return {kDeviceType, current_device_index}; }
+  void setDevice(c10::Device device) const override { current_device_index = index_of(device); }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
-    if (device.has_index()) current_device = device.index();
+    if (device.has_index() && device.index() < device_count) current_device_index = device.index();
   }
   c10::Device exchangeDevice(c10::Device device) const override {
     const c10::Device old = getDevice();
@@ -124,23 +63,28 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   // Older torch has no such function to override.
   void* getStreamNativeHandle(const c10::Stream s) const { return reinterpret_cast<void*>(s.id()); }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& s) const override {
-    device_memory.recordStream(data, s);
+    device_allocator()->recordStream(data, s);
   }
 
   void record(void** event, const c10::Stream& s, c10::DeviceIndex device,
               c10::EventFlag) const override {
     TORCH_CHECK(device == -1 || device == s.device_index(), "Event device index ", int{device},
                 " does not match recording stream's device index ", int{s.device_index()}, ".");
-    if (!*event) *event = new char;
+    if (!*event) *event = new Event;
+    static_cast<Event*>(*event)->recorded = std::chrono::steady_clock::now();
     pds_machine()->record(*event, model_of(s));
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     if (!forked) pds_machine()->forget(event);
-    delete static_cast<char*>(event);
+    delete static_cast<Event*>(event);
   }
   void block(void* event, const c10::Stream& s) const override {
     const Stream waiter = model_of(s);
     pds_machine()->wait(&waiter, event);
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    const auto elapsed = static_cast<Event*>(end)->recorded - static_cast<Event*>(start)->recorded;
+    return std::chrono::duration<double, std::milli>(elapsed).count();
   }
   bool queryEvent(void*) const override { return true; }
   bool queryStream(const c10::Stream&) const override { return true; }
@@ -149,52 +93,73 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     pds_machine()->synchronize(model_of(s));
   }
   void synchronizeDevice(c10::DeviceIndex device) const override {
-    pds_machine()->synchronize_device(index_of({kVirt, device}));
+    pds_machine()->synchronize_device(index_of({kDeviceType, device}));
   }
 };
 
-struct Generator final : c10::GeneratorImpl {
-  at::Generator host;
-
-  Generator(c10::Device device, at::Generator host)
-      : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
-        host(std::move(host)) {}
-  void set_current_seed(uint64_t seed) override { host.set_current_seed(seed); }
-  uint64_t current_seed() const override { return host.current_seed(); }
-  uint64_t seed() override { return host.seed(); }
-  void set_offset(uint64_t offset) override { host.set_offset(offset); }
-  uint64_t get_offset() const override { return host.get_offset(); }
-  void set_state(const c10::TensorImpl& state) override {
-    host.unsafeGetGeneratorImpl()->set_state(state);
-  }
-  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    return host.unsafeGetGeneratorImpl()->get_state();
-  }
-  GeneratorImpl* clone_impl() const override { return new Generator(device_, host.clone()); }
-};
-
-struct Hooks final : at::PrivateUse1HooksInterface {
+template <typename Interface>
+struct CommonHooks : Interface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return device_count > 0; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   c10::DeviceIndex deviceCount() const override { return device_count; }
-  c10::DeviceIndex getCurrentDevice() const override { return current_device; }
-  void setCurrentDevice(c10::DeviceIndex device) const override { current_device = device; }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
+  c10::DeviceIndex getCurrentDevice() const override { return current_device_index; }
+  void setCurrentDevice(c10::DeviceIndex device) const override {
+    current_device_index = index_of({kDeviceType, device});
+  }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   bool isPinnedPtr(const void* address) const override {
     return !forked && pds_machine()->find(address).device == kHost;
   }
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override {
-    return at::detail::getDefaultCPUGenerator();
+  c10::Device getDeviceFromPtr(void* address) const override {
+    const Allocation block = pds_machine()->find(address);
+    TORCH_CHECK(block.range.data && block.device != kHost, "The pointer is on no virtual device.");
+    return c10::Device(kDeviceType, block.device);
+  }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
+    return default_generator(device);
   }
   at::Generator getNewGenerator(c10::DeviceIndex device) const override {
-    return at::make_generator<Generator>(c10::Device(kVirt, index_of({kVirt, device})),
-                                         at::detail::createCPUGenerator());
+    return new_generator(device);
   }
+};
+
+#ifdef PDS_CUDA
+// torch looks this class up by its name, once, while it is being imported.
+struct CUDAHooks final : CommonHooks<at::CUDAHooksInterface> {
+  explicit CUDAHooks(auto...) {}
+  void init() const override {}
+  bool hasCUDA() const override { return device_count > 0; }
+  int getNumGPUs() const override { return device_count; }
+  c10::DeviceIndex current_device() const override { return current_device_index; }
+  c10::Allocator* getCUDADeviceAllocator() const override { return device_allocator(); }
+  void deviceSynchronize(c10::DeviceIndex device) const override {
+    Guard().synchronizeDevice(device);
+  }
+  std::string showConfig() const override { return "  - CUDA: virtual GPUs of pydevsync\n"; }
+};
+
+using at::CUDAHooksRegistry;
+using at::RegistererCUDAHooksRegistry;
+REGISTER_CUDA_HOOKS(CUDAHooks);
+
+// torch allows one accelerator in a process, so on a Mac these hooks hide Apple's.
+struct NoMps final : at::MPSHooksInterface {
+  explicit NoMps(auto...) {}
+};
+
+using at::MPSHooksRegistry;
+using at::RegistererMPSHooksRegistry;
+C10_REGISTER_TYPED_CLASS_WITH_PRIORITY(MPSHooksRegistry, "MPSHooks", c10::REGISTRY_PREFERRED, NoMps)
+#else
+struct Hooks final : CommonHooks<at::PrivateUse1HooksInterface> {
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     resize_storage(storage, bytes);
   }
 } hooks;
+
+[[maybe_unused]] const bool registered = (at::RegisterPrivateUse1HooksInterface(&hooks), true);
+#endif
 
 // Autograd makes its device threads once, at the first backward pass, and offers no way to ask
 // whether it has. A subclass may name the members that tell.
@@ -206,20 +171,14 @@ struct Autograd : torch::autograd::Engine {
   }
 };
 
-C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
-
-[[maybe_unused]] const bool registered = [] {
-  c10::SetAllocator(kVirt, &device_memory);
-  at::RegisterPrivateUse1HooksInterface(&hooks);
-  return pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;
-}();
+PDS_REGISTER_GUARD(PDS_KEY, Guard);
 
 }  // namespace
 
 c10::DeviceIndex index_of(c10::Device device) {
-  const c10::DeviceIndex index = device.has_index() ? device.index() : current_device;
-  TORCH_CHECK(index < device_count, "invalid device ordinal ", int{index}, ": there are ",
-              device_count.load(), " virtual devices");
+  const c10::DeviceIndex index = device.has_index() ? device.index() : current_device_index;
+  TORCH_CHECK(index < device_count, kIsCuda ? "CUDA error: " : "", "invalid device ordinal ",
+              int{index}, ": there are ", device_count.load(), " virtual devices");
   return index;
 }
 
@@ -228,32 +187,25 @@ Stream current_stream(c10::Device device) {
   return {index, current_streams[index]};
 }
 
+bool is_forked() { return forked; }
+
 void refuse_after_fork() {
+  TORCH_CHECK(!forked || !kIsCuda, "Cannot re-initialize CUDA in forked subprocess. To use CUDA ",
+              "with multiprocessing, you must use the 'spawn' start method");
   TORCH_CHECK(!forked, "Cannot use virtual devices in a forked subprocess, as with CUDA. ",
               "Use the 'spawn' start method.");
 }
 
-c10::Allocator* device_allocator() { return &device_memory; }
+PDS_EXPORT void pds_set_device_count(int count) { device_count = count; }
 
-void resize_storage(const c10::Storage& storage, size_t bytes) {
-  const c10::DeviceGuard guard(storage.device());
-  c10::DataPtr fresh = device_memory.allocate(bytes);
-  if (const size_t kept = std::min(bytes, storage.nbytes())) {
-    std::memcpy(fresh.get(), storage.data(), kept);
-  }
-  storage.set_data_ptr_noswap(std::move(fresh));
-  storage.set_nbytes(bytes);
+PDS_EXPORT int pds_device_count() { return device_count; }
+
+PDS_EXPORT bool pds_start_autograd() { return Autograd::serves_every_device(); }
+
+PDS_EXPORT void pds_refuse_later_forks() {
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
 }
 
-at::Generator host_generator(const at::Generator& generator) {
-  TORCH_CHECK(generator.device().type() == kVirt,
-              "Expected a 'virt' device type for generator but found '", generator.device().type(),
-              "'");
-  return generator.get<Generator>()->host;
-}
-
-extern "C" void pds_set_device_count(int count) { device_count = count; }
-extern "C" int pds_start_autograd() { return Autograd::serves_every_device(); }
-extern "C" int pds_forked() { return forked; }
+PDS_EXPORT bool pds_forked() { return forked; }
 
 }  // namespace pydevsync::testing

@@ -6,7 +6,10 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
+
+#include "journal.h"
 
 namespace pydevsync::testing {
 namespace {
@@ -60,6 +63,12 @@ struct Counters {
   int64_t copies, bytes, direct_copies, host_waits, waits;
 };
 
+struct PairTraffic {
+  int64_t copies, bytes;
+};
+
+int64_t number_of(const void* event) { return reinterpret_cast<int64_t>(event); }
+
 struct Model final : Machine {
   std::recursive_mutex mutex;
   std::map<const char*, Block> blocks;
@@ -71,6 +80,8 @@ struct Model final : Machine {
   int64_t wait_to_drop = -1;
   std::string violations;
   Counters counters{};
+  std::map<std::pair<int, int>, PairTraffic> pairs;
+  Journal journal;
   Fault faults[kMaxDevices][kMaxDevices] = {};
   bool mapped[kMaxDevices][kMaxDevices] = {};
 
@@ -172,8 +183,14 @@ struct Model final : Machine {
     land([&](const Access& copy) { return overlap(copy.range, range) && (write || copy.write); });
   }
 
+  void multiplied(Stream stream, int64_t multiply_adds) override {
+    const std::lock_guard lock(mutex);
+    journal.add(Step::kProduct, stream, multiply_adds);
+  }
+
   void record(const void* event, Stream stream) override {
     const std::lock_guard lock(mutex);
+    journal.add(Step::kRecord, stream, number_of(event));
     if (checking) events[event] = clock_of(stream);
   }
 
@@ -184,8 +201,14 @@ struct Model final : Machine {
 
   void wait(const Stream* stream, const void* event) override {
     const std::lock_guard lock(mutex);
+    if (drops_this_wait()) return;
+    if (stream) {
+      journal.add(Step::kWait, *stream, number_of(event));
+    } else {
+      journal.add(Step::kHostWaitsForEvent, {}, number_of(event));
+    }
     const auto recorded = events.find(event);
-    if (!drops_this_wait()) catch_up(stream, recorded == events.end() ? Clock{} : recorded->second);
+    catch_up(stream, recorded == events.end() ? Clock{} : recorded->second);
   }
 
   void synchronize(Stream stream) override {
@@ -195,20 +218,32 @@ struct Model final : Machine {
 
   void synchronize_device(int device) override {
     const std::lock_guard lock(mutex);
+    if (drops_this_wait()) return;
+    journal.add(Step::kHostWaitsForDevice, {device, 0});
     Clock all;
     for (const auto& [key, clock] : clocks) {
       if (key.first == device) merge(all, clock);
     }
-    if (!drops_this_wait()) catch_up(nullptr, all);
+    catch_up(nullptr, all);
   }
 
   void join(const Stream* waiter, Stream other) override {
     const std::lock_guard lock(mutex);
+    if (waiter) {
+      journal.add(Step::kRecord, other, number_of(this));
+      journal.add(Step::kWait, *waiter, number_of(this));
+    } else {
+      journal.add(Step::kHostWaitsForStream, other);
+    }
     catch_up(waiter, checking ? clock_of(other) : Clock{});
   }
 
-  void copied(int from, int to, Range written, size_t bytes) override {
+  void copied(Stream stream, int from, int to, Range written, size_t bytes) override {
     const std::lock_guard lock(mutex);
+    journal.add(Step::kCopy, stream, bytes, from, to);
+    PairTraffic& pair = pairs[{from, to}];
+    ++pair.copies;
+    pair.bytes += bytes;
     ++counters.copies;
     counters.bytes += bytes;
     if (from == kHost || to == kHost) return;
@@ -262,26 +297,32 @@ Model& model() {
 
 }  // namespace
 
-// The controls that _controls.py calls.
-extern "C" {
+// The controls that _controls.py and _timeline.py call.
 
-Machine* pds_machine() { return &model(); }
+PDS_EXPORT Machine* pds_machine() { return &model(); }
 
-void pds_counters(Counters* out) {
+PDS_EXPORT void pds_counters(Counters* out) {
   const std::lock_guard lock(model().mutex);
   *out = model().counters;
 }
 
-// `wait_to_drop` counts from now; a negative one drops none.
-void pds_start_checking(int wait_to_drop) {
+PDS_EXPORT void pds_pair_traffic(int from, int to, PairTraffic* out) {
+  const std::lock_guard lock(model().mutex);
+  *out = model().pairs[{from, to}];
+}
+
+// `wait_to_drop` counts from now; a negative one drops none. Returns false if it is on already.
+PDS_EXPORT bool pds_start_checking(int64_t wait_to_drop) {
   Model& m = model();
   const std::lock_guard lock(m.mutex);
+  if (m.checking) return false;
   m.checking = true;
   m.violations.clear();
   m.wait_to_drop = wait_to_drop < 0 ? -1 : m.counters.waits + wait_to_drop;
+  return true;
 }
 
-const char* pds_stop_checking() {
+PDS_EXPORT const char* pds_stop_checking() {
   Model& m = model();
   const std::lock_guard lock(m.mutex);
   m.land([](const Access&) { return true; });
@@ -294,16 +335,32 @@ const char* pds_stop_checking() {
   return m.violations.c_str();
 }
 
-void pds_set_fault(int from, int to, int fault) {
+// Returns false if it is open already.
+PDS_EXPORT bool pds_open_journal() {
   const std::lock_guard lock(model().mutex);
-  model().faults[from][to] = static_cast<Fault>(fault);
-  model().mapped[from][to] = false;
+  if (model().journal.is_open()) return false;
+  model().journal.open();
+  return true;
 }
 
-int pds_can_access_peer(int from, int to) {
+// The entries stay valid until the journal is opened again.
+PDS_EXPORT const Entry* pds_close_journal(int64_t* count) {
+  const std::lock_guard lock(model().mutex);
+  const std::vector<Entry>& entries = model().journal.close();
+  *count = entries.size();
+  return entries.data();
+}
+
+// Returns the fault that the pair had.
+PDS_EXPORT int pds_set_fault(int from, int to, int fault) {
+  const std::lock_guard lock(model().mutex);
+  model().mapped[from][to] = false;
+  return static_cast<int>(std::exchange(model().faults[from][to], static_cast<Fault>(fault)));
+}
+
+PDS_EXPORT bool pds_can_access_peer(int from, int to) {
   const std::lock_guard lock(model().mutex);
   return model().faults[from][to] != Fault::kNoPeerAccess;
-}
 }
 
 }  // namespace pydevsync::testing

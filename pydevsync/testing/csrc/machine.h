@@ -9,6 +9,10 @@
 #include <cstddef>
 #include <cstdint>
 
+// Python calls these functions through ctypes. All else is hidden, so that both kinds of virtual
+// device can be in one process.
+#define PDS_EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace pydevsync::testing {
 
 constexpr int kMaxDevices = 32;
@@ -39,6 +43,7 @@ class Machine {
 
   // Work on `stream` reads or writes `range`.
   virtual void access(Stream stream, Range range, bool write) = 0;
+  virtual void multiplied(Stream stream, int64_t multiply_adds) = 0;
   virtual void record(const void* event, Stream stream) = 0;
   virtual void forget(const void* event) = 0;
   // These waits are the program's own, so a test may drop one. A null stream is the host.
@@ -49,7 +54,7 @@ class Machine {
   virtual void join(const Stream* waiter, Stream other) = 0;
 
   // Bytes have gone from one device to another. A faulty pair then spoils `written`.
-  virtual void copied(int from, int to, Range written, size_t bytes) = 0;
+  virtual void copied(Stream stream, int from, int to, Range written, size_t bytes) = 0;
   // Asynchronous copies with pinned memory. Until the host has waited for it, a download reads as
   // poison, and the source of an upload must not change.
   virtual void downloaded(Stream stream, Range pinned) = 0;
@@ -66,4 +71,4 @@ class Machine {
 
 }  // namespace pydevsync::testing
 
-extern "C" pydevsync::testing::Machine* pds_machine();
+PDS_EXPORT pydevsync::testing::Machine* pds_machine();

@@ -5,6 +5,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/copy_native.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/set_native.h>
@@ -15,10 +16,12 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include "memory.h"
+
 namespace pydevsync::testing {
 namespace {
 
-constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+constexpr c10::DispatchKeySet kKeys(kDispatchKey);
 
 // From the first byte to the last, gaps included.
 Range range_of(const at::Tensor& t) {
@@ -30,7 +33,7 @@ Range range_of(const at::Tensor& t) {
 at::Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype,
                  std::optional<c10::Layout>, std::optional<c10::Device> device, std::optional<bool>,
                  std::optional<c10::MemoryFormat> format) {
-  const c10::DeviceGuard guard(c10::Device(kVirt, index_of(*device)));
+  const c10::DeviceGuard guard(c10::Device(kDeviceType, index_of(*device)));
   return at::detail::empty_generic(size, device_allocator(), kKeys, c10::dtype_or_default(dtype),
                                    format);
 }
@@ -38,13 +41,13 @@ at::Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype,
 at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
                          std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
                          std::optional<c10::Device> device, std::optional<bool>) {
-  const c10::DeviceGuard guard(c10::Device(kVirt, index_of(*device)));
+  const c10::DeviceGuard guard(c10::Device(kDeviceType, index_of(*device)));
   return at::detail::empty_strided_generic(size, stride, device_allocator(), kKeys,
                                            c10::dtype_or_default(dtype));
 }
 
-const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size,
-                         std::optional<c10::MemoryFormat> format) {
+const at::Tensor& resize_tensor(const at::Tensor& self, c10::IntArrayRef size,
+                                std::optional<c10::MemoryFormat> format) {
   c10::TensorImpl* impl = self.unsafeGetTensorImpl();
   if (self.sizes() != size) impl->set_sizes_contiguous(size);
   if (format) impl->empty_tensor_restride(*format);
@@ -63,7 +66,7 @@ at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset,
   impl->set_storage_keep_dtype(std::move(storage));
   stride.data() ? impl->set_sizes_and_strides(size, stride) : impl->set_sizes_contiguous(size);
   impl->set_storage_offset(offset);
-  resize(self, size, std::nullopt);
+  resize_tensor(self, size, std::nullopt);
   return self;
 }
 
@@ -71,15 +74,15 @@ at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset,
 void copy_between_devices(const at::Tensor& from, const at::Tensor& to) {
   Machine& machine = *pds_machine();
   const Stream source = current_stream(from.device()), target = current_stream(to.device());
-  machine.join(&source, target);
+  if (source.device != target.device) machine.join(&source, target);
   machine.access(source, range_of(from), false);
   machine.access(source, range_of(to), true);
   host_view(to).copy_(host_view(from));
-  machine.join(&target, source);
   if (source.device == target.device) return;
   machine.enable_peer(source.device, target.device);
   const Range written = to.is_non_overlapping_and_dense() ? range_of(to) : Range{};
-  machine.copied(source.device, target.device, written, to.nbytes());
+  machine.copied(source, source.device, target.device, written, to.nbytes());
+  machine.join(&target, source);
 }
 
 void copy_with_host(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
@@ -90,21 +93,38 @@ void copy_with_host(const at::Tensor& from, const at::Tensor& to, bool non_block
   const bool pinned = machine.find(host.const_data_ptr()).device == kHost;
   const bool asynchronous = non_blocking && pinned && host.is_non_overlapping_and_dense();
   touch(device, upload);
-  upload&& asynchronous ? machine.uploading(stream, range_of(host))
-                        : machine.access(stream, range_of(host), !upload);
+  if (upload && asynchronous) {
+    machine.uploading(stream, range_of(host));
+  } else {
+    machine.access(stream, range_of(host), !upload);
+  }
   host_view(to).copy_(host_view(from));
   if (!upload && asynchronous) machine.downloaded(stream, range_of(host));
+  const int source = upload ? kHost : stream.device;
+  const int target = upload ? stream.device : kHost;
+  machine.copied(stream, source, target, {}, to.nbytes());
   // From pageable memory CUDA may block the host or not; a program can count on neither.
   if (!asynchronous) machine.join(nullptr, stream);
-  machine.copied(upload ? kHost : stream.device, upload ? stream.device : kHost, {}, to.nbytes());
 }
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   refuse_after_fork();
   at::assert_no_partial_overlap(to, from);
   if (to.numel() == 0) return to;
-  from.is_cpu() || to.is_cpu() ? copy_with_host(from, to, non_blocking)
-                               : copy_between_devices(from, to);
+  if (from.is_cpu() || to.is_cpu()) {
+    copy_with_host(from, to, non_blocking);
+  } else {
+    copy_between_devices(from, to);
+  }
+  return to;
+}
+
+// For a custom back end torch does this much itself. For CUDA it expects a compiled-in kernel.
+[[maybe_unused]] at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  if (to.is_meta() || from.is_meta() || to._is_zerotensor() || from._is_zerotensor()) {
+    return at::native::copy_(to, from, non_blocking);
+  }
+  if (!to.is_same(from)) copy_from(from, to, non_blocking);
   return to;
 }
 
@@ -125,7 +145,11 @@ at::Tensor host_view(const at::Tensor& t) {
   if (t.is_cpu()) return t;
   const auto options = t.options().device(at::kCPU);
   if (t.numel() == 0) return at::empty(t.sizes(), options);
-  at::Tensor view = at::from_blob(t.data_ptr(), t.sizes(), t.strides(), options);
+  TORCH_CHECK(t.storage().data(), "The tensor has a non-zero number of elements, but its data is ",
+              "not allocated yet.");
+  // The view keeps the memory, since a collective may still use it after the tensor has gone.
+  const auto keep = [storage = t.storage()](void*) {};
+  at::Tensor view = at::from_blob(t.data_ptr(), t.sizes(), t.strides(), keep, options);
   view._set_conj(t.is_conj());
   view._set_neg(t.is_neg());
   return view;
@@ -135,11 +159,12 @@ void touch(const at::Tensor& t, bool write) {
   pds_machine()->access(current_stream(t.device()), range_of(t), write);
 }
 
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+PDS_LIBRARY_IMPL(aten, PDS_KEY, m) {
   m.impl("empty.memory_format", empty);
   m.impl("empty_strided", empty_strided);
-  m.impl("resize_", resize);
+  m.impl("resize_", resize_tensor);
   m.impl("_copy_from", copy_from);
+  if (kIsCuda) m.impl("copy_", copy);
   m.impl("_local_scalar_dense", item);
   m.impl("record_stream", record_stream);
   m.impl("as_strided", at::native::as_strided_tensorimpl);
@@ -157,6 +182,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   });
 }
 
+#ifndef PDS_CUDA
 // Otherwise resolving a lazy conjugate or negation copies, which resolves it, without end.
 TORCH_LIBRARY_IMPL(aten, Conjugate, m) {
   m.impl("_copy_from", torch::CppFunction::makeFallthrough());
@@ -164,5 +190,6 @@ TORCH_LIBRARY_IMPL(aten, Conjugate, m) {
 TORCH_LIBRARY_IMPL(aten, Negative, m) {
   m.impl("_copy_from", torch::CppFunction::makeFallthrough());
 }
+#endif
 
 }  // namespace pydevsync::testing

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/function_schema.h>
+#include <ATen/core/ivalue.h>
 
 #include "devices.h"
 
@@ -11,5 +13,19 @@ at::Tensor host_view(const at::Tensor& tensor);
 
 // Tells the model that the tensor's current stream reads or writes it.
 void touch(const at::Tensor& tensor, bool write);
+
+// `value` with each tensor in it, also in lists and lists of lists, replaced by change(tensor).
+template <typename Change>
+c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
+  if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
+  if (!value.isList() || value.isIntList() || value.isSymIntList()) return value;
+  c10::impl::GenericList list = value.toList().copy();
+  for (size_t i = 0; i < list.size(); ++i) list.set(i, map_tensors(list.get(i), change));
+  return list;
+}
+
+inline bool is_written(const c10::Argument& formal) {
+  return formal.alias_info() && formal.alias_info()->isWrite();
+}
 
 }  // namespace pydevsync::testing

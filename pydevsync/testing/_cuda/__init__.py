@@ -1,0 +1,29 @@
+"""The Python half of the virtual GPUs: what only a CUDA build has in ``torch._C``.
+
+torch's own ``torch.cuda`` runs on top of it unchanged. This package is made of torch's private
+names, so it is the one place beside _torch_private.py that uses them.
+"""
+
+import os
+
+import torch
+
+from pydevsync.testing import _comm, _kernels, _machine
+from pydevsync.testing._cuda import memory, nccl, refusals, runtime, storages, streams
+
+
+def enable(count: int, bytes_each: int) -> None:
+    """Give this process ``count`` virtual GPUs. The library was loaded before torch was."""
+    # With a GPU, transformers would download compiled kernels for it.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    # The fast path of nn.Transformer makes nested tensors, which these devices lack.
+    torch.backends.mha.set_fastpath_enabled(False)
+    vars(torch._C).update(_comm.PRIMITIVES)
+    _machine.start("cuda")
+    _kernels.register_cuda_kernels()
+    runtime.provide(count, bytes_each)
+    memory.provide(bytes_each)
+    streams.provide()
+    storages.provide()
+    nccl.provide()
+    refusals.provide()

@@ -1,0 +1,62 @@
+"""The virtual GPUs' memory statistics and limits."""
+
+import collections
+import ctypes
+import enum
+import types
+from typing import Any
+
+import torch
+
+from pydevsync.testing._cuda.runtime import library
+
+
+class _Error(enum.IntEnum):
+    success = 0
+
+
+def _memory_stats(index: int) -> dict[str, Any]:
+    return torch._C._accelerator_getDeviceStats(index)
+
+
+def _set_memory_fraction(fraction: float, index: int) -> None:
+    _check_index(index)
+    library().pds_set_memory_fraction(index, ctypes.c_double(fraction))
+
+
+def _memory_fraction(index: int) -> float:
+    _check_index(index)
+    return library().pds_memory_fraction(index)
+
+
+def _check_index(index: int) -> None:
+    if not 0 <= index < torch.cuda.device_count():
+        raise RuntimeError(f"CUDA error: invalid device ordinal {index}")
+
+
+def provide(bytes_each: int) -> None:
+    library().pds_set_capacity(ctypes.c_int64(bytes_each))
+    native = torch._C
+    vars(native).update(
+        _cuda_memoryStats=_memory_stats,
+        _cuda_resetPeakMemoryStats=lambda index: native._accelerator_resetPeakStats(index),
+        _cuda_resetAccumulatedMemoryStats=(
+            lambda index: native._accelerator_resetAccumulatedStats(index)
+        ),
+        _cuda_setMemoryFraction=_set_memory_fraction,
+        _cuda_getMemoryFraction=_memory_fraction,
+        _cuda_getAllocatorBackend=lambda: "native",
+        # Nothing is cached, on a device or on the host.
+        _cuda_emptyCache=lambda: None,
+        _host_emptyCache=lambda: None,
+        _accelerator_emptyHostCache=lambda: None,
+        _cuda_hostMemoryStats=lambda: collections.OrderedDict(),
+        _cuda_resetPeakHostMemoryStats=lambda: None,
+        _cuda_resetAccumulatedHostMemoryStats=lambda: None,
+    )
+    vars(torch.cuda)["_cudart"] = types.SimpleNamespace(
+        cudaError=_Error,
+        cudaMemGetInfo=lambda index: native._accelerator_getMemoryInfo(index),
+        cudaProfilerStart=lambda: _Error.success,
+        cudaProfilerStop=lambda: _Error.success,
+    )

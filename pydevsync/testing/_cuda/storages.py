@@ -1,0 +1,69 @@
+"""Storages on virtual GPUs: making, resizing, and sharing them with other processes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_native = torch._C.StorageBase
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    if device is None:
+        return _native.__new__(cls, *args, **kwargs)
+    if torch.device(device).type != "cuda":
+        return _native.__new__(cls, *args, device=device, **kwargs)
+    (content,) = (*args, *kwargs.values()) or (0,)
+    if isinstance(content, int):
+        return torch.empty(content, dtype=torch.uint8, device=device).untyped_storage()
+    return torch.tensor(content, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _resize(storage: UntypedStorage, size: int) -> Any:
+    if not storage.is_cuda:
+        return _native.resize_(storage, size)  # type: ignore[attr-defined]
+    torch.ops.pydevsync_virtual.resize_bytes(_bytes_of(storage), size)
+    return storage
+
+
+def _move_into(storage: UntypedStorage, shared: UntypedStorage) -> None:
+    torch.ops.pydevsync_virtual.move_into(_bytes_of(storage), _bytes_of(shared))
+    vars(storage)["_shared"] = shared
+
+
+def _share(storage: UntypedStorage) -> tuple[Any, ...]:
+    """Move a storage to the host's shared memory, and return what torch.multiprocessing sends.
+
+    CUDA's handle is here the shared storage on the CPU, which torch knows how to send.
+    """
+    shared = vars(storage).get("_shared")
+    if not storage.nbytes():
+        shared = None
+    elif shared is None or shared.data_ptr() != storage.data_ptr():
+        shared = UntypedStorage._new_shared(storage.nbytes())
+        shared.copy_(storage)
+        _move_into(storage, shared)
+    return storage.device.index, shared, storage.nbytes(), 0, None, 0, None, False
+
+
+def _open_shared(index: int, shared: UntypedStorage, *unused: object) -> UntypedStorage:
+    storage = UntypedStorage(device=torch.device("cuda", index))
+    _move_into(storage, shared)
+    return storage
+
+
+def provide() -> None:
+    replacements = {
+        "__new__": staticmethod(_new),
+        "resize_": _resize,
+        "_share_cuda_": _share,
+        "_new_shared_cuda": staticmethod(_open_shared),
+        "_release_ipc_counter_cuda": staticmethod(lambda *args, **kwargs: None),
+        "_release_ipc_counter": staticmethod(lambda *args, **kwargs: None),
+    }
+    for name, value in replacements.items():
+        setattr(UntypedStorage, name, value)

@@ -1,0 +1,96 @@
+"""The native bases of ``torch.cuda.Stream`` and ``torch.cuda.Event``, on torch's generic ones."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from pydevsync.testing._cuda import refusals
+from pydevsync.testing._cuda.runtime import current_device
+
+_CUDA = 1  # c10::DeviceType::CUDA
+_INDEX_BITS = 8
+
+
+def _handle(stream: torch.Stream) -> int:
+    """Return the raw handle, as csrc/emulator/runtime.h reads it. A default stream's is 0."""
+    if not stream.stream_id:
+        return 0
+    return stream.stream_id << _INDEX_BITS | stream.device_index + 1
+
+
+class _StreamBase(torch.Stream):
+    priority: int
+
+    def __new__(cls, priority: int = 0, stream_ptr: int | None = None, **identity: int) -> Any:
+        if stream_ptr is not None:
+            identity = {
+                "stream_id": stream_ptr >> _INDEX_BITS,
+                "device_index": current_device(),
+                "device_type": _CUDA,
+            }
+        make: Any = super().__new__
+        if identity:
+            stream = make(cls, **identity)
+        else:
+            stream = make(cls, torch.device("cuda", current_device()))
+        stream.priority = priority
+        return stream
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """``__new__`` has taken the arguments."""
+
+    @property
+    def cuda_stream(self) -> int:
+        return _handle(self)
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+
+class _EventBase(torch.Event):
+    def __new__(
+        cls, enable_timing: bool, blocking: bool, interprocess: bool, external: bool
+    ) -> Any:
+        make: Any = super().__new__
+        return make(cls, "cuda", enable_timing=enable_timing)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """``__new__`` has taken the arguments."""
+
+    @property
+    def cuda_event(self) -> int:
+        return self.event_id
+
+    def ipc_handle(self) -> bytes:
+        raise refusals.refusal("send an event to another process")
+
+
+def _current_stream(index: int) -> tuple[int, int, int]:
+    stream = torch._C._accelerator_getStream(index)
+    return stream.stream_id, stream.device_index, _CUDA
+
+
+def _default_stream(index: int) -> tuple[int, int, int]:
+    return 0, torch._C._accelerator_getStream(index).device_index, _CUDA
+
+
+def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
+    torch._C._accelerator_setStream(torch.Stream(stream_id, device_index, device_type))
+
+
+def provide() -> None:
+    vars(torch._C).update(
+        _CudaStreamBase=_StreamBase,
+        _CudaEventBase=_EventBase,
+        _cuda_getCurrentStream=_current_stream,
+        _cuda_getDefaultStream=_default_stream,
+        _cuda_getCurrentRawStream=lambda index: _handle(torch._C._accelerator_getStream(index)),
+        _cuda_getStreamFromExternal=lambda handle, index: (handle >> _INDEX_BITS, index, _CUDA),
+        _cuda_setStream=_set_stream,
+    )
+    # torch has built its classes on empty bases, so they are built again.
+    streams = importlib.reload(torch.cuda.streams)
+    for name in ("Stream", "ExternalStream", "Event"):
+        setattr(torch.cuda, name, getattr(streams, name))

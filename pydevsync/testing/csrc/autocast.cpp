@@ -1,0 +1,18 @@
+// CUDA's autocast rules, for the custom back end. Every build of torch has them for CUDA itself.
+#ifndef PDS_CUDA
+#include <ATen/autocast_mode.h>
+#include <torch/library.h>
+
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::makeFallthrough()); }
+
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {
+#define LOWER(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, lower_precision_fp)
+#define FULL(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32)
+#define FULL_UNLESS_TOLD(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32_set_opt_dtype)
+#define PROMOTE(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, promote)
+  AT_FORALL_PROMOTE(PROMOTE)
+  AT_FORALL_LOWER_PRECISION_FP(LOWER)
+  AT_FORALL_FP32(FULL)
+  AT_FORALL_FP32_SET_OPT_DTYPE(FULL_UNLESS_TOLD)
+}
+#endif
