@@ -49,7 +49,9 @@ PUBLIC = {
         "Replicated": "(value)",
         "Split": "(value, dim)",
         "auto_align": "(*, strict=False, max_bytes=1073741824, fast_loss=False)",
-        "install": "(*, align=True, data_parallel=True, ddp=True, fast_loss=False)",
+        "install": (
+            "(*, align=True, data_parallel=True, ddp=True, fast_loss=False, missing_devices=True)"
+        ),
         "uninstall": "()",
         "doctor": "(model=None)",
         "launch": "(function, nprocs=None, *, args=())",

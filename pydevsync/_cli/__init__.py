@@ -17,6 +17,7 @@ _REPAIR_HELP = {
     "data_parallel": "use pydevsync's DataParallel in place of torch's (default: on)",
     "ddp": "repair DistributedDataParallel calls that cannot work here (default: on)",
     "fast_loss": "send torch's cross-entropy to pydevsync's kernels (default: off)",
+    "missing_devices": "use the CPU, or another GPU, for a device that is not here (default: on)",
 }
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}

@@ -14,7 +14,7 @@ from pydevsync._cli.report import report_repairs
 from pydevsync._integrations import installation
 from pydevsync.testing import _cuda, _library
 
-REPAIRS = ("align", "data_parallel", "ddp", "fast_loss")
+REPAIRS = ("align", "data_parallel", "ddp", "fast_loss", "missing_devices")
 
 
 def run(

@@ -60,7 +60,12 @@ def _align_process(policy: Policy) -> None:
 
 
 def install(
-    *, align: bool = True, data_parallel: bool = True, ddp: bool = True, fast_loss: bool = False
+    *,
+    align: bool = True,
+    data_parallel: bool = True,
+    ddp: bool = True,
+    fast_loss: bool = False,
+    missing_devices: bool = True,
 ) -> None:
     """Repair this process, until :func:`uninstall`. A second call replaces the first.
 
