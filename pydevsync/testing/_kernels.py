@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pydevsync.testing import _batch_norm
+
 aten = torch.ops.aten
 _kernels = torch.library.Library("aten", "IMPL")
 
@@ -103,9 +105,10 @@ def register_cuda_kernels() -> None:
     kernels: dict[str, Callable[..., Any]] = {
         "native_dropout": _dropout,
         "histc": _histc,
-        "_use_cudnn_ctc_loss": lambda *args: False,
-        "_use_cudnn_ctc_loss.Tensor": lambda *args: False,
+        **_batch_norm.KERNELS,
     }
+    for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
+        kernels[name] = kernels[f"{name}.Tensor"] = lambda *args: False
     for name in ("_softmax", "_log_softmax"):
         backward = f"{name}_backward_data"
         kernels[name] = functools.partial(_softmax, getattr(aten, name).out)

@@ -78,6 +78,7 @@ class _Driver:
             torch.Generator(torch.device("cuda", index)) for index in range(len(self._visible))
         )
         for generator in torch.cuda.default_generators:
+            generator.seed()
             library().pds_set_default_generator(ctypes.c_void_p(generator._cdata))
         report_at_exit(len(self._visible))
         _machine.drain_autograd_at_exit("cuda")
@@ -141,5 +142,7 @@ def provide(count: int, bytes_each: int) -> None:
         _CudaDeviceProperties=DeviceProperties,
     )
     torch.version.cuda = "12.8"
+    # Otherwise each recurrent layer warns that this build lacks cuDNN.
+    torch.backends.cudnn.is_acceptable = lambda tensor: False
     marks = {name: lambda *args: 0 for name in _NVTX_FUNCTIONS}
     vars(torch.cuda.nvtx)["_nvtx"] = types.SimpleNamespace(**marks)

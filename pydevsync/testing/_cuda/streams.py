@@ -1,6 +1,7 @@
 """The native bases of ``torch.cuda.Stream`` and ``torch.cuda.Event``, on torch's generic ones."""
 
 import importlib
+import time
 from typing import Any
 
 import torch
@@ -50,14 +51,31 @@ class _StreamBase(torch.Stream):
 
 
 class _EventBase(torch.Event):
+    _is_timed: bool
+    _recorded_at: float | None = None
+
     def __new__(
         cls, enable_timing: bool, blocking: bool, interprocess: bool, external: bool
     ) -> Any:
         make: Any = super().__new__
-        return make(cls, "cuda", enable_timing=enable_timing)
+        event = make(cls, "cuda")
+        event._is_timed = enable_timing
+        return event
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """``__new__`` has taken the arguments."""
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(stream)
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """``torch.Event`` would refuse an event of a subclass."""
+        if not (self._is_timed and end_event._is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self._recorded_at is None or end_event._recorded_at is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._recorded_at - self._recorded_at) * 1000
 
     @property
     def cuda_event(self) -> int:

@@ -125,7 +125,8 @@ at::Generator host_generator(const std::optional<at::Generator>& generator, c10:
     const at::Generator& standard = default_generator(device.index());
     return kIsCuda ? standard.get<Generator>()->next_host() : standard;
   }
-  TORCH_CHECK(generator->device().type() == kDeviceType, "Expected a '", kDeviceType,
+  const c10::DeviceType expected = kIsCuda ? device.type() : kDeviceType;
+  TORCH_CHECK(generator->device().type() == expected, "Expected a '", expected,
               "' device type for generator but found '", generator->device().type(), "'");
   return generator->get<Generator>()->next_host();
 }
