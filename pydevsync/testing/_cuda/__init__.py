@@ -9,7 +9,7 @@ import os
 import torch
 
 from pydevsync.testing import _comm, _kernels, _machine
-from pydevsync.testing._cuda import memory, nccl, refusals, runtime, storages, streams
+from pydevsync.testing._cuda import groups, memory, nccl, refusals, runtime, storages, streams
 
 
 def enable(count: int, bytes_each: int) -> None:
@@ -26,4 +26,5 @@ def enable(count: int, bytes_each: int) -> None:
     streams.provide()
     storages.provide()
     nccl.provide()
+    groups.provide()
     refusals.provide()

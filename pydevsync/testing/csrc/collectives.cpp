@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "tensors.h"
 
@@ -64,6 +65,12 @@ class DeviceWork final : public c10d::Work {
   std::atomic<bool> ended_ = false;
 };
 
+// NCCL takes the tensors of these operators as flat memory, where gloo would check their shapes.
+bool takes_flat_tensors(const std::string& name) {
+  return name == "c10d::_allgather_base_" || name == "c10d::allgather_into_tensor_coalesced_" ||
+         name == "c10d::_reduce_scatter_base_" || name == "c10d::reduce_scatter_tensor_coalesced_";
+}
+
 void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
   keys =
@@ -71,14 +78,20 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   if (!keys.has(kDispatchKey)) return op.redispatchBoxed(keys, stack);
 
   Views views;
+  const std::string& name = op.schema().name();
   const size_t first = stack->size() - op.schema().arguments().size();
   for (size_t i = first; i < stack->size(); ++i) {
     (*stack)[i] = map_tensors((*stack)[i], [&](const at::Tensor& t) {
       TORCH_CHECK_VALUE(t.is_cuda() && t.layout() == at::kStrided,
                         "Tensors must be CUDA and dense");
       // The first argument is the output of every operator but `send`.
-      touch(t, i == first && op.schema().name() != "c10d::send");
-      return views.emplace_back(host_view(t), t).first;
+      touch(t, i == first && name != "c10d::send");
+      at::Tensor view = host_view(t);
+      if (takes_flat_tensors(name)) {
+        TORCH_CHECK_VALUE(t.is_non_overlapping_and_dense(), "Tensors must be contiguous");
+        view = view.as_strided({t.numel()}, {1});
+      }
+      return views.emplace_back(view, t).first;
     });
   }
   op.redispatchBoxed(c10::DispatchKeySet(kDispatchKey), stack);
@@ -91,6 +104,22 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     }
   }
 }
+
+// DDP times its passes for its logger, and asserts that the device has a timer.
+class HostTimer final : public c10d::Timer {
+ public:
+  std::optional<int64_t> measureDifference(Event start, Event end) override {
+    const auto started = getTimestamp(start), ended = getTimestamp(end);
+    if (!started || !ended || *ended < *started) return std::nullopt;
+    return *ended - *started;
+  }
+};
+
+[[maybe_unused]] const bool timer_is_registered = [] {
+  c10d::TimerRegistry()->Register(kDeviceType,
+                                  [](c10::Device) { return std::make_unique<HostTimer>(); });
+  return true;
+}();
 
 }  // namespace
 
