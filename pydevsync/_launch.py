@@ -1,10 +1,8 @@
 """``launch``: one function in several processes, with their process group ready."""
 
 import atexit
-import contextlib
 import io
 import multiprocessing
-import multiprocessing.connection
 import os
 import pickle
 import shutil
@@ -16,16 +14,24 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import psutil
 import torch
 import torch.distributed as dist
 
+from pydevsync import _settings
 from pydevsync._devices import accelerators, current_device
+from pydevsync._processes import descendants
+from pydevsync._processes.job import flush_output
+from pydevsync._processes.status import signal_name
 
 MAX_PROCESSES = 1024
 _DEFAULT_CPU_WORKERS = 4
+_POLL_SECONDS = 0.05
+_SETTLING_SECONDS = 0.25
 
 
 def _join_group(local_rank: int, local_size: int, **rendezvous: Any) -> None:
@@ -53,16 +59,46 @@ def _to_own_device() -> dict[str | torch.device, str]:
     return dict.fromkeys([*devices, *map(str, devices)], str(current_device()))
 
 
-def _end_with_parent(folder: Path) -> None:
-    parent: Any = multiprocessing.parent_process()
-    parent.join()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)
+def _mark(folder: Path, rank: int) -> str:
+    """Return the mark by which the descendants of a rank are found."""
+    return str(folder / f"{rank}.mark")
+
+
+def _end_with_parent(folder: Path, rank: int) -> None:
+    # The parent's sentinel would not do, since each process that it has forked holds that open.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    while os.getppid() == parent.pid:
+        time.sleep(_POLL_SECONDS)
+    try:
+        descendants.end([os.getpid()], [_mark(folder, rank)])
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os._exit(1)
+
+
+def _fail(folder: Path, rank: int) -> NoReturn:
+    """Hand the current exception to the parent, and wait to be ended.
+
+    While this process lives, its children can be found, and the other ranks get no errors about
+    closed connections that would hide the cause.
+    """
+    try:
+        text = f"{time.monotonic_ns()}\n{traceback.format_exc()}"
+        flush_output()
+        part = folder / f"{rank}.part"
+        part.write_bytes(text.encode(errors="backslashreplace"))
+        part.rename(folder / f"{rank}.error")
+        threading.Event().wait()
+    finally:
+        os._exit(1)
 
 
 def _worker(rank: int, size: int, folder: Path, threads: int) -> None:
-    threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
+    pid = os.getpid()
+    threading.Thread(target=_end_with_parent, args=(folder, rank), daemon=True).start()
     signal.signal(signal.SIGINT, lambda *_: None)  # the parent answers Ctrl-C, and ends us
+    descendants.mark_this_process(_settings.RANK_MARK, _mark(folder, rank))
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
@@ -80,28 +116,71 @@ def _worker(rank: int, size: int, folder: Path, threads: int) -> None:
         torch.save(function(*args), folder / f"{rank}.part")
         (folder / f"{rank}.part").rename(folder / f"{rank}.result")
     except BaseException:
-        # Written before the connections close, so the first file is the cause of the others.
-        (folder / f"{rank}.error").write_text(f"{time.monotonic_ns()}\n{traceback.format_exc()}")
-        sys.stdout.flush()
-        os._exit(1)
+        if os.getpid() != pid:
+            raise  # this is a process that the function has forked, and not the rank
+        _fail(folder, rank)
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def _failure(processes: Sequence[Any], folder: Path) -> str | None:
-    """A worker that died without a word comes first: the others' errors follow from that."""
+def _has_ended(process: BaseProcess) -> bool:
+    # A program that ignores SIGCHLD is never told an exit code.
+    return process.exitcode is not None or not psutil.pid_exists(process.pid)
+
+
+def _describe_death(code: int | None) -> str:
+    if code is None:
+        return "ended, and returned nothing."
+    if code < 0:
+        return f"was killed by {signal_name(-code)} (exit status {code})."
+    return f"ended with exit status {code}, and returned nothing."
+
+
+def _failure(processes: Sequence[BaseProcess], folder: Path) -> str | None:
+    """Describe the failure that came first, if there is one.
+
+    A worker that died without a word comes first, since the others' errors follow from that.
+    """
     errors = []
     for rank, process in enumerate(processes):
-        status, path = process.exitcode, folder / f"{rank}.error"
-        if path.exists():
-            stamp, _, text = path.read_text().partition("\n")
-            errors += [(int(stamp), f"rank {rank} raised:\n\n{text}")] if text else []
-        elif status is not None and not (folder / f"{rank}.result").exists():
-            if status < 0:
-                name = signal.Signals(-status).name
-                return f"rank {rank} was killed by {name} (exit status {status})."
-            return f"rank {rank} ended with exit status {status}, and returned nothing."
+        has_ended = _has_ended(process)  # asked first, since it writes its files before it ends
+        error_path = folder / f"{rank}.error"
+        if error_path.exists():
+            stamp, _, text = error_path.read_bytes().decode().partition("\n")
+            errors.append((int(stamp), f"rank {rank} raised:\n\n{text}"))
+        elif has_ended and not (folder / f"{rank}.result").exists():
+            return f"rank {rank} {_describe_death(process.exitcode)}"
     return min(errors)[1] if errors else None
+
+
+def _wait_for(processes: Sequence[BaseProcess], folder: Path) -> None:
+    """Return when every worker has ended well, or raise as soon as one has failed.
+
+    Their sentinels would not do, since each process that a worker has forked holds that open.
+    """
+    while True:
+        have_all_ended = all(_has_ended(process) for process in processes)
+        if _failure(processes, folder):
+            # A killed worker's connections close a moment before its death can be seen.
+            time.sleep(_SETTLING_SECONDS)
+            raise RuntimeError(f"launch: {_failure(processes, folder)}")
+        if have_all_ended:
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def _end_workers(processes: Sequence[BaseProcess], folder: Path) -> None:
+    """Kill the workers, and every process that they have started."""
+    living = [process for process in processes if process.pid and not _has_ended(process)]
+    try:
+        descendants.end(
+            pids=[process.pid for process in living if process.pid],
+            marks=[_mark(folder, rank) for rank in range(len(processes))],
+        )
+    finally:
+        for process in living:
+            process.kill()  # in case a second Ctrl-C has cut that short
+            process.join()
 
 
 def _save_call(function: Callable[..., Any], args: Sequence[Any], path: Path) -> None:
@@ -120,27 +199,22 @@ def _save_call(function: Callable[..., Any], args: Sequence[Any], path: Path) ->
 
 
 def _run_here(function: Callable[..., Any], size: int, args: Sequence[Any]) -> list[Any]:
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pydevsync-")))
+    with tempfile.TemporaryDirectory(prefix="pydevsync-") as folder_name:
+        folder = Path(folder_name)
         _save_call(function, args, folder / "call")
-        threads, context = (
-            max(1, torch.get_num_threads() // size),
-            torch.multiprocessing.get_context("spawn"),
-        )
+        threads = max(1, torch.get_num_threads() // size)
+        context = torch.multiprocessing.get_context("spawn")
         processes = [
             context.Process(target=_worker, args=(rank, size, folder, threads))
             for rank in range(size)
         ]
-        for process in processes:
-            process.start()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-        waiting: dict[Any, Any] = {process.sentinel: process for process in processes}
-        while waiting:
-            for sentinel in multiprocessing.connection.wait(list(waiting)):
-                waiting.pop(sentinel).join()
-            if failure := _failure(processes, folder):
-                raise RuntimeError(f"launch: {failure}")
+        try:
+            for process in processes:
+                process.start()
+            _wait_for(processes, folder)
+        except BaseException:
+            _end_workers(processes, folder)
+            raise
         return [_load(folder / f"{rank}.result", map_location="cpu") for rank in range(size)]
 
 
@@ -168,7 +242,8 @@ def launch(
 
     Raises:
         TypeError: The function or its arguments cannot be pickled. Nothing was started.
-        RuntimeError: A worker raised, exited or was killed. The others have been ended.
+        RuntimeError: A worker raised, exited or was killed. The others have been ended, and so
+            has every process that a worker started.
     """
     if not callable(function) or not isinstance(args, (tuple, list)):
         raise TypeError("launch: function must be callable, and args a tuple of its arguments.")

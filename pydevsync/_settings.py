@@ -4,6 +4,9 @@ import os
 
 RUN_FEATURES = "PYDEVSYNC_RUN"
 VIRTUAL_GPUS = "PYDEVSYNC_VIRTUAL_GPUS"  # _cli/startup/sitecustomize.py reads it too
+JOB_MARK = "PYDEVSYNC_JOB"
+FAIL_FAST = "PYDEVSYNC_FAIL_FAST"
+RANK_MARK = "PYDEVSYNC_RANK"
 KERNEL_CHOICES = ("auto", "reference", "portable", "avx2", "avx512")
 _DEFAULT_RECYCLE_BYTES = 2 << 30
 
@@ -51,6 +54,17 @@ def recycle_bytes() -> int:
 def run_features() -> list[str]:
     """The options of ``install`` that ``pydevsync run`` has turned on for its children."""
     return os.environ.get(RUN_FEATURES, "").split(",")
+
+
+def job_mark() -> str | None:
+    """The path by which ``pydevsync run`` knows the processes and files of its job."""
+    return os.environ.get(JOB_MARK) or None
+
+
+def fail_fast_root() -> int | None:
+    """The pid of the program that ``pydevsync run --fail-fast`` has started."""
+    value = os.environ.get(FAIL_FAST, "")
+    return int(value) if value.isdecimal() else None
 
 
 def virtual_gpus() -> tuple[int, int] | None:

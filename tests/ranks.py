@@ -2,13 +2,8 @@
 
 import datetime
 import itertools
-import os
 import random
 import re
-import signal
-import sys
-import time
-from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -241,20 +236,6 @@ def two_ranks():
 def describe_worker(length):
     listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
     return dist.get_rank(), distributed.all_reduce(torch.ones(length)), listening
-
-
-def fail(how, folder):
-    Path(folder, str(os.getpid())).touch()
-    dist.barrier()
-    if dist.get_rank() == 1:
-        {
-            "raise": lambda: {}["missing key"],
-            "exit": lambda: sys.exit(0),
-            "vanish": lambda: os._exit(3),
-            "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
-            "hang": lambda: time.sleep(600),
-        }[how]()
-    dist.barrier()
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ import signal
 import socket
 import subprocess
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from time import sleep
 
-import psutil
 import pytest
 import ranks
+from cases import failing_ranks
+from commands import living, started, wait_until
 from support import run_python
 
 import pydevsync
@@ -41,44 +42,76 @@ def test_arguments_on_an_accelerator_go_to_each_workers_own():
     assert output.splitlines()[-1] == str(expected)
 
 
-def workers_in(folder):
-    pids = [int(path.name) for path in folder.iterdir()]
-    return [
-        pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"
-    ]
+@pytest.fixture
+def pids(tmp_path):
+    """A folder in which each rank, and each process that it starts, is named by a file."""
+    folder = tmp_path / "pids"
+    folder.mkdir()
+    yield folder
+    for pid in living(folder):
+        os.kill(pid, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(
-    ("how", "words"),
+    ("how", "size", "words"),
     [
-        ("raise", "raised.*in fail.*KeyError"),
-        ("exit", "raised.*SystemExit: 0"),
-        ("vanish", "ended with exit status 3"),
-        ("kill", "was killed by SIGKILL"),
+        ("raise", 2, r"raised.*in fail.*ValueError: cannot read\r\n\\udcff\.jpg"),
+        ("exit", 1, "raised.*SystemExit: 0"),
+        ("vanish", 1, "ended with exit status 3"),
+        ("kill", 2, "was killed by SIGKILL"),
+        pytest.param(
+            "nameless signal",
+            1,
+            f"was killed by signal {failing_ranks.NAMELESS_SIGNAL} ",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs real-time signals"),
+        ),
     ],
+    ids=["raise", "exit", "vanish", "kill", "nameless signal"],
 )
-def test_a_failed_worker_is_named_and_the_others_end(tmp_path, how, words):
-    with pytest.raises(RuntimeError, match="(?s)launch: rank 1 " + words):
-        pydevsync.launch(ranks.fail, 2, args=(how, tmp_path))
-    assert not workers_in(tmp_path)
+@pytest.mark.timeout(120)  # the ranks' children would hold their sentinels open for longer
+def test_a_failed_worker_is_named_and_no_descendant_is_left(pids, how, size, words):
+    with subprocess.Popen(["sleep", "200"]) as bystander:
+        try:
+            with pytest.raises(RuntimeError, match=f"(?s)launch: rank {size - 1} {words}"):
+                pydevsync.launch(failing_ranks.fail, size, args=(how, pids))
+            assert bystander.poll() is None
+        finally:
+            bystander.kill()
+    assert len(list(pids.iterdir())) >= 4 * size
+    assert not living(pids)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
-def test_no_orphan_outlives_the_parent(tmp_path, ending):
-    code = (
-        "import pydevsync, ranks, signal, sys; signal.signal(2, signal.default_int_handler); "
-        "pydevsync.launch(ranks.fail, 2, args=('hang', sys.argv[1]))"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", code, tmp_path], cwd=TESTS, stderr=subprocess.DEVNULL
-    ) as parent:
-        while len(workers_in(tmp_path)) < 2:
-            assert parent.poll() is None
-            sleep(0.1)
+def test_no_descendant_outlives_the_parent(pids, ending):
+    program = """
+        import os, signal, sys, time, pydevsync
+        from cases import failing_ranks
+
+        def fork(*_):
+            if os.fork() == 0:
+                time.sleep(200)  # it holds open the sentinel that the ranks have of this process
+            print(flush=True)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGUSR1, fork)
+        pydevsync.launch(failing_ranks.fail, 2, args=("hang", sys.argv[1]))
+    """
+    with started([sys.executable, "-c", textwrap.dedent(program), pids], cwd=TESTS) as parent:
+        wait_until(pids.with_name("failing").exists, seconds=200)
+        parent.send_signal(signal.SIGUSR1)
+        parent.stdout.readline()
+        assert len(living(pids)) == 10
         parent.send_signal(ending)
-    for _ in range(100):
-        sleep(0.1 * bool(workers_in(tmp_path)))
-    assert not workers_in(tmp_path)
+        wait_until(lambda: not living(pids))
+
+
+def test_exits_that_are_no_failure_of_a_rank():
+    """A rank's own fork exits, and the caller ignores SIGCHLD, so that it learns no exit code."""
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        assert pydevsync.launch(failing_ranks.fork_and_exit, 1) == [5]
+    finally:
+        signal.signal(signal.SIGCHLD, before)
 
 
 def test_what_cannot_be_pickled_is_refused():
