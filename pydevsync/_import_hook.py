@@ -1,4 +1,4 @@
-"""Runs a function once a module has been imported. It is also loaded by path, before torch."""
+"""Runs a function once a module has been imported. It is also loaded before torch."""
 
 import contextlib
 import importlib.util

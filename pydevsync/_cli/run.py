@@ -1,24 +1,25 @@
 """``pydevsync run``: Python itself runs the program, and installs us when it imports torch."""
 
-import atexit
 import os
+import runpy
 import sys
-import threading
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from pydevsync import _settings
-from pydevsync._cli.report import report_repairs
-from pydevsync._integrations import installation
-from pydevsync.testing import _cuda, _library
+from .. import _settings
 
 REPAIRS = ("align", "data_parallel", "ddp", "fast_loss", "missing_devices")
+PACKAGE_FOLDER = Path(__file__).parent.parent
 
 
 def run(
-    command: Sequence[str], features: Sequence[str], virtual_gpus: int | None, gpu_memory: int
+    command: Sequence[str],
+    *,
+    features: Sequence[str],
+    virtual_gpus: int | None,
+    gpu_memory: int,
+    fail_fast: bool,
 ) -> NoReturn:
     """Become ``python command``, so that arguments, signals and the exit status are its own.
 
@@ -27,34 +28,34 @@ def run(
         features: The options of ``install`` that are on.
         virtual_gpus: How many virtual GPUs the program gets, if any.
         gpu_memory: The bytes of each.
+        fail_fast: Whether a child's failure ends the job.
     """
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, folders)),
         _settings.RUN_FEATURES: ",".join(features),
+        _settings.JOB_MARK: _new_job_mark(),
+        _settings.FAIL_FAST: str(os.getpid()) if fail_fast else "",
     }
     if virtual_gpus is not None:
-        try:
-            _library.build("cuda")
-        except RuntimeError as error:
-            sys.exit(f"pydevsync run: {error}")
+        _build_virtual_gpus()
         environment[_settings.VIRTUAL_GPUS] = f"{virtual_gpus},{gpu_memory}"
         # The shell's value is about real GPUs. One that the program sets is honoured.
         environment.pop("CUDA_VISIBLE_DEVICES", None)
     os.execve(sys.executable, [sys.executable, *command], environment)
 
 
-def begin() -> None:
-    """Set up the program's process, or one of its children, which has just imported torch."""
-    if virtual_gpus := _settings.virtual_gpus():
-        _cuda.enable(*virtual_gpus)
-    features = _settings.run_features()
-    repairs = {name: name in features for name in REPAIRS}
-    if not any(repairs.values()):
-        return
-    installation.install(**repairs)
-    if threading.current_thread() is not threading.main_thread():
-        message = "pydevsync run: the main thread is not aligned, as another imported torch first."
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-    atexit.register(report_repairs, os.getpid())
+def _new_job_mark() -> str:
+    """Return a path that nobody can guess. Most jobs make no file, so none need be possible."""
+    folder = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+    return os.path.join(folder, f"pydevsync-{os.urandom(12).hex()}")
+
+
+def _build_virtual_gpus() -> None:
+    # The file is loaded by its path, since its package imports torch.
+    library = runpy.run_path(str(PACKAGE_FOLDER / "testing" / "_library.py"))
+    try:
+        library["build"]("cuda")
+    except RuntimeError as error:
+        sys.exit(f"pydevsync run: {error}")

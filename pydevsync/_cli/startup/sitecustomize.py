@@ -8,9 +8,11 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+import types
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(_HERE))
 
 
 def _load(spec: Any) -> Any:
@@ -20,9 +22,17 @@ def _load(spec: Any) -> Any:
 
 
 def _load_file(*parts: str) -> Any:
-    """Load a file of pydevsync without importing the package, which would import torch."""
-    path = os.path.abspath(os.path.join(_HERE, os.pardir, os.pardir, *parts))
-    return _load(importlib.util.spec_from_file_location("_pydevsync_startup", path))
+    """Load a file of pydevsync without importing its package, which would import torch."""
+    path = os.path.join(_PACKAGE_FOLDER, *parts)
+    return _load(importlib.util.spec_from_file_location("_pydevsync_file", path))
+
+
+def _import_without_torch(name: str) -> Any:
+    """Import a module of pydevsync under another name, which skips the package's ``__init__``."""
+    package = types.ModuleType("_pydevsync_startup")
+    package.__path__ = [_PACKAGE_FOLDER]
+    sys.modules.setdefault(package.__name__, package)
+    return importlib.import_module(package.__name__ + "." + name)
 
 
 def _before_torch() -> None:
@@ -40,11 +50,12 @@ def _after_torch(_: object) -> None:
 def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     if sys.version_info >= (3, 10):  # noqa: UP036 (a child may be any Python)
-        hook = _load_file("_import_hook.py")
+        hook = _import_without_torch("_import_hook")
         hook.AfterImport("torch", _after_torch, prepare=_before_torch)
         hook.AfterImport(
-            "pydevsync", lambda _: importlib.import_module("pydevsync._cli.run").begin()
+            "pydevsync", lambda _: importlib.import_module("pydevsync._cli.program").begin()
         )
+        _import_without_torch("_processes.watch").start()
     if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize"):
         sys.modules["sitecustomize"] = _load(hidden)
 
