@@ -303,7 +303,7 @@ is_wrapped_by_transform = torch._C._functorch.is_functorch_wrapped_tensor
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return ``function.apply`` without its Python preamble, which only serves ``torch.func``."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def mark_parameter(tensor: torch.Tensor) -> None:

@@ -230,6 +230,7 @@ def _trace_events(tasks: list[_Task], kind: Kind) -> list[dict[str, Any]]:
     tracks = set()
     for task in tasks:
         entry = task.entry
+        event: dict[str, Any]
         if entry.step >= _Step.HOST_WAITS_FOR_EVENT:
             track = HOST, entry.thread
             event = {"ph": "i", "name": _Step(entry.step).name.lower().replace("_", " ")}

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.virtual_gpus
         (lambda: cpp_extension.load("kernels", ["kernels.cu"]), "the CUDA extension 'kernels'"),
         (lambda: torch.cuda.memory_snapshot(), "a snapshot"),
         (lambda: torch.cuda.utilization(), "NVML"),
-        (lambda: torch.eye(2).to_sparse().cuda(), "sparse"),
-        (lambda: torch.eye(2).cuda().to_sparse(), "sparse"),
+        (lambda: torch.eye(2).to_sparse_csr().cuda().sin(), "compressed sparse"),
+        (lambda: torch.eye(2).cuda().to_sparse_csr(), "compressed sparse"),
     ],
 )
 def test_a_refusal(attempt, message):

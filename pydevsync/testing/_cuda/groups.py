@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_c10d: Any = torch._C._distributed_c10d
 _all_to_all_in_torch: Any = dist.ProcessGroup.alltoall
 _all_gather_in_torch: Any = dist.ProcessGroup.allgather
 _reduce_scatter_in_torch: Any = dist.ProcessGroup.reduce_scatter
@@ -30,9 +31,9 @@ class _Options:
 class ProcessGroupNCCL(dist.ProcessGroupGloo):
     """It only constructs: torch keeps the C++ object, and hands it back as a plain gloo one."""
 
-    Options = _Options
+    Options: Any = _Options
 
-    def __init__(self, store: dist.Store, rank: int, size: int, options: Any = None) -> None:
+    def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
         options = options or _Options()
         super().__init__(store, rank, size, options._timeout)
         self.options.global_ranks_in_group = options.global_ranks_in_group
@@ -42,7 +43,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
 def _finished(results: list[Tensor]) -> dist.Work:
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(results)
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return _c10d._create_work_from_future(future)
 
 
 def _are_on_gpus(tensors: object) -> bool:
@@ -102,8 +103,8 @@ def _copy_options(options: Any, memo: object) -> Any:
 
 
 def provide() -> None:
-    for owner in (torch._C._distributed_c10d, dist.distributed_c10d, dist):
-        vars(owner)["ProcessGroupNCCL"] = ProcessGroupNCCL
+    for module in (_c10d, dist.distributed_c10d, dist):
+        vars(module)["ProcessGroupNCCL"] = ProcessGroupNCCL
     timeout = {"default_pg_nccl_timeout": _Options._timeout}
     vars(dist.constants).update(timeout)
     vars(dist.distributed_c10d).update(timeout, _NCCL_AVAILABLE=True)
@@ -112,6 +113,6 @@ def provide() -> None:
         (dist.ProcessGroup, "allgather", _all_gather),
         (dist.ProcessGroup, "reduce_scatter", _reduce_scatter),
         (dist.ProcessGroupGloo, "perform_nocolor_split", _stay_out_of_split),
-        (dist.ProcessGroupGloo._Options, "__deepcopy__", _copy_options),
+        (_c10d.ProcessGroupGloo._Options, "__deepcopy__", _copy_options),
     ):
         setattr(owner, name, method)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import types
 import uuid
+from typing import Any
 
 import torch
 
@@ -60,10 +61,8 @@ class _Driver:
 
     def device_count(self) -> int:
         if not self._started:
-            named = torch.cuda._parse_visible_devices()
-            self._visible = [
-                int(index) for index in itertools.takewhile(range(self._count).__contains__, named)
-            ]
+            named: list[Any] = torch.cuda._parse_visible_devices()
+            self._visible = list(itertools.takewhile(range(self._count).__contains__, named))
             library().pds_set_device_count(len(self._visible))
         return len(self._visible)
 
@@ -74,10 +73,11 @@ class _Driver:
             return
         self._started = True
         library().pds_refuse_later_forks()
-        torch.cuda.default_generators = tuple(
+        generators: Any = tuple(
             torch.Generator(torch.device("cuda", index)) for index in range(len(self._visible))
         )
-        for generator in torch.cuda.default_generators:
+        torch.cuda.default_generators = generators
+        for generator in generators:
             generator.seed()
             library().pds_set_default_generator(ctypes.c_void_p(generator._cdata))
         report_at_exit(len(self._visible))

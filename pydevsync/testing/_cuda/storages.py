@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-_native = torch._C.StorageBase
+_native: Any = torch._C.StorageBase
 
 
 def _bytes_of(storage: UntypedStorage) -> Tensor:
@@ -25,7 +25,7 @@ def _new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
 
 def _resize(storage: UntypedStorage, size: int) -> Any:
     if not storage.is_cuda:
-        return _native.resize_(storage, size)  # type: ignore[attr-defined]
+        return _native.resize_(storage, size)
     torch.ops.pydevsync_virtual.resize_bytes(_bytes_of(storage), size)
     return storage
 

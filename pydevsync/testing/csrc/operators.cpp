@@ -1,10 +1,12 @@
 // Every other operator: torch's CPU kernel on the same memory, after CUDA's checks on devices.
+#include "operators.h"
+
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/empty_like.h>
 #include <torch/library.h>
 
 #include "generators.h"
 #include "rules.h"
+#include "sparse.h"
 #include "tensors.h"
 
 namespace pydevsync::testing {
@@ -16,26 +18,52 @@ bool takes_generator(const c10::Argument& formal) {
 }
 
 // The CPU's kernel stands in only where a real GPU is known to have one too.
-void refuse_without_kernel(const c10::OperatorHandle& op) {
+void refuse_without_kernel(const c10::OperatorHandle& op, c10::DispatchKey host_key) {
   const std::string& name = op.schema().name();
   const bool known = name.starts_with("aten::") || (kIsCuda && name.starts_with("torchvision::"));
   TORCH_CHECK_NOT_IMPLEMENTED(known, "Could not run '", name, "' with arguments from the '",
                               kIsCuda ? "CUDA" : "virt", "' backend: it has no kernel for it, ",
                               "and virtual devices cannot run a compiled CUDA extension.");
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(host_key),
                               "Virtual devices cannot run '", name,
                               "': they use torch's CPU kernels, and it has none.");
 }
 
+// The kernel may have resized an `out` argument, or given it new memory or strides.
+void write_back(const at::Tensor& t, const at::Tensor& view) {
+  const bool same_shape = t.sizes() == view.sizes() && t.strides() == view.strides();
+  if (same_shape && (!t.numel() || t.const_data_ptr() == view.const_data_ptr())) return;
+  const at::Tensor result = view.clone();
+  host_view(t.resize_(result.sizes())).copy_(result);
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  run_host_kernel(op, c10::DispatchKey::CPU, stack);
+}
+
+[[maybe_unused]] void convolution(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  run_on_host(c10::Dispatcher::singleton().findSchemaOrThrow("aten::convolution", ""), stack);
+}
+
+void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "Virtual GPUs cannot run '", op.schema().name(),
+                              "' on a compressed sparse, quantized or strided nested ",
+                              "tensor. Keep that tensor on the CPU, or make it dense.");
+}
+
+}  // namespace
+
+void run_host_kernel(const c10::OperatorHandle& op, c10::DispatchKey host_key,
+                     torch::jit::Stack* stack) {
   refuse_after_fork();
-  refuse_without_kernel(op);
+  refuse_without_kernel(op, host_key);
   const c10::FunctionSchema& schema = op.schema();
   const std::vector<c10::IValue> args = torch::jit::pop(*stack, schema.arguments().size());
   const c10::Device device = common_device(op, args);
 
   torch::jit::Stack on_host;
   std::vector<std::pair<at::Tensor, at::Tensor>> written;  // each with its view
+  std::vector<SparseOutput> sparse_outputs;
   for (size_t i = 0; i < args.size(); ++i) {
     if (args[i].isDevice()) {
       on_host.emplace_back(c10::Device(at::kCPU));
@@ -44,23 +72,25 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     } else {
       on_host.push_back(map_tensors(args[i], [&](const at::Tensor& t) {
         const bool write = is_written(schema.arguments()[i]);
+        if (t.is_sparse() && !write) return sparse_host_view(t);
+        if (t.is_sparse()) {
+          return written.emplace_back(t, sparse_outputs.emplace_back(t).on_host()).second;
+        }
         if (!t.is_cpu()) touch(t, write);
         return write ? written.emplace_back(t, host_view(t)).second : host_view(t);
       }));
     }
   }
   if (host_waits(op, args)) pds_machine()->join(nullptr, current_stream(device));
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &on_host);
-  if (const int64_t size = multiply_adds(op, args, on_host)) {
-    pds_machine()->multiplied(current_stream(device), size);
+  op.redispatchBoxed(c10::DispatchKeySet(host_key), &on_host);
+  if (host_key == c10::DispatchKey::CPU) {
+    const int64_t size = multiply_adds(op, args, on_host);
+    if (size) pds_machine()->multiplied(current_stream(device), size);
   }
 
-  // The kernel may have resized an `out` argument, or given it new memory or strides.
+  for (const SparseOutput& output : sparse_outputs) output.write_back();
   for (const auto& [t, view] : written) {
-    const bool same_shape = t.sizes() == view.sizes() && t.strides() == view.strides();
-    if (same_shape && (!t.numel() || t.const_data_ptr() == view.const_data_ptr())) continue;
-    const at::Tensor result = view.clone();
-    host_view(t.resize_(result.sizes())).copy_(result);
+    if (!t.is_sparse()) write_back(t, view);
   }
   for (const c10::IValue& result : on_host) {
     stack->push_back(map_tensors(result, [&](const at::Tensor& t) {
@@ -68,24 +98,11 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         if (view.is_same(t)) return original;
       }
       if (device.is_cpu()) return t;
-      const at::Tensor moved = at::empty_like(t, t.options().device(device));
-      host_view(moved).copy_(t);
-      return moved;
+      if (kIsCuda && t.key_set().has(c10::DispatchKey::SparseCsr)) refuse_layout(op, stack);
+      return t.is_sparse() ? sparse_placed_on(device, t) : placed_on(device, t);
     }));
   }
 }
-
-[[maybe_unused]] void convolution(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  run_on_host(c10::Dispatcher::singleton().findSchemaOrThrow("aten::convolution", ""), stack);
-}
-
-[[maybe_unused]] void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack*) {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, "Virtual GPUs cannot run '", op.schema().name(),
-                              "' on a sparse, quantized or strided nested tensor. Keep that ",
-                              "tensor on the CPU, or make it dense.");
-}
-
-}  // namespace
 
 PDS_LIBRARY_IMPL(_, PDS_KEY, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
@@ -110,7 +127,6 @@ PDS_LIBRARY_IMPL(aten, PDS_KEY, m) {
   TORCH_LIBRARY_IMPL(_, key, m) {                                            \
     m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>()); \
   }
-PDS_REFUSE(SparseCUDA)
 PDS_REFUSE(SparseCsrCUDA)
 PDS_REFUSE(QuantizedCUDA)
 PDS_REFUSE(NestedTensorCUDA)

@@ -7,6 +7,7 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/copy_native.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
@@ -153,6 +154,12 @@ at::Tensor host_view(const at::Tensor& t) {
   view._set_conj(t.is_conj());
   view._set_neg(t.is_neg());
   return view;
+}
+
+at::Tensor placed_on(c10::Device device, const at::Tensor& result) {
+  const at::Tensor placed = at::empty_like(result, result.options().device(device));
+  host_view(placed).copy_(result);
+  return placed;
 }
 
 void touch(const at::Tensor& t, bool write) {

@@ -11,6 +11,9 @@ namespace pydevsync::testing {
 // A CPU tensor over the same memory.
 at::Tensor host_view(const at::Tensor& tensor);
 
+// The result of a CPU kernel, in the memory of the device that is said to have computed it.
+at::Tensor placed_on(c10::Device device, const at::Tensor& result);
+
 // Tells the model that the tensor's current stream reads or writes it.
 void touch(const at::Tensor& tensor, bool write);
 

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace pydevsync::testing {
+
+// Runs the operator's kernel for `host_key` on CPU views, and puts the results on the device.
+void run_host_kernel(const c10::OperatorHandle& op, c10::DispatchKey host_key,
+                     torch::jit::Stack* stack);
+
+}  // namespace pydevsync::testing
