@@ -7,6 +7,11 @@ _found = {torch.device("cpu")}
 _LACKED_DTYPES = {"mps": (torch.float64, torch.complex128)}
 
 
+def stand_in(device: DeviceLike) -> torch.device | None:
+    """Return the device to use for one that is missing. There is none but under ``install``."""
+    return None
+
+
 def resolve_device(device: DeviceLike, who: str, name: str = "device") -> torch.device:
     """The CPU without an index, or an accelerator that exists with its index."""
     if type(device) is torch.device and not torch.compiler.is_compiling() and device in _found:
@@ -15,6 +20,7 @@ def resolve_device(device: DeviceLike, who: str, name: str = "device") -> torch.
         raise TypeError(
             f"{who}: {name} is {device!r}, but must be a torch.device, a string or an index."
         )
+    device = stand_in(device) or device
     try:
         named = torch.device(device)
     except (RuntimeError, ValueError) as error:

@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import importlib
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils import backend_registration, checkpoint
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 pack_padded_sequence = torch._VF._pack_padded_sequence
 
@@ -329,3 +332,88 @@ def decorate(context: Any, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, without its slow import.
+
+    torch.compile calls the function once, while it traces, and puts the result in the graph.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_faking_devices() -> bool:
+    """Whether tensors are made without memory, as for export, so that any device may be named."""
+    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return fake_mode is not None or torch.compiler.is_exporting()
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor) and not is_wrapped_by_transform(tensor)
+
+
+parse_to = torch._C._nn._parse_to  # it reads the arguments of Module.to
+
+
+def default_device_mode() -> type:
+    """Return the class of the mode behind ``set_default_device`` and ``with torch.device(...)``."""
+    return importlib.import_module("torch.utils._device").DeviceContext
+
+
+def legacy_tensor_types() -> set[Any]:
+    """Return ``torch.FloatTensor``, ``torch.cuda.sparse.LongTensor`` and all their kind."""
+    return torch._tensor_classes
+
+
+def data_loader_hooks() -> tuple[tuple[type, str], tuple[type, str]]:
+    """Return where a worker fetches a map-style batch, and where the loader's process gets it."""
+    fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
+    iterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    return (fetcher, "fetch"), (iterator, "_next_data")
+
+
+def fetch_batch(iterator: Any, indices: object) -> object:
+    """Load one batch of a DataLoader's iterator in this process, as its workers would."""
+    fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher(
+        iterator._dataset, iterator._auto_collation, iterator._collate_fn, iterator._drop_last
+    )
+    return fetcher.fetch(indices)
+
+
+def parameters_for_ddp(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Return a model's parameters, without those that it has told DDP to ignore."""
+    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    return [parameter for name, parameter in module.named_parameters() if name not in ignored]
+
+
+# The method of DistributedDataParallel that refuses SyncBatchNorm on the CPU, and does no more.
+SYNC_BATCH_NORM_CHECK = "_passing_sync_batchnorm_handle"
+# The method of DistributedDataParallel that gets the module's output and prepares for backward.
+DDP_AFTER_FORWARD = "_post_forward"
+
+
+def ddp_output_tensors(output: object) -> list[torch.Tensor]:
+    """Return the tensors that DDP finds in a module's output."""
+    return list(torch.nn.parallel.distributed._find_tensors(output))
+
+
+def ddp_parameters(wrapper: Any) -> list[torch.Tensor]:
+    return wrapper._module_parameters
+
+
+def needed_by_ddp_backward(wrapper: Any, node: torch.autograd.graph.Node) -> object:
+    """Return what of a DDP wrapper must live for a backward pass through ``node`` to synchronize.
+
+    That is its reducer, unless the node is DDP's own, which reads the wrapper. The wrapper leads
+    to the module, and a module that keeps its output would close a cycle through the graph, where
+    Python's collector cannot see. No module has an output of DDP's own node.
+    """
+    if node.name() == "_DDPSinkBackward":
+        return wrapper
+    return wrapper.reducer, wrapper.logger
+
+
+def keep_until_backward_ends(value: object) -> None:
+    """Keep ``value`` alive until the present backward pass has run all of its last callbacks."""
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: value)

@@ -123,7 +123,7 @@ def test_flags_children_and_signals(tmp_path):
         os.kill(os.getpid(), signal.SIGTERM)
     """  # noqa: E501
     (tmp_path / "program.py").write_text(textwrap.dedent(program))
-    done = run("--no-align", tmp_path / "program.py")
+    done = run("--no-align", "--no-missing-devices", tmp_path / "program.py")
     assert (done.returncode, done.stdout) == (-signal.SIGTERM, "True False\n"), done.stderr
 
 

@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from pydevsync import _torch_private
 from pydevsync._align.calls import tensors_in
+from pydevsync._align.missing import devices as missing_devices
+from pydevsync._align.missing import operations as missing_operations
 from pydevsync._align.repair import Policy, repair, send_home
 from pydevsync._backends import CPU, memory
 from pydevsync._loss.cross_entropy import cross_entropy
@@ -22,6 +24,8 @@ _DEVICE_CHANGES = (Tensor.to, Tensor.type_as, Tensor.copy_, Tensor.view_as, Tens
 _SPECIAL = frozenset(
     (*_BACKWARDS, Tensor.register_hook, F.cross_entropy, _torch_private.pack_padded_sequence)
 )
+_NEEDS_A_LOOK = _SPECIAL | missing_operations.FUNCTIONS
+_PARSE_TO = missing_operations.PARSE_TO
 # A mode is off while it handles a call, so it leaves word here for the backward pass.
 _handling = threading.local()
 
@@ -63,7 +67,7 @@ class AlignMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         # The common case comes first, and calls no other Python function.
-        if not kwargs and func not in _SPECIAL:
+        if not kwargs and func not in _NEEDS_A_LOOK and func is not _PARSE_TO:
             device = None
             for value in args:
                 if isinstance(value, Tensor):
@@ -75,7 +79,12 @@ class AlignMode(TorchFunctionMode):
                     break
             else:
                 return func(*args)
-        kwargs = kwargs or {}
+        # Missing devices are repaired for the whole process, so also inside an auto_align.
+        if missing_devices.enabled:
+            return missing_operations.repair(self._run, func, args, kwargs or {})
+        return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _SPECIAL:
             return self._special(func, args, kwargs)
         if _is_mixed((*args, *kwargs.values()), None):
@@ -169,7 +178,7 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         for mode in reversed(outer):
-            if mode.policy.align or mode.policy.fast_loss:  # else it was uninstalled meanwhile
+            if not mode.policy.is_uninstalled:
                 add_mode(mode)
 
 

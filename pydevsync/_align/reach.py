@@ -18,7 +18,7 @@ from pydevsync._align.calls import tensors_in
 from pydevsync._align.mode import aligning, current_policy, suspended
 from pydevsync._align.repair import send_home
 from pydevsync._import_hook import AfterImport
-from pydevsync._patches import replaced
+from pydevsync._patches import replaced, wrapped
 
 _lock = threading.Lock()
 _users = 0
@@ -61,19 +61,17 @@ def _group_by_first(group: Callable[..., Any], lists: Any, with_indices: bool = 
     return groups
 
 
-def _keeping_fast_path(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Any mode turns off TransformerEncoder's fast path, whose output differs at padding."""
-
-    @functools.wraps(forward)
-    def aligned_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.training or torch.compiler.is_compiling():
-            return forward(self, *args, **kwargs)
-        operands = tensors_in([*args, *kwargs.values(), *self.parameters()])
-        agree = len({tensor.device for tensor in operands}) == 1
-        with suspended() if agree else contextlib.nullcontext():
-            return forward(self, *args, **kwargs)
-
-    return aligned_forward
+def _keep_fast_path(forward: Callable[..., Any], encoder: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a TransformerEncoder. Any mode turns off its fast path, which differs at padding."""
+    has_fast_path = all(
+        isinstance(layer, torch.nn.TransformerEncoderLayer) for layer in encoder.layers
+    )
+    if encoder.training or not has_fast_path or torch.compiler.is_compiling():
+        return forward(encoder, *args, **kwargs)
+    operands = tensors_in([*args, *kwargs.values(), *encoder.parameters()])
+    agree = len({tensor.device for tensor in operands}) == 1
+    with suspended() if agree else contextlib.nullcontext():
+        return forward(encoder, *args, **kwargs)
 
 
 def _patch_trainer(module: Any) -> None:
@@ -104,10 +102,9 @@ def patched() -> Iterator[None]:
             hooks = _torch_private.autograd_hooks(
                 _under_present_policy, _align_backward, _group_by_first
             )
-            encoder = torch.nn.TransformerEncoder
-            hooks.append((encoder, "forward", _keeping_fast_path(encoder.forward)))
             for owner, name, value in hooks:
                 _patches.enter_context(replaced(owner, name, value))
+            _patches.enter_context(wrapped(torch.nn.TransformerEncoder, "forward", _keep_fast_path))
             _patches.callback(AfterImport("transformers.trainer", _patch_trainer).cancel)
         _users += 1
     try:

@@ -24,6 +24,7 @@ class Policy:
     fast_loss: bool
     align: bool = True
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    is_uninstalled: bool = False
 
 
 def _size(tensor: Tensor) -> int:

@@ -10,9 +10,11 @@ import torch
 
 from pydevsync._align import mode, reach
 from pydevsync._align.context import MAX_BYTES
+from pydevsync._align.missing import log
 from pydevsync._align.moves import Ledger
 from pydevsync._align.repair import Policy
 from pydevsync._integrations import ddp as ddp_repair
+from pydevsync._integrations import missing
 from pydevsync._parallel.data_parallel import DataParallel
 from pydevsync._parallel.replicas import replicate
 from pydevsync._parallel.workers import parallel_apply
@@ -51,6 +53,7 @@ def _align_process(policy: Policy) -> None:
 
     def stop() -> None:  # other threads keep their mode, which now does nothing
         policy.align = policy.fast_loss = False
+        policy.is_uninstalled = True
         mode.remove_mode(own)
 
     _installed.enter_context(reach.patched())
@@ -73,18 +76,27 @@ def install(
         align: :func:`auto_align` on this thread, and on every thread that starts later.
         data_parallel: Put our ``DataParallel``, ``replicate`` and ``parallel_apply`` behind torch's
             names. A name that was imported from torch earlier is still torch's.
-        ddp: Drop ``device_ids`` that cannot apply to a model, and use gloo if NCCL has no GPU.
+        ddp: Start a process group if DDP has none, drop ``device_ids`` that cannot apply to a
+            model, use gloo if NCCL is missing, run ``SyncBatchNorm`` on the CPU, and synchronize
+            the gradients of a DDP wrapper that is freed before its backward pass.
         fast_loss: Send torch's cross-entropy to our kernels.
+        missing_devices: With no CUDA, use the CPU wherever a CUDA device is named, and wrap an
+            index past the last device round. Let numpy, CPU generators, random states and
+            DataLoaders take tensors that are on an accelerator. The first repair of each kind
+            prints a line to stderr.
     """
     with _lock:
         uninstall()
-        names = [
-            *(_parallel_names() if data_parallel else ()),
-            *(ddp_repair.replacements() if ddp else ()),
-        ]
-        for owner, name, value in names:
-            _installed.enter_context(replaced(owner, name, value))
-        if align or fast_loss:
+        log.announce_anew()
+        if data_parallel:
+            for owner, name, value in _parallel_names():
+                _installed.enter_context(replaced(owner, name, value))
+        if ddp:
+            for patch in ddp_repair.patches():
+                _installed.enter_context(patch)
+        if missing_devices:
+            _installed.enter_context(missing.patched())
+        if align or fast_loss or missing_devices:
             _align_process(Policy(False, MAX_BYTES, fast_loss, align, ledger))
 
 

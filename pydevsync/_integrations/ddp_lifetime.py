@@ -1,0 +1,85 @@
+"""Synchronizes the gradients of a DDP wrapper that is freed between forward and backward.
+
+In ``DDP(model)(x).sum().backward()`` nothing refers to the wrapper once it has returned. torch then
+removes its hooks, and each rank silently keeps its own gradients. So the graph of the outputs holds
+what the backward pass needs, until that pass has ended or the outputs are freed.
+"""
+
+import functools
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel
+
+from pydevsync import _torch_private
+from pydevsync._align.missing import log
+from pydevsync._patches import Patch, replaced
+
+
+class _Hold:
+    """A hook on the node of one output. The node is all that keeps it alive."""
+
+    def __init__(self, wrapper: DistributedDataParallel, node: Node) -> None:
+        self.wrapper = weakref.ref(wrapper)
+        self.parameters = _torch_private.ddp_parameters(wrapper)
+        self.held = _torch_private.needed_by_ddp_backward(wrapper, node)
+
+    def __call__(self, grad_outputs: object) -> None:
+        if self.held is None:
+            return
+        if self.wrapper() is None:
+            log.announce("a DDP wrapper was freed before backward; still averaging its gradients")
+        _torch_private.keep_until_backward_ends(self.held)
+        # The pass that fills .grad may be a later one, as with a gradient penalty.
+        if not _torch_private.backward_retains_graph():
+            self.release()
+
+    def release(self) -> None:
+        self.held = None
+        self.parameters = []
+
+
+_holds: weakref.WeakSet[_Hold] = weakref.WeakSet()
+
+
+def _nodes_of(output: object) -> set[Node]:
+    tensors = _torch_private.ddp_output_tensors(output)
+    if not tensors:  # it may be an object such as a distribution
+        tensors = _torch_private.ddp_output_tensors(getattr(output, "__dict__", None))
+    # A write to a view drops the view's node from the graph, but not that of its base.
+    bases = [_torch_private.base_of(tensor) for tensor in tensors]
+    return {tensor.grad_fn for tensor in tensors + bases if tensor.grad_fn is not None}
+
+
+def _hold(wrapper: DistributedDataParallel, output: object) -> None:
+    for node in _nodes_of(output):
+        hold = _Hold(wrapper, node)
+        node.register_prehook(hold)
+        _holds.add(hold)
+
+
+def release_earlier_wrappers(parameters: Sequence[Tensor]) -> None:
+    """Let go of the wrappers of these parameters, which would fight a new one over ``.grad``."""
+    identities = set(map(id, parameters))
+    for hold in list(_holds):
+        if not identities.isdisjoint(map(id, hold.parameters)):
+            hold.release()
+
+
+def patch() -> Patch:
+    after_forward = getattr(DistributedDataParallel, _torch_private.DDP_AFTER_FORWARD)
+
+    @functools.wraps(after_forward)
+    def after_forward_and_hold(wrapper: DistributedDataParallel, output: object) -> object:
+        output = after_forward(wrapper, output)
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            _hold(wrapper, output)
+        return output
+
+    _torch_private.never_compile_alone(after_forward_and_hold)
+    return replaced(
+        DistributedDataParallel, _torch_private.DDP_AFTER_FORWARD, after_forward_and_hold
+    )

@@ -1,0 +1,98 @@
+"""Starts the process group that a program forgot, or started only where it found a GPU."""
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import re
+import weakref
+from collections.abc import Collection
+from pathlib import Path
+
+import torch.distributed as dist
+
+from pydevsync._align.missing import log
+
+_RENDEZVOUS = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# What torchrun, Slurm, Open MPI, MPICH and MVAPICH tell their workers.
+_SIZES = (
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+    "SLURM_NTASKS",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+)
+_RANKS = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "PMI_RANK", "PMIX_RANK")
+
+
+def _number(variable: str) -> int:
+    """Return a variable's value, or 0 if it is unset or no whole number."""
+    value = os.environ.get(variable, "").strip()
+    return int(value) if re.fullmatch("[0-9]{1,9}", value) else 0
+
+
+def _has_sibling_processes() -> bool:
+    """Whether the parent has another child than multiprocessing's own helper, or may have."""
+    if not Path("/proc/self/status").exists():
+        return True
+    parent_line = f"\nPPid:\t{os.getppid()}\n".encode()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # it may have ended meanwhile
+            if int(process.name) == os.getpid():
+                continue
+            is_sibling = parent_line in (process / "status").read_bytes()
+            if is_sibling and b"resource_tracker" not in (process / "cmdline").read_bytes():
+                return True
+    return False
+
+
+def _is_one_of_several_children() -> bool:
+    if multiprocessing.parent_process() is None:
+        return False
+    # A later child knows its number even when the earlier ones have ended, so of several workers
+    # at least one always notices.
+    numbers = getattr(multiprocessing.current_process(), "_identity", ())
+    return any(number > 1 for number in numbers) or _has_sibling_processes()
+
+
+def _is_one_of_several() -> bool:
+    if _number("WORLD_SIZE") == 1:
+        return _number("RANK") > 0
+    has_peers = any(_number(name) > 1 for name in _SIZES)
+    is_later_rank = any(_number(name) > 0 for name in _RANKS)
+    return has_peers or is_later_rank or _is_one_of_several_children()
+
+
+def _backend_for(device_types: Collection[str]) -> str:
+    for kind in device_types:
+        own = dist.Backend.default_device_backend_map.get(kind, "gloo")
+        if own != "gloo" and dist.is_backend_available(own):
+            return f"cpu:gloo,{kind}:{own}"
+    return "gloo"
+
+
+def _destroy(group: weakref.ref[dist.ProcessGroup], process: int) -> None:
+    """End the group at exit, since the program does not know that it has one."""
+    if process == os.getpid() and dist.is_initialized() and dist.group.WORLD is group():
+        dist.destroy_process_group()
+
+
+def start(device_types: Collection[str]) -> None:
+    """Start the default group for a model on these types of device, if that is safe.
+
+    One of several workers that cannot find the others gets none. Each would train alone on its
+    share of the data, and no error would show it.
+    """
+    if _number("WORLD_SIZE") > 1 and all(os.environ.get(name) for name in _RENDEZVOUS):
+        log.announce("DDP has no process group; starting one from the environment")
+        dist.init_process_group(_backend_for(device_types), init_method="env://")
+    elif _is_one_of_several():
+        return
+    else:
+        log.announce("DDP has no process group; starting a group of one rank")
+        store = dist.HashStore()
+        dist.init_process_group(_backend_for(device_types), store=store, rank=0, world_size=1)
+    assert dist.group.WORLD is not None
+    atexit.register(_destroy, weakref.ref(dist.group.WORLD), os.getpid())

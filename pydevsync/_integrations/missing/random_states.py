@@ -1,0 +1,82 @@
+"""Generators for missing devices, and random states that were sent to an accelerator."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pydevsync._align.missing import devices, log
+from pydevsync._integrations.missing.runtime import without_cuda
+from pydevsync._patches import Patch, replaced, wrapped_in_place, wrapped_native_method
+
+_TorchGenerator = type(torch.default_generator)
+
+
+class _PassesForGenerator(type(_TorchGenerator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        if cls is Generator:
+            return isinstance(instance, _TorchGenerator)
+        return super().__instancecheck__(instance)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        if cls is Generator:
+            return issubclass(subclass, _TorchGenerator)
+        return super().__subclasscheck__(subclass)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or (cls is Generator and other is _TorchGenerator)
+
+    def __hash__(cls) -> int:
+        return hash(_TorchGenerator)
+
+
+class Generator(_TorchGenerator, metaclass=_PassesForGenerator):  # type: ignore[misc, valid-type]
+    """It takes the place of ``torch.Generator``, whose constructor no function mode sees.
+
+    The generators that it makes are of torch's own class.
+    """
+
+    __module__ = "torch"
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return _TorchGenerator.__new__(
+            _TorchGenerator if cls is Generator else cls, devices.existing(device)
+        )
+
+
+def _set_state(set_state: Callable[..., Any], generator: object, state: object) -> Any:
+    """``torch.set_rng_state`` and ``torch.cuda.set_rng_state`` end here too."""
+    if isinstance(state, Tensor) and not (state.is_cpu or state.is_meta):
+        log.announce("a random state must be on the CPU; using a copy there")
+        state = state.cpu()
+    return set_state(generator, state)
+
+
+def _get_cpu_state(device: object = None) -> Tensor:
+    return torch.get_rng_state()
+
+
+def _set_cuda_state(
+    set_rng_state: Callable[..., None], new_state: Tensor, device: object = "cuda"
+) -> None:
+    """Restore what ``torch.cuda.get_rng_state`` gave, so that a recomputed dropout is the same.
+
+    A real GPU's state is a few bytes that mean nothing to the CPU. torch keeps it until CUDA
+    starts, and here that is never.
+    """
+    if new_state.shape == torch.get_rng_state().shape and devices.cuda_is_missing():
+        devices.announce_cpu()
+        torch.set_rng_state(new_state)
+    elif torch.cuda.is_initialized():
+        set_rng_state(new_state, devices.existing(device, "cuda"))
+    else:
+        set_rng_state(new_state, device)
+
+
+def patches() -> Iterator[Patch]:
+    yield replaced(torch, "Generator", Generator)
+    yield wrapped_native_method(_TorchGenerator, "set_state", _set_state)
+    yield wrapped_in_place(torch.cuda, "get_rng_state", without_cuda(_get_cpu_state))
+    yield wrapped_in_place(torch.cuda, "set_rng_state", _set_cuda_state)
+    yield wrapped_in_place(torch.cuda, "initial_seed", without_cuda(torch.initial_seed))

@@ -1,0 +1,81 @@
+"""Streams and events for the CPU, which has done its work by the time that a call returns."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pydevsync._integrations.missing.runtime import without_cuda
+from pydevsync._patches import Patch, wrapped, wrapped_in_place
+
+
+class HostEvent:
+    """It stands in for ``torch.cuda.Event``, and times with the host's clock."""
+
+    device = torch.device("cpu")
+
+    def __init__(self) -> None:
+        self._seconds: float | None = None
+
+    def record(self, stream: object = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end_event: "HostEvent") -> float:
+        """Return the milliseconds from this event to ``end_event``."""
+        if self._seconds is None or end_event._seconds is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._seconds - self._seconds) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: object = None) -> None:
+        """There is nothing to wait for."""
+
+    def synchronize(self) -> None:
+        """There is nothing to wait for."""
+
+
+class HostStream(torch.Stream):
+    """It stands in for ``torch.cuda.Stream``. ``Tensor.record_stream`` needs this base class."""
+
+    def record_event(self, event: Any = None) -> Any:
+        event = event or HostEvent()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: object) -> None:
+        """There is nothing to wait for."""
+
+    def wait_stream(self, stream: object) -> None:
+        """There is nothing to wait for."""
+
+    def __enter__(self) -> "HostStream":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """No stream was made current."""
+
+
+def _host_stream(*args: object, **kwargs: object) -> HostStream:
+    return HostStream(torch.device("cpu"))
+
+
+def _new_event(new: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    return without_cuda(HostEvent)(lambda: new(cls, *args, **kwargs))
+
+
+def _set_stream(set_stream: Any, stream: object) -> None:
+    if not isinstance(stream, HostStream):
+        set_stream(stream)
+
+
+def patches() -> Iterator[Patch]:
+    cuda = torch.cuda
+    yield wrapped(cuda.Stream, "__new__", without_cuda(_host_stream, device_position=1))
+    yield wrapped(cuda.Event, "__new__", _new_event)
+    yield wrapped_in_place(cuda, "current_stream", without_cuda(_host_stream))
+    yield wrapped_in_place(cuda, "default_stream", without_cuda(_host_stream))
+    yield wrapped_in_place(cuda, "set_stream", _set_stream)
+    yield wrapped_in_place(cuda, "is_current_stream_capturing", without_cuda(lambda: False))
