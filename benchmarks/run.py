@@ -14,7 +14,7 @@ from types import ModuleType
 import report
 import torch
 from case import HEADLINE, VARIANTS, Case, Config, LazyCase, Result
-from families import missing
+from families import has_virtual_gpus, missing
 from harness import measure, reason_of
 from records import Records
 
@@ -29,6 +29,7 @@ FAMILIES = (
     "data_parallel",
     "auto_align",
     "distributed",
+    "virtual_gpus",
 )
 
 # A family's module has a generator of cases for each kind of process that it needs. Huge pages
@@ -37,7 +38,9 @@ PROCESSES = {
     "cases": {},
     "huge_page_cases": {"THP_MEM_ALLOC_ENABLE": "1"},
     "virtual_cases": {"CUDA_VISIBLE_DEVICES": ""},
+    "virtual_gpu_cases": {"CUDA_VISIBLE_DEVICES": "0"},
 }
+ON_A_VIRTUAL_GPU = ["-m", "pydevsync", "run", "--virtual-gpus", "1", "--no-repairs"]
 
 
 def _module_of(family: str) -> ModuleType:
@@ -86,7 +89,10 @@ def run_here(kind: str, families: list[str], config: Config, records: Records) -
 
 
 def run_apart(kind: str, families: list[str], config: Config, records: Records) -> None:
-    command = [sys.executable, __file__, f"--process={kind}", "--device=cpu"]
+    command = [sys.executable]
+    if kind == "virtual_gpu_cases":
+        command += ON_A_VIRTUAL_GPU
+    command += [__file__, f"--process={kind}", "--device=cpu"]
     command += [f"--out={records.folder}", f"--seconds={config.seconds}"]
     command += [f"--only={family}" for family in families]
     command += [f"--case={pattern}" for pattern in config.patterns]
@@ -112,6 +118,8 @@ def run_all(families: list[str], config: Config, records: Records, virtual: bool
         run_apart("huge_page_cases", having("huge_page_cases"), config, records)
     if virtual and having("virtual_cases"):
         run_apart("virtual_cases", having("virtual_cases"), config, records)
+    if virtual and having("virtual_gpu_cases") and has_virtual_gpus():
+        run_apart("virtual_gpu_cases", having("virtual_gpu_cases"), config, records)
 
 
 def _parser() -> argparse.ArgumentParser:

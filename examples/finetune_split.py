@@ -1,30 +1,31 @@
 """Fine-tunes distilgpt2, split over two devices, with the labels left on the first one.
 
-It uses two GPUs if there are two, the CPU and the GPU if there is one, and virtual devices
-otherwise. The text is Python's own language reference, which comes with the interpreter.
+With two GPUs or more, ``device_map="auto"`` splits it. With none it does so on virtual GPUs, or,
+on a build of torch that refuses those, the devices of ``enable_virtual_devices`` get half each. One
+GPU shares the model with the CPU. The text is Python's own language reference.
 """
 
 import argparse
 import collections
 import contextlib
 import copy
-import multiprocessing
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
-from accelerate import dispatch_model
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pydevsync
 from pydevsync.testing import enable_virtual_devices
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+ON_VIRTUAL_GPUS = ["-m", "pydevsync", "run", "--virtual-gpus", "2", "--no-repairs"]
 
 
 def torch_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -41,13 +42,22 @@ def our_inplace_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return pydevsync.cross_entropy(logits, labels, class_dim=-1, shift=True, inplace="forward")
 
 
+def choose_python() -> list[str]:
+    """Return the command that runs the training: on virtual GPUs, if they are needed and work."""
+    if torch.cuda.device_count():
+        return [sys.executable]
+    print("There is no GPU: using virtual ones (the first run compiles them).", flush=True)
+    command = [sys.executable, *ON_VIRTUAL_GPUS]
+    if subprocess.run([*command, "-c", "pass"]).returncode == 0:
+        return command
+    print("Using the devices of enable_virtual_devices instead.", flush=True)
+    return [sys.executable]
+
+
 def choose_devices() -> tuple[torch.device, torch.device]:
-    """Return the device of the first layers, and that of the last layers and the logits."""
-    if torch.cuda.device_count() >= 2:
-        return torch.device("cuda:0"), torch.device("cuda:1")
-    if torch.cuda.device_count() == 1:
+    """Return two devices for a machine with fewer than two GPUs."""
+    if torch.cuda.device_count():
         return torch.device("cpu"), torch.device("cuda:0")
-    print("There is no GPU: using virtual devices (the first run compiles them).")
     first, second = enable_virtual_devices(2)
     return first, second
 
@@ -57,12 +67,23 @@ def logits_of(model: nn.Module, ids: Tensor) -> Tensor:
     return model.lm_head(model.transformer(ids, use_cache=False).last_hidden_state)
 
 
-def split(model: nn.Module, first: torch.device, second: torch.device) -> nn.Module:
+def split_by_hand(model: nn.Module, first: torch.device, second: torch.device) -> nn.Module:
+    from accelerate import dispatch_model
+
     blocks = len(model.transformer.h)
     places = {f"transformer.{name}": first for name in ("wte", "wpe", "drop")}
     places |= {f"transformer.h.{i}": first if i < blocks // 2 else second for i in range(blocks)}
     places |= {"transformer.ln_f": second, "lm_head": second}
-    return dispatch_model(model, {k: str(v) for k, v in places.items()}, main_device=str(first))
+    device_map = {name: str(device) for name, device in places.items()}
+    return dispatch_model(model, device_map, main_device=str(first))
+
+
+def split_copy(model: nn.Module) -> nn.Module:
+    if torch.cuda.device_count() < 2:
+        return split_by_hand(copy.deepcopy(model), *choose_devices())
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return type(model).from_pretrained(folder, device_map="auto")
 
 
 def training_step(model: nn.Module, ids: Tensor, loss_of: Loss) -> float:
@@ -110,23 +131,20 @@ def speed_up(vocabulary: int, tokens: int) -> str:
     return "\n".join(lines)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2, by name or path")
-    parser.add_argument("--steps", type=int, default=5)
-    arguments = parser.parse_args()
-
-    first, second = choose_devices()
+def fine_tune(name: str, steps: int) -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     # No dropout, so that the two runs can be compared. The head gets its own copy of the embedding,
     # since the two will be on different devices.
-    whole = AutoModelForCausalLM.from_pretrained(arguments.model).eval()
+    whole = AutoModelForCausalLM.from_pretrained(name).eval()
     whole.lm_head.weight = nn.Parameter(whole.lm_head.weight.detach().clone())
     whole.config.tie_word_embeddings = False
     text = " ".join(topics["execmodel"].split()[:400])
-    ids = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids
+    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     ids = ids[0, :128].view(2, 64)
-    model = split(copy.deepcopy(whole), first, second)
+    model = split_copy(whole)
+    first = model.transformer.wte.weight.device
+    second = model.lm_head.weight.device
     whole_device = second if second.type == "cuda" else torch.device("cpu")
     whole.to(whole_device)
 
@@ -139,16 +157,27 @@ def main() -> None:
     kernels = pydevsync.doctor().kernels
     print(f'\npydevsync.cross_entropy(inplace="forward"), with its {kernels[str(second)]} kernel:')
     print("  step   split, ours   one device, torch")
-    for step in range(arguments.steps):
+    for step in range(steps):
         ours = training_step(model, ids.to(first), our_inplace_loss)
         theirs = training_step(whole, ids.to(whole_device), torch_loss)
         print(f"  {step:4}   {ours:11.5f}   {theirs:17.5f}", flush=True)
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
-    # Virtual devices hide the real ones, so the timing needs a process of its own.
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2, by name or path")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--train-only", action="store_true", help="train in this process, and end")
+    arguments = parser.parse_args()
+    if arguments.train_only:
+        fine_tune(arguments.model, arguments.steps)
+        return
+
+    # The training gets a process of its own, since virtual devices would hide the real hardware.
+    subprocess.run([*choose_python(), __file__, "--train-only", *sys.argv[1:]], check=True)
     print()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        print(pool.submit(speed_up, whole.config.vocab_size, tokens=2048).result())
+    print(speed_up(vocabulary=50_257, tokens=2048))
 
 
 if __name__ == "__main__":

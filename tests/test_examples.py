@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import warnings
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from pydevsync.testing import _library
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -50,9 +53,28 @@ def model_option(tmp_path):
     return []
 
 
+@pytest.fixture
+def refusing_virtual_gpus(tmp_path, monkeypatch):
+    """Put a folder where the virtual GPUs' build needs a file, so that they cannot start."""
+    library = _library.build("cuda")
+    cache = tmp_path / "cache"
+    (cache / library.with_suffix(".lock").name).mkdir(parents=True)
+    shutil.copy(_library.build("virt"), cache)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(cache))
+
+
+@pytest.mark.virtual
+@pytest.mark.skipif(torch.version.cuda is not None, reason="test_the_main_job shows it")
+def test_the_main_job_falls_back_on_the_other_virtual_devices(refusing_virtual_gpus, tmp_path):
+    save_random_gpt2(tmp_path)
+    output = run("examples/finetune_split.py", "--steps", "1", "--model", tmp_path)
+    assert "The logits are on virt:1 and the labels on virt:0" in output
+
+
 def test_the_main_job(devices, model_option):
     output = run("examples/finetune_split.py", "--steps", "3", *model_option)
-    assert f"The logits are on {devices[0].type}:" in output
+    kind = "cuda" if torch.version.cuda is None else devices[0].type
+    assert f"The logits are on {kind}:" in output
     assert "Expected all tensors to be on the same device" in output
     steps = re.findall(r"^ +\d +(\d\.\d+) +(\d\.\d+)$", output, re.MULTILINE)
     ours, theirs = ([float(step[column]) for step in steps] for column in (0, 1))
@@ -66,7 +88,6 @@ def test_the_main_job(devices, model_option):
     ("script", "gpus", "expected"),
     [
         ("finetune_split.py", 1, ["cpu", "cuda:0"]),
-        ("finetune_split.py", 3, ["cuda:0", "cuda:1"]),
         ("custom_loop.py", 1, ["cuda:0", "cpu"]),
         ("custom_loop.py", 3, ["cuda:0", "cuda:1", "cuda:2"]),
     ],
@@ -81,7 +102,7 @@ def test_the_quick_benchmarks(tmp_path):
     families = re.findall(
         r"^## (\w+)$", run("benchmarks/run.py", "--quick", "--out", tmp_path), re.M
     )
-    assert len(set(families)) == 8
+    assert len(set(families)) == 9
     for family in families:
         cases = json.loads((tmp_path / f"{family}.json").read_text())["cases"]
         assert cases and all(case["contenders"]["pydevsync"]["seconds"] > 0 for case in cases)

@@ -24,6 +24,11 @@ def needs_gpu(device: torch.device) -> str | None:
     return None if device.type == "cuda" else "needs a GPU"
 
 
+def has_virtual_gpus() -> bool:
+    """Whether this is a CPU build of torch, which they need."""
+    return torch.version.cuda is None and torch.version.hip is None
+
+
 def free_bytes(device: torch.device) -> int:
     """Return how much more memory could be allocated on a GPU, or on the host."""
     if device.type == "cuda":
@@ -64,7 +69,7 @@ def gpt2_step(config: Config, tokens: int) -> tuple[Any, Work]:
     shape = GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
     model = GPT2LMHeadModel(shape).to(config.device).train()
     model.loss_type = "ForCausalLM"
-    ids = torch.randint(shape.vocab_size, (4, tokens), device=config.device)
+    ids = torch.randint(shape.vocab_size, (4, tokens)).to(config.device)
     labels = ids.clone()
     labels[:, : tokens // 2] = -100
 

@@ -57,5 +57,5 @@ def _build_virtual_gpus() -> None:
     library = runpy.run_path(str(PACKAGE_FOLDER / "testing" / "_library.py"))
     try:
         library["build"]("cuda")
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         sys.exit(f"pydevsync run: {error}")
