@@ -36,10 +36,10 @@ def started(command, *, cwd=None, **environment):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def finish(command, *, stdin="", **options):
+def finish(command, *, stdin="", timeout=100, **options):
     """Run a command until it, and every process that shares its output, has ended."""
     with started(command, **options) as process:
-        stdout, stderr = process.communicate(stdin, timeout=100)
+        stdout, stderr = process.communicate(stdin, timeout=timeout)
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 

@@ -23,6 +23,7 @@ _MODELS = {
     ),
     "Llama": ("ForCausalLM", _DECODER),
     "Qwen2": ("ForCausalLM", _DECODER),
+    "Mixtral": ("ForCausalLM", {**_DECODER, "num_local_experts": 4}),
     "Gemma2": ("ForCausalLM", {**_DECODER, "head_dim": 8, "final_logit_softcapping": 1.5}),
     "Cohere": ("ForCausalLM", {**_DECODER, "logit_scale": 0.3}),
     "Bert": ("ForMaskedLM", _DECODER),
