@@ -249,8 +249,8 @@ def test_the_obstacle_reaches_the_user(monkeypatch, tmp_path):
     assert caught.value.fix == "Try 'e[f]==1.*'."
 
 
-def test_the_sdist_holds_the_build_backend(tmp_path):
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
+def test_the_sdist_holds_the_build_backend_and_the_entry_point(tmp_path):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "_pydevsync_command.py"):
         shutil.copy(ROOT / name, tmp_path)
     shutil.copytree(ROOT / "buildsystem", tmp_path / "buildsystem")
     code = "from buildsystem import backend; backend.build_sdist('dist')"
@@ -259,3 +259,4 @@ def test_the_sdist_holds_the_build_backend(tmp_path):
     with tarfile.open(sdist) as archive:
         held = {name.partition("/")[2] for name in archive.getnames()}
     assert {f"buildsystem/{path.name}" for path in (ROOT / "buildsystem").glob("*.py")} <= held
+    assert "_pydevsync_command.py" in held

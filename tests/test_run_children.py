@@ -109,6 +109,21 @@ def test_an_interruption_by_the_parent_is_no_failure(tmp_path, method):
     assert not list(tmp_path.glob("pydevsync*"))
 
 
+def test_os_kill_can_be_kept_in_a_class_and_pickled():
+    program = """
+        import copy, os, pickle
+
+        class Owner:
+            send = os.kill
+
+        Owner().send(os.getpid(), 0)
+        for send in (os.kill, os.killpg):
+            print(send.__name__, pickle.loads(pickle.dumps(send)) is copy.deepcopy(send) is send)
+    """
+    done = finish([*RUN, "-c", textwrap.dedent(program)])
+    assert (done.stdout, done.stderr) == ("kill True\nkillpg True\n", "")
+
+
 def test_the_watching_thread_takes_no_signal_and_causes_no_warning():
     done = finish([*RUN, "-W", "always", CHILDREN, "forks_and_waits_for_a_signal", "fork"])
     assert (done.returncode, done.stdout, done.stderr) == (0, "True\n", "")

@@ -56,6 +56,30 @@ class _Child:
         return False
 
 
+class _NotingSender:
+    """Stands for ``os.kill`` or ``os.killpg``, and notes each signal before it is sent.
+
+    It is no Python function, since that would become a method in a class that keeps it.
+    """
+
+    def __init__(
+        self, send: Callable[[int, int], None], note: Callable[[int, int], None], *, sign: int
+    ) -> None:
+        functools.update_wrapper(self, send)
+        self.__module__ = "os"  # where pickle will look for it
+        self._send = send
+        self._note = note
+        self._sign = sign
+
+    def __call__(self, target: int, number: int, /) -> None:
+        if hasattr(target, "__index__") and hasattr(number, "__index__"):
+            self._note(self._sign * int(target), int(number))
+        self._send(target, number)
+
+    def __reduce__(self) -> str:
+        return self._send.__name__
+
+
 class SignalWatcher:
     """Watches the children of this process, and notes the signals that it sends them."""
 
@@ -67,8 +91,8 @@ class SignalWatcher:
 
     def patch_os(self) -> None:
         """Note the signals of ``os.kill`` and ``os.killpg``, which all other ways come down to."""
-        vars(os)["kill"] = self._noting(os.kill, sign=1)
-        vars(os)["killpg"] = self._noting(os.killpg, sign=-1)
+        vars(os)["kill"] = _NotingSender(os.kill, self._note_signal, sign=1)
+        vars(os)["killpg"] = _NotingSender(os.killpg, self._note_signal, sign=-1)
 
     def patch_popen_fork(self, module: Any) -> None:
         """Patch the handle of a forked child, from which those of the other kinds derive."""
@@ -118,16 +142,6 @@ class SignalWatcher:
             return code
 
         module.Popen.poll = poll_and_check
-
-    def _noting(self, send: Callable[[int, int], None], sign: int) -> Callable[[int, int], None]:
-        @functools.wraps(send)
-        def note_and_send(target: int, number: int, /) -> None:
-            if hasattr(target, "__index__") and hasattr(number, "__index__"):
-                self._note_signal(sign * int(target), int(number))
-            send(target, number)
-
-        note_and_send.__module__ = "os"  # where pickle will look for it
-        return note_and_send
 
     def _note_signal(self, target: int, number: int) -> None:
         for child in self._children.copy().values():
