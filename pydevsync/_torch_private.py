@@ -416,4 +416,5 @@ def needed_by_ddp_backward(wrapper: Any, node: torch.autograd.graph.Node) -> obj
 
 def keep_until_backward_ends(value: object) -> None:
     """Keep ``value`` alive until the present backward pass has run all of its last callbacks."""
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: value)
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: value)

@@ -23,6 +23,7 @@ from support import assert_same
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.cuda import synchronize
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import pydevsync
@@ -117,6 +118,57 @@ def test_weights_put_aside_on_the_cpu_stop_training(installed, place):
     model.weight.data.zero_()
     assert by_method.tolist() == by_name.tolist() == before
     assert by_method.cpu() is by_method
+
+
+DERIVED = {
+    "operator": lambda x: x * 2,
+    "keywords": lambda x: torch.add(input=x, other=1),
+    "list": lambda x: torch.cat([x, x]),
+    "tuple": lambda x: x.sort()[0],
+    "cast": lambda x: x.to(torch.float64).type(torch.float32),
+    "like": lambda x: torch.ones_like(x, device=None),
+    "its device": lambda x: torch.ones(2, device=x.device),
+    "module": lambda x: nn.Linear(2, 2).to(x.device).weight.data,
+    "gradient": lambda x: (x.requires_grad_().square().sum().backward(), x.grad)[1],
+}
+
+
+@pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
+def test_what_is_computed_on_the_gpu_is_there_already(either_install, derive):
+    result = derive(torch.ones(2).cuda())
+    on_host = result.cpu()
+    result.cuda().zero_()
+    assert not result.any() and on_host.all()
+
+
+@pytest.mark.parametrize(
+    "send",
+    [lambda x, other: x.to(other.device), lambda x, other: x.to(other), torch.Tensor.type_as],
+)
+def test_a_transfer_to_another_tensors_device_copies_only_to_the_gpu(installed, send):
+    source = torch.ones(2)
+    send(source, torch.ones(1).cuda()).zero_()
+    assert source.all()
+    assert send(source, torch.ones(1)) is source
+
+
+def test_what_the_gpu_writes_to_the_host_stays_there(installed):
+    on_gpu = torch.ones(2).cuda()
+    for on_host in (torch.empty(2).copy_(on_gpu), torch.ones_like(on_gpu, device="cpu")):
+        assert on_host.cpu() is on_host and on_host.cuda() is not on_host
+
+
+def test_a_parameter_that_is_sent_alone_is_no_parameter_as_on_a_gpu(installed):
+    model = nn.Module()
+    model.scale = nn.Parameter(torch.ones(1)).cuda()
+    assert not model.state_dict()
+
+
+def test_a_mark_does_not_keep_memory(installed):
+    result = torch.ones(2).cuda() * 2
+    storage = StorageWeakRef(result.untyped_storage())
+    del result
+    assert storage.expired()
 
 
 def test_a_model_trains_as_on_the_cpu(either_install):

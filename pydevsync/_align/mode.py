@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from pydevsync import _torch_private
 from pydevsync._align.calls import tensors_in
+from pydevsync._align.missing import copies
 from pydevsync._align.missing import devices as missing_devices
 from pydevsync._align.missing import operations as missing_operations
 from pydevsync._align.repair import Policy, repair, send_home
@@ -78,6 +79,8 @@ class AlignMode(TorchFunctionMode):
                 elif isinstance(value, (list, tuple)):
                     break
             else:
+                if copies.any_marked and missing_devices.enabled:
+                    return copies.pass_on(args, func(*args))
                 return func(*args)
         # Missing devices are repaired for the whole process, so also inside an auto_align.
         if missing_devices.enabled:

@@ -92,7 +92,7 @@ def start(device_types: Collection[str]) -> None:
         return
     else:
         log.announce("DDP has no process group; starting a group of one rank")
-        store = dist.HashStore()
+        store = dist.HashStore()  # type: ignore[attr-defined]
         dist.init_process_group(_backend_for(device_types), store=store, rank=0, world_size=1)
     assert dist.group.WORLD is not None
     atexit.register(_destroy, weakref.ref(dist.group.WORLD), os.getpid())

@@ -103,7 +103,7 @@ def forward(torch_forward: Callable[..., Tensor], layer: nn.SyncBatchNorm, input
     log.announce("torch's SyncBatchNorm needs a GPU; using one for the CPU")
     group = layer.process_group or dist.group.WORLD
     if dist.get_world_size(group) <= 1:
-        return nn.BatchNorm1d.forward(layer, input)  # type: ignore[arg-type]
+        return nn.BatchNorm1d.forward(layer, input)
     has_state = layer.weight is not None or layer.running_mean is not None
     if has_state and input.shape[1] != layer.num_features:
         raise RuntimeError(

@@ -34,9 +34,10 @@ def _stand_in_for_transfer(
     tensor: object, device: object, index_type: str | None = None
 ) -> torch.device | None:
     """Return the device's stand-in. A fake tensor needs none, since it may be on any device."""
-    is_subclass = isinstance(tensor, Tensor) and type(tensor) is not Tensor
-    if is_subclass and not torch.compiler.is_compiling() and _torch_private.is_fake(tensor):
-        return None
+    if isinstance(tensor, Tensor) and type(tensor) is not Tensor:
+        is_fake = not torch.compiler.is_compiling() and _torch_private.is_fake(tensor)
+        if is_fake:
+            return None
     return devices.stand_in(device, index_type)
 
 
@@ -47,10 +48,27 @@ def _to(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if stand_in is not None:
         result = run(func, *_with_argument(args, kwargs, 1, "device", stand_in))
         return copies.as_if_on_gpu(tensor, result) if stand_in == CPU else result
-    # A torch.device("cpu") may be the .device of a tensor that was meant for the GPU.
-    if isinstance(device, str) and device == "cpu":
-        return copies.as_if_on_host(tensor, run(func, args, kwargs))
-    return _keep_mark(run, func, args, kwargs)
+    result = run(func, args, kwargs)
+    if copies.is_marked(device):
+        return copies.as_if_on_gpu(tensor, result)
+    if _is_host(device):
+        return copies.as_if_on_host(tensor, result)
+    return copies.pass_on(args, result)
+
+
+def _is_host(device: object) -> bool:
+    """Whether the program surely means the host.
+
+    A ``torch.device("cpu")`` may not, since it is often what a program picks in place of the GPU.
+    """
+    return isinstance(device, str) and device == "cpu"
+
+
+def _type_as(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = run(func, args, kwargs)
+    if copies.is_marked(_argument(args, kwargs, 1, "other")):
+        return copies.as_if_on_gpu(args[0], result)
+    return copies.pass_on(args, result)
 
 
 def _cuda(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -70,12 +88,8 @@ def _cpu(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return copies.as_if_on_host(args[0], run(func, args, kwargs))
 
 
-def _keep_mark(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Make a call whose result is on the device of its first argument, unless it names another."""
-    result = run(func, args, kwargs)
-    if args and copies.is_marked(args[0]):
-        copies.mark(result)
-    return result
+def _run_as_it_is(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return copies.pass_on((*args, *kwargs.values()), run(func, args, kwargs))
 
 
 def _type(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -84,7 +98,7 @@ def _type(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = f"{name.__module__}.{name.__name__.rpartition('.')[2]}"
     names_cuda = isinstance(name, str) and name.startswith("torch.cuda.")
     if not names_cuda or _stand_in_for_transfer(args[0], "cuda") is None:
-        return run(func, args, kwargs)
+        return _run_as_it_is(run, func, args, kwargs)
     on_cpu = name.replace("torch.cuda.", "torch.")
     result = run(func, *_with_argument(args, kwargs, 1, "dtype", on_cpu))
     return copies.as_if_on_gpu(args[0], result)
@@ -100,6 +114,9 @@ def _device(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
 def _parse_to(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Read the arguments of ``Module.to``. Each of the module's tensors is repaired after that."""
     device = _argument(args, kwargs, 0, "device")
+    if copies.is_marked(device):
+        _, *other_options = func(*args, **kwargs)
+        return copies.GPU, *other_options
     if devices.is_index(device) and device >= -1 and not devices.has_accelerator():
         args, kwargs = _with_argument(args, kwargs, 0, "device", f"cuda:{max(device, 0)}")
     return func(*args, **kwargs)
@@ -147,12 +164,15 @@ def _create(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
         _announce_no_pinning()
         kwargs = {**kwargs, "pin_memory": False}
     source = args[0] if args else None
-    stand_in = _stand_in_for_transfer(source, kwargs.get("device"))
+    device = kwargs.get("device")
+    stand_in = _stand_in_for_transfer(source, device)
     if stand_in is not None:
         kwargs = {**kwargs, "device": stand_in}
     result = _draw(run, func, args, kwargs)
-    if stand_in != CPU or not isinstance(result, Tensor):
+    if not isinstance(result, Tensor) or _is_host(device):
         return result
+    if stand_in != CPU and not copies.is_marked(device):
+        return copies.pass_on(args, result)
     if func in (torch.as_tensor, torch.asarray) and isinstance(source, np.ndarray):
         result = result.detach().clone().requires_grad_(result.requires_grad)
     return copies.as_if_on_gpu(source, result)
@@ -172,26 +192,18 @@ def _draw(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return run(func, args, kwargs)
 
 
-_CASTS_AND_COPIES = (
-    Tensor.half,
-    Tensor.bfloat16,
-    Tensor.float,
-    Tensor.double,
-    Tensor.clone,
-    Tensor.__deepcopy__,
-)
 _REPAIRS: dict[Any, Callable[[Run, Any, Args, Kwargs], Any]] = {
     Tensor.to: _to,
     Tensor.cuda: _cuda,
     Tensor.cpu: _cpu,
     Tensor.type: _type,
+    Tensor.type_as: _type_as,
     Tensor.pin_memory: _pin_memory,
     Tensor.record_stream: _record_stream,
     Tensor.numpy: _numpy,
     Tensor.__array__: _numpy,
     torch.device: _device,
-    torch.poisson: _draw,
-    **dict.fromkeys(_CASTS_AND_COPIES, _keep_mark),
+    torch.poisson: _create,
 }
 FUNCTIONS = frozenset(_REPAIRS)
 # This one is kept apart, since torch.compile cannot trace a set or a dictionary that holds it.
@@ -206,4 +218,4 @@ def repair(run: Run, func: Any, args: Args, kwargs: Kwargs) -> Any:
         return _parse_to(func, args, kwargs)
     if "device" in kwargs or "generator" in kwargs or "pin_memory" in kwargs:
         return _create(run, func, args, kwargs)
-    return run(func, args, kwargs)
+    return _run_as_it_is(run, func, args, kwargs)

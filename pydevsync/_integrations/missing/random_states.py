@@ -10,7 +10,7 @@ from pydevsync._align.missing import devices, log
 from pydevsync._integrations.missing.runtime import without_cuda
 from pydevsync._patches import Patch, replaced, wrapped_in_place, wrapped_native_method
 
-_TorchGenerator = type(torch.default_generator)
+_TorchGenerator: Any = type(torch.default_generator)
 
 
 class _PassesForGenerator(type(_TorchGenerator)):  # type: ignore[misc]

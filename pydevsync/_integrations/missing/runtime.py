@@ -151,7 +151,7 @@ def _init_default_device(init: Callable[..., None], self: object, device: object
 
 def patches() -> Iterator[Patch]:
     cuda = torch.cuda
-    handlers = {
+    handlers: dict[str, Handler] = {
         "set_device": _set_device,
         "current_device": _current_device,
         "synchronize": without_cuda(_nothing),
