@@ -28,6 +28,7 @@ FAMILIES = (
     "collectives",
     "data_parallel",
     "auto_align",
+    "missing_devices",
     "distributed",
     "virtual_gpus",
 )
@@ -37,6 +38,7 @@ FAMILIES = (
 PROCESSES = {
     "cases": {},
     "huge_page_cases": {"THP_MEM_ALLOC_ENABLE": "1"},
+    "cpu_only_cases": {"CUDA_VISIBLE_DEVICES": ""},
     "virtual_cases": {"CUDA_VISIBLE_DEVICES": ""},
     "virtual_gpu_cases": {"CUDA_VISIBLE_DEVICES": "0"},
 }
@@ -116,6 +118,8 @@ def run_all(families: list[str], config: Config, records: Records, virtual: bool
     wants_huge_pages = config.device.type == "cpu" and not config.quick and config.group is None
     if wants_huge_pages and having("huge_page_cases"):
         run_apart("huge_page_cases", having("huge_page_cases"), config, records)
+    if having("cpu_only_cases"):
+        run_apart("cpu_only_cases", having("cpu_only_cases"), config, records)
     if virtual and having("virtual_cases"):
         run_apart("virtual_cases", having("virtual_cases"), config, records)
     if virtual and having("virtual_gpu_cases") and has_virtual_gpus():
