@@ -17,6 +17,7 @@ _LEFT_ALONE = re.compile(
     r"to|_?(foreach_)?copy_|\w+_as_?|new(_\w+)?|__set__|set_|is_set_to|is_same_size|result_type|"
     r"_has_compatible_shallow_copy_type|module_load|__setstate__|(as_)?tensor|asarray|"
     r"broadcast_tensors|atleast_\dd|backward|grad|_(pack_padded|pad_packed)_sequence|"
+    r"_nested_view_from_jagged(_copy)?|"
     r"(all_gather|all_reduce|all_to_all|reduce_scatter)\w*"
 )
 _WRITES_FIRST = re.compile(
