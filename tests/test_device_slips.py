@@ -105,6 +105,14 @@ def test_data_parallel_takes_more_ids_than_there_are_devices(devices, beyond):
     torch.testing.assert_close(wrapper(x).cpu(), expected)
 
 
+def test_the_function_data_parallel_wraps_round(last, beyond):
+    model = nn.Linear(2, 2).to(last)
+    x = torch.randn(4, 2, device=last)
+    if last.type != "cuda":
+        pytest.skip("needs CUDA devices, real or virtual")
+    assert_same(nn.parallel.data_parallel(model, x, [beyond.index]), model(x))
+
+
 def test_numpy_gets_a_read_only_copy(last):
     values = torch.arange(6.0).view(2, 3).t()
     tensor = values.to(last)

@@ -193,6 +193,8 @@ def test_other_kinds_of_tensor(installed):
     assert_same(sparse.cuda().to_dense(), torch.eye(2))
     assert_same(torch.vmap(lambda row: row.cuda().cpu())(torch.eye(2)), torch.eye(2))
     assert_same(torch.func.grad(lambda x: x.cuda().sum())(torch.zeros(2)), torch.ones(2))
+    jagged = torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged, device="cuda")
+    assert (jagged.cuda() * 2).values().tolist() == [2, 2]
     packed = nn.utils.rnn.pack_sequence([torch.ones(2, 1)]).cuda()
     assert packed.data.device == CPU
     image = torch.ones(1, 2, 3, 3).cuda(memory_format=torch.channels_last)
@@ -367,6 +369,17 @@ def test_a_gpus_script_module_loads(installed, tmp_path):
     pydevsync.uninstall()
     with pytest.raises(NO_CUDA):
         torch.jit.load(tmp_path / "gpu.pt")
+
+
+@pytest.mark.parametrize("device_map", ["cuda", {"transformer": "cuda:0", "lm_head": "cuda:1"}])
+def test_transformers_loads_a_model_onto_cuda(installed, tmp_path, device_map):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    saved = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=12, vocab_size=9)).eval()
+    saved.save_pretrained(tmp_path)
+    loaded = GPT2LMHeadModel.from_pretrained(tmp_path, device_map=device_map)
+    ids = torch.tensor([[1, 2]])
+    torch.testing.assert_close(loaded(ids.cuda()).logits, saved(ids).logits)
 
 
 def test_our_own_functions_take_a_missing_device(installed):

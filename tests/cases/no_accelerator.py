@@ -32,6 +32,9 @@ assert nn.DataParallel(model, device_ids=[0, 1])(x.double()).is_cpu
 assert torch.Generator(0).device.type == "cpu"  # repaired
 torch.accelerator.set_device_index(1)  # repaired
 torch.accelerator.synchronize()  # repaired
+torch.accelerator.reset_peak_memory_stats()  # repaired
+assert torch.accelerator.max_memory_allocated(0) == 0  # repaired
+assert nn.parallel.data_parallel(torch.add, x, [0, 1], module_kwargs={"other": 1})[0]  # repaired
 
 # A worker that is forked has the repairs too.
 loader = DataLoader([x, x], num_workers=1, collate_fn=lambda batch: batch[0].cuda())

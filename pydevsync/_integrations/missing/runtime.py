@@ -132,12 +132,16 @@ def _skip_marker(function: Callable[..., int], *args: object, **kwargs: object) 
     return 0
 
 
-def _on_accelerator(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Handle a function of ``torch.accelerator`` that takes a device and returns nothing."""
-    if not devices.has_accelerator():
+def _without_accelerator(substitute: Callable[..., Any]) -> Handler:
+    """Do as :func:`without_cuda` for a function of ``torch.accelerator``."""
+
+    def handler(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if devices.has_accelerator():
+            return _call_wrapped_round(function, args, kwargs, 0, None)
         _announce_cpu(_device_argument(args, kwargs, 0))
-        return None
-    return _call_wrapped_round(function, args, kwargs, 0, None)
+        return substitute(*args, **kwargs)
+
+    return handler
 
 
 def _init_index_context(init: Callable[..., None], self: object, device: object) -> None:
@@ -170,8 +174,18 @@ def patches() -> Iterator[Patch]:
     if not torch.backends.cuda.is_built():
         for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
             yield wrapped_in_place(cuda.nvtx, name, _skip_marker)
-    for name in ("set_device_index", "synchronize"):
-        yield wrapped_in_place(torch.accelerator, name, _on_accelerator)
+    substitutes: dict[str, Callable[..., Any]] = {
+        "set_device_index": _nothing,
+        "synchronize": _nothing,
+        "empty_cache": _nothing,
+        "memory_stats": lambda device=None: _NoStatistics(),
+        "get_memory_info": _host_memory,
+        "reset_peak_memory_stats": _nothing,
+        "reset_accumulated_memory_stats": _nothing,
+    }
+    for name, substitute in substitutes.items():
+        if hasattr(torch.accelerator, name):
+            yield wrapped_in_place(torch.accelerator, name, _without_accelerator(substitute))
     yield wrapped(cuda.device, "__init__", _init_device_context)
     yield wrapped(torch.accelerator.device_index, "__init__", _init_index_context)
     yield wrapped(_torch_private.default_device_mode(), "__init__", _init_default_device)

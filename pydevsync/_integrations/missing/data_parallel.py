@@ -1,0 +1,30 @@
+"""torch's function ``data_parallel``, which unlike the class refuses a machine with no GPU."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pydevsync._align.missing import devices
+from pydevsync._patches import Patch, wrapped_in_place
+
+
+def _data_parallel(data_parallel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    bound = inspect.signature(data_parallel).bind(*args, **kwargs)
+    bound.apply_defaults()
+    arguments = bound.arguments
+    if devices.has_accelerator():
+        if arguments["device_ids"] is not None:
+            arguments["device_ids"] = list(map(devices.existing, arguments["device_ids"]))
+        arguments["output_device"] = devices.existing(arguments["output_device"])
+        return data_parallel(*bound.args, **bound.kwargs)
+    devices.announce_cpu()
+    inputs = arguments["inputs"]
+    if not isinstance(inputs, tuple):
+        inputs = () if inputs is None else (inputs,)
+    return arguments["module"](*inputs, **(arguments["module_kwargs"] or {}))
+
+
+def patches() -> Iterator[Patch]:
+    yield wrapped_in_place(torch.nn.parallel, "data_parallel", _data_parallel)

@@ -1,0 +1,46 @@
+"""Makes transformers choose its kernels for the devices that a model is really on.
+
+After ``from_pretrained(device_map="cuda")`` it would ask for the properties of the device in the
+map, without first asking whether there is one.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pydevsync._align.missing import devices
+from pydevsync._import_hook import AfterImport
+from pydevsync._patches import Patch, wrapped
+
+
+def _existing_name(device: object) -> object:
+    stand_in = devices.stand_in(device)
+    return device if stand_in is None else str(stand_in)
+
+
+def _set_use_kernels(set_use_kernels: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    bound = inspect.signature(set_use_kernels).bind(*args, **kwargs)
+    device_map = bound.arguments.get("device_map")
+    if isinstance(device_map, dict):
+        bound.arguments["device_map"] = {
+            name: _existing_name(device) for name, device in device_map.items()
+        }
+    return set_use_kernels(*bound.args, **bound.kwargs)
+
+
+@contextlib.contextmanager
+def _patched_once_imported() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+
+        def patch(module: Any) -> None:
+            model_class = getattr(module, "PreTrainedModel", None)
+            if hasattr(model_class, "set_use_kernels"):
+                stack.enter_context(wrapped(model_class, "set_use_kernels", _set_use_kernels))
+
+        stack.callback(AfterImport("transformers.modeling_utils", patch).cancel)
+        yield
+
+
+def patches() -> Iterator[Patch]:
+    yield _patched_once_imported()
