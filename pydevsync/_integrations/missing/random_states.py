@@ -31,7 +31,7 @@ class _PassesForGenerator(type(_TorchGenerator)):  # type: ignore[misc]
         return hash(_TorchGenerator)
 
 
-class Generator(_TorchGenerator, metaclass=_PassesForGenerator):  # type: ignore[misc, valid-type]
+class Generator(_TorchGenerator, metaclass=_PassesForGenerator):  # type: ignore[misc]
     """It takes the place of ``torch.Generator``, whose constructor no function mode sees.
 
     The generators that it makes are of torch's own class.
