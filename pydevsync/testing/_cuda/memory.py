@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pydevsync._import_hook import AfterImport
 from pydevsync.testing._cuda.runtime import library
 
 
@@ -32,6 +33,11 @@ def _memory_fraction(index: int) -> float:
 def _check_index(index: int) -> None:
     if not 0 <= index < torch.cuda.device_count():
         raise RuntimeError(f"CUDA error: invalid device ordinal {index}")
+
+
+def _skip_warm_up(modeling_utils: Any) -> None:
+    """There is no cache to warm, and below 1.2 GiB transformers would ask for a negative size."""
+    modeling_utils.caching_allocator_warmup = lambda *args, **kwargs: None
 
 
 def provide(bytes_each: int) -> None:
@@ -60,3 +66,4 @@ def provide(bytes_each: int) -> None:
         cudaProfilerStart=lambda: _Error.success,
         cudaProfilerStop=lambda: _Error.success,
     )
+    AfterImport("transformers.modeling_utils", _skip_warm_up)

@@ -53,6 +53,14 @@ void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack*) {
 
 }  // namespace
 
+std::vector<std::string> aten_operators_with(c10::DispatchKey key) {
+  std::vector<std::string> names;
+  for (const auto& op : c10::Dispatcher::singleton().getRegistrationsForDispatchKey(key)) {
+    if (op.name.starts_with("aten::")) names.push_back(c10::toString(op));
+  }
+  return names;
+}
+
 void run_host_kernel(const c10::OperatorHandle& op, c10::DispatchKey host_key,
                      torch::jit::Stack* stack) {
   refuse_after_fork();
@@ -130,6 +138,13 @@ PDS_LIBRARY_IMPL(aten, PDS_KEY, m) {
 PDS_REFUSE(SparseCsrCUDA)
 PDS_REFUSE(QuantizedCUDA)
 PDS_REFUSE(NestedTensorCUDA)
+
+// Many of these operators also have a dense kernel that takes every key, ahead of a fallback.
+TORCH_LIBRARY_IMPL(aten, SparseCsrCUDA, m) {
+  for (const std::string& name : aten_operators_with(c10::DispatchKey::SparseCsrCPU)) {
+    m.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+  }
+}
 #endif
 
 }  // namespace pydevsync::testing

@@ -4,6 +4,9 @@
 
 namespace pydevsync::testing {
 
+// The names, as in "aten::add.out", of torch's operators that have a kernel of their own for `key`.
+std::vector<std::string> aten_operators_with(c10::DispatchKey key);
+
 // Runs the operator's kernel for `host_key` on CPU views, and puts the results on the device.
 void run_host_kernel(const c10::OperatorHandle& op, c10::DispatchKey host_key,
                      torch::jit::Stack* stack);

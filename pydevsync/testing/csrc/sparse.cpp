@@ -124,11 +124,8 @@ void run_sparse_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 
 // A fallback would not do: many of these operators also have a dense kernel that takes every key.
 TORCH_LIBRARY_IMPL(aten, SparseCUDA, m) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  for (const auto& op : dispatcher.getRegistrationsForDispatchKey(c10::DispatchKey::SparseCPU)) {
-    if (!op.name.starts_with("aten::")) continue;
-    const std::string name = c10::toString(op);
-    if (only_arranges_parts(op.name)) {
+  for (const std::string& name : aten_operators_with(c10::DispatchKey::SparseCPU)) {
+    if (only_arranges_parts(name.substr(0, name.find('.')))) {
       m.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_parts>());
     } else {
       m.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_sparse_on_host>());
