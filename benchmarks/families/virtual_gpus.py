@@ -1,9 +1,11 @@
 """What virtual GPUs add to a program's start, and to a training step."""
 
 import dataclasses
+import os
 import statistics
 import subprocess
 import sys
+import sysconfig
 import timeit
 from collections.abc import Iterator
 
@@ -20,9 +22,9 @@ print(torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu").sum()
 """
 
 
-def _start(*options: str) -> Work:
+def _start(*starter: str) -> Work:
     def work() -> torch.Tensor:
-        command = [sys.executable, *options, "-c", PROGRAM]
+        command = [*starter, "-c", PROGRAM]
         done = subprocess.run(command, capture_output=True, check=True)
         return torch.tensor(float(done.stdout))
 
@@ -32,8 +34,9 @@ def _start(*options: str) -> Work:
 def cases(config: Config) -> Iterator[Case]:
     if config.quick or not has_virtual_gpus():
         return
-    plain = _start()
-    ours = _start("-m", "pydevsync", "run", "--virtual-gpus", "2")
+    plain = _start(sys.executable)
+    command = os.path.join(sysconfig.get_path("scripts"), "pydevsync")
+    ours = _start(command, "run", "--virtual-gpus", "2")
 
     def added_seconds(work: Work) -> dict[str, float]:
         if work is plain:
