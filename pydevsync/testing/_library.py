@@ -123,6 +123,8 @@ def _compile(kind: str, path: Path) -> None:
 @functools.cache
 def load(kind: Kind) -> ctypes.CDLL:
     """Load the library, which registers the devices with torch's C++ core."""
+    # torch's core goes first, so that the process gets the C++ runtime that torch was built with.
+    ctypes.CDLL(str((_torch_folder() / "lib" / "libc10.so").resolve()))
     library = ctypes.CDLL(str(build(kind)))
     for name, result_type in _RESULT_TYPES.items():
         getattr(library, name).restype = result_type

@@ -35,6 +35,18 @@ def check_reductions():
         dist.all_reduce(torch.ones(1))
 
 
+def check_an_average_of_integers():
+    count = torch.tensor(3 + RANK, device=DEVICE)
+    dist.all_reduce(count, dist.ReduceOp.AVG)
+    assert count.item() == 3
+
+
+def check_that_reduce_writes_only_at_its_destination():
+    values = on_gpu([1 + RANK] * 4)
+    dist.reduce(values, dst=1)
+    assert values.tolist() == [[1] * 4, [3] * 4][RANK]
+
+
 def check_shapes_that_only_nccl_takes():
     stacked = torch.empty(2, 2, device=DEVICE)
     dist.all_gather_into_tensor(stacked, on_gpu([RANK, 5]))

@@ -1,7 +1,7 @@
 """The "nccl" process groups of virtual GPUs, which are gloo's with NCCL's wider rules.
 
-csrc/collectives.cpp hands gloo the tensors as CPU views. This file adds the collectives on lists of
-unequal tensors, which only NCCL takes.
+csrc/collectives.cpp hands gloo the tensors as CPU views. This file adds what only NCCL does:
+collectives on lists of unequal tensors, averages of integers, and a reduce that spares its inputs.
 """
 
 import dataclasses
@@ -16,6 +16,8 @@ from torch import Tensor
 _c10d: Any = torch._C._distributed_c10d
 _all_to_all_in_torch: Any = dist.ProcessGroup.alltoall
 _all_gather_in_torch: Any = dist.ProcessGroup.allgather
+_all_reduce_in_torch: Any = dist.ProcessGroup.allreduce
+_reduce_in_torch: Any = dist.ProcessGroup.reduce
 _reduce_scatter_in_torch: Any = dist.ProcessGroup.reduce_scatter
 
 
@@ -76,14 +78,45 @@ def _all_gather(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
     return _all_to_all(group, outputs[0], inputs * group.size())
 
 
+def _options_in(*arguments: Any) -> Any:
+    """Return the options of a call in the form that ``torch.distributed`` makes, or None."""
+    return next((each for each in arguments if hasattr(each, "reduceOp")), None)
+
+
+def _all_reduce(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:
+    options = _options_in(*args, *kwargs.values())
+    is_average = options is not None and options.reduceOp == dist.ReduceOp.AVG
+    if not is_average or not _are_on_gpus(tensors) or tensors[0].is_floating_point():
+        return _all_reduce_in_torch(group, tensors, *args, **kwargs)
+    _all_reduce_in_torch(group, tensors).wait()
+    tensors[0].div_(group.size(), rounding_mode="trunc")
+    return _finished(tensors)
+
+
+def _reduce(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:
+    """gloo's own would leave partial results in the tensors of the other ranks."""
+    options = _options_in(*args, *kwargs.values())
+    if options is None or not _are_on_gpus(tensors):
+        return _reduce_in_torch(group, tensors, *args, **kwargs)
+    total = _reduced(group, tensors[0].detach().clone(), options)
+    if group.rank() == options.rootRank:
+        tensors[0].detach().copy_(total)
+    return _finished(tensors)
+
+
+def _reduced(group: Any, tensor: Tensor, given_options: Any) -> Tensor:
+    options = dist.AllreduceOptions()
+    if given_options is not None:
+        options.reduceOp = given_options.reduceOp
+    group.allreduce([tensor], options).wait()
+    return tensor
+
+
 def _reduce_scatter(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> dist.Work:
     if not _is_one_uneven_list(inputs):
         return _reduce_scatter_in_torch(group, outputs, inputs, *args, **kwargs)
-    options = dist.AllreduceOptions()
-    for given in (*args, *kwargs.values()):
-        options.reduceOp = given.reduceOp
-    totals = torch.cat([tensor.detach().flatten() for tensor in inputs[0]])
-    group.allreduce([totals], options).wait()
+    joined = torch.cat([tensor.detach().flatten() for tensor in inputs[0]])
+    totals = _reduced(group, joined, _options_in(*args, *kwargs.values()))
     pieces = totals.split([tensor.numel() for tensor in inputs[0]])
     (output,) = outputs
     output.detach().copy_(pieces[group.rank()].view_as(output))
@@ -111,6 +144,8 @@ def provide() -> None:
     for owner, name, method in (
         (dist.ProcessGroup, "alltoall", _all_to_all),
         (dist.ProcessGroup, "allgather", _all_gather),
+        (dist.ProcessGroup, "allreduce", _all_reduce),
+        (dist.ProcessGroup, "reduce", _reduce),
         (dist.ProcessGroup, "reduce_scatter", _reduce_scatter),
         (dist.ProcessGroupGloo, "perform_nocolor_split", _stay_out_of_split),
         (_c10d.ProcessGroupGloo._Options, "__deepcopy__", _copy_options),
