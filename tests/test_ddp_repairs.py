@@ -128,8 +128,10 @@ def test_only_a_freed_wrapper_is_announced(installed, capsys):
     wrapper = DDP(nn.Linear(2, 1))
     wrapper(torch.ones(2)).backward()
     assert not capsys.readouterr().err
-    DDP(nn.Linear(2, 1))(torch.ones(2)).backward()
+    output = eval(compile("DDP(nn.Linear(2, 1))(torch.ones(2))", "forward.py", "eval"))
+    output.backward()
     assert "pydevsync: a DDP wrapper was freed before backward" in capsys.readouterr().err
+    assert [repair.file for repair in log.repairs()] == ["forward.py"]
 
 
 WORKERS = """

@@ -16,7 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pydevsync import _torch_private
 from pydevsync._align.missing import log
+from pydevsync._align.moves import users_line
 from pydevsync._patches import Patch, replaced
+
+_REPAIR = "a DDP wrapper was freed before backward; still averaging its gradients"
 
 
 class _Hold:
@@ -24,6 +27,7 @@ class _Hold:
 
     def __init__(self, wrapper: DistributedDataParallel, node: Node) -> None:
         self.wrapper = weakref.ref(wrapper)
+        self.forward_line = users_line()
         self.parameters = _torch_private.ddp_parameters(wrapper)
         self.held = _torch_private.needed_by_ddp_backward(wrapper, node)
 
@@ -31,7 +35,7 @@ class _Hold:
         if self.held is None:
             return
         if self.wrapper() is None:
-            log.announce("a DDP wrapper was freed before backward; still averaging its gradients")
+            log.announce(_REPAIR, where=self.forward_line)
         _torch_private.keep_until_backward_ends(self.held)
         # The pass that fills .grad may be a later one, as with a gradient penalty.
         if not _torch_private.backward_retains_graph():

@@ -22,24 +22,30 @@ any_marked = False
 
 
 def _storages_of(values: Iterable[object]) -> list[torch.UntypedStorage]:
-    """Return the storages of the CPU tensors among ``values``, and in their lists."""
-    with _torch_private.without_function_modes():
-        return [
-            tensor.untyped_storage()
-            for value in values
-            for tensor in tensors_in(value)
-            if tensor.is_cpu and _torch_private.has_storage(tensor)
-        ]
+    """Return the storages of the CPU tensors among ``values``, and in their lists.
+
+    The caller turns function modes off. Every operation comes here, so the loop is written out.
+    """
+    storages = []
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.is_cpu and _torch_private.has_storage(value):
+                storages.append(value.untyped_storage())
+        elif isinstance(value, (list, tuple)):
+            storages += _storages_of(tensors_in(value))
+    return storages
 
 
 def mark_storage(storage: object) -> None:
     global any_marked
     any_marked = True
-    vars(storage)[_MARK] = True
+    setattr(storage, _MARK, True)
 
 
 def mark(value: object) -> None:
-    if not torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        return
+    with _torch_private.without_function_modes():
         for storage in _storages_of([value]):
             mark_storage(storage)
 
@@ -50,25 +56,27 @@ def is_marked(value: object) -> bool:
         return False
     if not isinstance(value, Tensor):
         return value is GPU
-    return any(hasattr(storage, _MARK) for storage in _storages_of([value]))
+    with _torch_private.without_function_modes():
+        return any(hasattr(storage, _MARK) for storage in _storages_of([value]))
 
 
 def pass_on(operands: Iterable[object], result: Any) -> Any:
     """Return a call's ``result``, with its new storages marked if an operand is marked."""
     if torch.compiler.is_compiling() or not any_marked:
         return result
-    is_device = isinstance(result, torch.device)
-    if not (is_device or tensors_in(result)):
+    if type(result) is torch.device:
+        return GPU if result == GPU and any(map(is_marked, operands)) else result
+    if type(result) is torch.Size or not isinstance(result, (Tensor, list, tuple)):
         return result
-    sources = _storages_of(operands)
-    if not any(hasattr(source, _MARK) for source in sources):
-        return result
-    if is_device:
-        return GPU if result == GPU else result
-    source_identities = set(map(id, sources))
-    for storage in _storages_of([result]):
-        if id(storage) not in source_identities:
-            mark_storage(storage)
+    with _torch_private.without_function_modes():
+        unmarked = [storage for storage in _storages_of([result]) if not hasattr(storage, _MARK)]
+        if not unmarked:
+            return result
+        sources = {id(storage): storage for storage in _storages_of(operands)}
+    if any(hasattr(source, _MARK) for source in sources.values()):
+        for storage in unmarked:
+            if id(storage) not in sources:
+                setattr(storage, _MARK, True)
     return result
 
 

@@ -21,21 +21,21 @@ _repairs: dict[Repair, None] = {}
 _announced: dict[str, object] = {}
 
 
-def record(what: str) -> None:
-    """Keep the user's line, and what was repaired there, for the report."""
-    repair = Repair(*users_line(), what)
+def record(what: str, where: tuple[str, int] | None = None) -> None:
+    """Keep a repair for the report. ``where`` is its file and line, if not the present ones."""
+    repair = Repair(*(where or users_line()), what)
     if repair not in _repairs and len(_repairs) >= MAX_ENTRIES:
         repair = Repair("(other lines)", 0, "more repairs")
     _repairs[repair] = None
 
 
 @_torch_private.constant_when_compiled
-def announce(what: str, kind: str | None = None) -> bool:
+def announce(what: str, kind: str | None = None, where: tuple[str, int] | None = None) -> bool:
     """Record a repair, and print it if it is the first of its kind. Return whether it was.
 
     It is no warning, because the programs that need these repairs often silence all warnings.
     """
-    record(what)
+    record(what, where)
     ticket = object()
     is_first = _announced.setdefault(kind or what, ticket) is ticket
     if is_first and sys.stderr is not None:
