@@ -83,6 +83,8 @@ def sync_batch_norm_is_that_of_the_whole_batch(
         nn.init.normal_(parameter)
     reference = (nn.BatchNorm1d if len(shape) == 2 else nn.BatchNorm2d)(3, **options).double()
     reference.load_state_dict(layer.state_dict())
+    # Nothing is compared until the last collective, or a rank that failed would leave the other.
+    pairs = []
     for _ in range(2):
         whole = (torch.randn(shape) + mean).to(dtype, memory_format=memory_format)
         grad_output = torch.randn(shape).to(dtype)
@@ -94,12 +96,15 @@ def sync_batch_norm_is_that_of_the_whole_batch(
         output = layer(input).mul_(1)  # the next layer may write to it
         output.backward(own(grad_output, sizes))
 
-        assert output.dtype == dtype
-        assert output.is_contiguous(memory_format=memory_format)
-        assert_near(output, own(expected, sizes), slack=slack)
-        assert_near(input.grad, own(exact_input.grad, sizes), slack=slack, floor=1)
+        pairs.append((output, own(expected, sizes)))
+        pairs.append((input.grad, own(exact_input.grad, sizes)))
     for name, parameter in layer.named_parameters():
-        assert_near(summed(parameter.grad), reference.get_parameter(name).grad, slack=slack)
+        pairs.append((summed(parameter.grad), reference.get_parameter(name).grad))
+
+    assert output.dtype == dtype
+    assert output.is_contiguous(memory_format=memory_format)
+    for actual, wanted in pairs:
+        assert_near(actual, wanted, slack=slack, floor=1)
     for name, buffer in layer.named_buffers():
         assert_near(buffer.float(), reference.get_buffer(name), slack=4)
 
