@@ -1,6 +1,7 @@
 """What install(ddp=True) repairs. The checks that need two ranks are in repaired_ranks.py."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -149,7 +150,7 @@ WORKERS = """
             result = model.module.weight.grad.item()
         except ValueError:
             result = "refused"
-        os.write(1, f"{result} ".encode())
+        os.write(1, f"<{result}>".encode())
         barrier.wait()
 
     count = int(sys.argv[1])
@@ -180,11 +181,11 @@ def test_workers_get_a_group_from_the_environment(tmp_path):
         probe.bind(("127.0.0.1", 0))
         _, port = probe.getsockname()
     done = run_workers(tmp_path, 2, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    assert done.stdout.split() == ["1.5", "1.5"], done.stderr
+    assert re.findall("<(.*?)>", done.stdout) == ["1.5", "1.5"], done.stderr
     assert done.stderr.count("pydevsync: DDP has no process group; starting one from the env") == 2
 
 
 @pytest.mark.parametrize(("count", "expected"), [(1, ["1.0"]), (2, ["refused", "refused"])])
 def test_only_a_lone_child_gets_a_group_without_an_environment(tmp_path, count, expected):
     done = run_workers(tmp_path, count)
-    assert done.stdout.split() == expected, done.stderr
+    assert re.findall("<(.*?)>", done.stdout) == expected, done.stderr
