@@ -1,5 +1,6 @@
 """Brings to each shard of the logits its part of the target and of the class weights."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,9 @@ from pydevsync._loss.validation import LogitsInfo, check_labels
 from pydevsync._transport.links import move
 
 
-class Layout(NamedTuple):
+# It is no named tuple, since torch 2.10 cannot compile the properties of one.
+@dataclasses.dataclass
+class Layout:
     """How the shards of one call lie in the whole logits."""
 
     whole: LogitsInfo

@@ -98,6 +98,7 @@ def _device_module() -> types.ModuleType:
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        _lazy_init=lambda: None,  # without it, torch 2.10 skips torch.accelerator.synchronize
         _is_in_bad_fork=lambda: library().pds_forked(),
         device_count=lambda: _count,
         device=device,

@@ -72,7 +72,8 @@ class DeferredLogits:
             return getattr(self._empty(), name)
         if name in _RESHAPES or name in _CASTS:
             return functools.partial(self._reshape if name in _RESHAPES else self._cast, name)
-        if name.startswith("_") or not hasattr(Tensor, name):
+        # torch 2.10's compiler asks for a field before it is set.
+        if name.startswith("_") or name in ("dtype", "device") or not hasattr(Tensor, name):
             raise AttributeError(name)
         raise refusal(f"the model uses .{name} of its logits")
 
