@@ -9,6 +9,8 @@ import torch
 from torch.utils import cpp_extension
 
 pytestmark = pytest.mark.virtual_gpus
+# It lasts, since torch 2.10 cannot compile once an operator has been deleted.
+LIBRARY = torch.library.Library("cpu_only", "FRAGMENT")
 
 
 @pytest.mark.parametrize(
@@ -29,8 +31,7 @@ def test_a_refusal(attempt, message):
 
 
 def test_an_operator_without_a_cuda_kernel_fails_as_on_a_gpu():
-    library = torch.library.Library("cpu_only", "DEF")
-    library.impl(library.define("twice(Tensor x) -> Tensor"), lambda x: x * 2, "CPU")
+    LIBRARY.impl(LIBRARY.define("twice(Tensor x) -> Tensor"), lambda x: x * 2, "CPU")
     with pytest.raises(
         NotImplementedError, match="'cpu_only::twice' with arguments from the 'CUDA'"
     ):
