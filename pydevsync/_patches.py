@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-Patch = contextlib.AbstractContextManager[None]
+Patch = contextlib.AbstractContextManager[object]
 # It gets the function that it stands in front of, and then that function's arguments.
 Handler = Callable[..., Any]
 

@@ -418,3 +418,17 @@ def keep_until_backward_ends(value: object) -> None:
     """Keep ``value`` alive until the present backward pass has run all of its last callbacks."""
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(lambda: value)
+
+
+def finished_work(results: list[torch.Tensor]) -> Any:
+    """Return the ``Work`` of a collective that has ended with these results."""
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result(results)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+
+
+def flat_collective_names() -> tuple[str, str]:
+    """Return the methods of a group behind all_gather_into_tensor and reduce_scatter_tensor."""
+    if hasattr(torch.distributed.ProcessGroup, "all_gather_single"):
+        return "all_gather_single", "reduce_scatter_single"
+    return "_allgather_base", "_reduce_scatter_base"

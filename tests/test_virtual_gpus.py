@@ -40,12 +40,16 @@ def test_the_tests_that_run_on_virtual_gpus():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_nccl_under_torchrun():
+@pytest.mark.parametrize(
+    "command", [[*TWO_GPUS, "--no-repairs"], RUN], ids=["on virtual GPUs", "repaired, without GPUs"]
+)
+def test_nccl_under_torchrun(command):
     program = TESTS / "cases" / "nccl_ranks.py"
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    done = finish([*TWO_GPUS, "--no-repairs", *torchrun, program], timeout=300)
+    done = finish([*command, *torchrun, program], timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == re.findall(r"^def (check_\w+)", program.read_text(), re.M)
+    passed = re.findall(r"check_\w+", done.stdout)
+    assert passed == re.findall(r"^def (check_\w+)", program.read_text(), re.M)
 
 
 def test_a_mistake_is_repaired_unless_repairs_are_off():

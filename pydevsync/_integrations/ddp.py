@@ -1,5 +1,7 @@
 """Repairs calls of torch.distributed that can only fail on this machine."""
 
+import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pydevsync import _torch_private
 from pydevsync._align.missing import devices, log
-from pydevsync._integrations import ddp_lifetime, default_group, sync_batch_norm
+from pydevsync._integrations import ddp_lifetime, default_group, nccl_rules, sync_batch_norm
 from pydevsync._patches import Handler, Patch, replaced, wrapped
 
 Arguments = dict[str, Any]
@@ -66,7 +68,7 @@ def _why_no_nccl(backend: object) -> str | None:
     return None
 
 
-def _repair_group(arguments: Arguments) -> str | None:
+def _repair_group(rules: contextlib.ExitStack, arguments: Arguments) -> str | None:
     reason = _why_no_nccl(arguments.get("backend"))
     if reason is None:
         stand_in = devices.stand_in(arguments.get("device_id"))
@@ -77,6 +79,9 @@ def _repair_group(arguments: Arguments) -> str | None:
     for name in ("device_id", "pg_options"):
         if name in arguments:
             arguments[name] = None
+    rules.close()
+    for patch in nccl_rules.patches("cuda" if devices.has_cuda() else "cpu"):
+        rules.enter_context(patch)
     log.record("NCCL is missing; using gloo")
     return f"the process group uses gloo, because {reason}."
 
@@ -114,9 +119,12 @@ def patches() -> Iterator[Patch]:
     warned: set[str] = set()
     yield wrapped(DistributedDataParallel, "__init__", _handler(_repair_wrapper, warned))
     yield ddp_lifetime.patch()
+    # It stays empty unless gloo comes to stand in for NCCL.
+    rules = contextlib.ExitStack()
+    yield contextlib.closing(rules)
     repairs: dict[str, Repair] = {
-        "init_process_group": _repair_group,
-        "new_group": _repair_group,
+        "init_process_group": functools.partial(_repair_group, rules),
+        "new_group": functools.partial(_repair_group, rules),
         "barrier": _repair_barrier,
     }
     for name, repair in repairs.items():

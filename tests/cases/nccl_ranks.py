@@ -27,12 +27,14 @@ def check_reductions():
     total = on_gpu([1 + RANK, 10])
     work = dist.all_reduce(total, async_op=True)
     (result,) = work.get_future().wait()
-    assert result.device == DEVICE
+    assert result.device == total.device
     assert total.tolist() == [3, 20]
     dist.all_reduce(total, dist.ReduceOp.AVG)
     assert total.tolist() == [3, 20]
-    with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
-        dist.all_reduce(torch.ones(1))
+    if torch.cuda.is_available():
+        assert dist.get_backend() == "nccl"
+        with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+            dist.all_reduce(torch.ones(1))
 
 
 def check_an_average_of_integers():
@@ -137,7 +139,6 @@ def main():
     torch.manual_seed(0)
     torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl", device_id=DEVICE, timeout=datetime.timedelta(seconds=60))
-    assert dist.get_backend() == "nccl"
     for name, check in list(globals().items()):
         if name.startswith("check_"):
             check()
