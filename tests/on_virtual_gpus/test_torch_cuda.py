@@ -10,6 +10,7 @@ import torch
 import torch.cuda.comm
 import torch.nn.functional as F
 
+import pydevsync
 from pydevsync.testing import check_streams, faulty_pair
 
 pytestmark = pytest.mark.virtual_gpus
@@ -233,3 +234,23 @@ def test_torchs_data_parallel_works_and_has_its_known_fault():
     torch.testing.assert_close(model.weight.grad.cpu(), expected.float())
     with pytest.raises(StopIteration, match="Caught StopIteration in replica 0 on device 0"):
         torch.nn.DataParallel(ReadsItsParameters(4, 3).cuda())(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|no longer recommended)")
+@pytest.mark.parametrize("repaired", [False, True])
+def test_the_old_tensor_types(repaired):
+    if repaired:
+        pydevsync.install()
+    try:
+        with torch.cuda.device(2):
+            values = torch.cuda.LongTensor([1, 2])
+        assert (values.device.index, values.dtype, values.tolist()) == (2, torch.int64, [1, 2])
+        assert isinstance(values, torch.cuda.LongTensor)
+        assert torch.cuda.HalfTensor(2, 3, device=1).device.index == 1
+        assert torch.ones(1).type(torch.cuda.DoubleTensor).type() == "torch.cuda.DoubleTensor"
+        torch.set_default_tensor_type(torch.cuda.DoubleTensor)
+        assert torch.ones(1).type() == "torch.cuda.DoubleTensor"
+    finally:
+        torch.set_default_tensor_type("torch.FloatTensor")
+        pydevsync.uninstall()
+    assert torch.ones(1).type() == "torch.FloatTensor"

@@ -4,12 +4,25 @@ torch's own ``torch.cuda`` runs on top of it unchanged. This package is made of 
 names, so it is the one place beside _torch_private.py that uses them.
 """
 
+import contextlib
 import os
 
 import torch
 
+from pydevsync._integrations import nccl_rules
 from pydevsync.testing import _comm, _kernels, _machine
-from pydevsync.testing._cuda import groups, memory, nccl, refusals, runtime, storages, streams
+from pydevsync.testing._cuda import (
+    groups,
+    legacy_types,
+    memory,
+    nccl,
+    refusals,
+    runtime,
+    storages,
+    streams,
+)
+
+_patches = contextlib.ExitStack()  # which last as long as the process
 
 
 def enable(count: int, bytes_each: int) -> None:
@@ -28,3 +41,5 @@ def enable(count: int, bytes_each: int) -> None:
     nccl.provide()
     groups.provide()
     refusals.provide()
+    for patch in (*nccl_rules.patches("cuda"), *legacy_types.patches()):
+        _patches.enter_context(patch)

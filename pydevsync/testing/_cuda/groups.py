@@ -1,6 +1,5 @@
 """The "nccl" process groups of virtual GPUs. csrc/collectives.cpp hands gloo their tensors."""
 
-import contextlib
 import dataclasses
 import datetime
 import types
@@ -9,10 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pydevsync._integrations import nccl_rules
-
 _c10d: Any = torch._C._distributed_c10d
-_patches = contextlib.ExitStack()  # which last as long as the process
 
 
 @dataclasses.dataclass
@@ -56,5 +52,3 @@ def provide() -> None:
     vars(dist.distributed_c10d).update(timeout, _NCCL_AVAILABLE=True)
     _c10d.ProcessGroupGloo.perform_nocolor_split = _stay_out_of_split
     _c10d.ProcessGroupGloo._Options.__deepcopy__ = _copy_options
-    for patch in nccl_rules.patches("cuda"):
-        _patches.enter_context(patch)

@@ -1,0 +1,30 @@
+"""``torch.cuda.FloatTensor`` and its kind, which a CPU build of torch refuses outright."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pydevsync._integrations import tensor_types
+from pydevsync._patches import Patch, wrapped
+
+_default_type_is_cuda = False
+
+
+def _construct(cuda_type: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    model = torch.empty(0, dtype=cuda_type.dtype, layout=cuda_type.layout, device="cuda")
+    return model.new(*args, **kwargs)
+
+
+def _set_default_tensor_type(set_default: Callable[[Any], None], t: Any) -> None:
+    global _default_type_is_cuda
+    is_cuda = tensor_types.as_cuda_type(t) is not None
+    set_default(tensor_types.cpu_type(t) if is_cuda else t)
+    if is_cuda != _default_type_is_cuda:
+        torch.set_default_device("cuda" if is_cuda else None)
+    _default_type_is_cuda = is_cuda
+
+
+def patches() -> Iterator[Patch]:
+    yield from tensor_types.patches(_construct)
+    yield wrapped(torch, "set_default_tensor_type", _set_default_tensor_type)
