@@ -16,7 +16,7 @@ from pydevsync._collectives.functions import (
     scatter,
 )
 from pydevsync._diagnostics.doctor import doctor
-from pydevsync._errors import BackendUnavailable, DeviceMismatch
+from pydevsync._errors import BackendUnavailable, DeviceMismatch, DeviceWarning
 from pydevsync._integrations.installation import install, uninstall
 from pydevsync._integrations.transformers import patch_transformers, unpatch_transformers
 from pydevsync._launch import launch
@@ -35,6 +35,7 @@ __all__ = [
     "CrossEntropyLoss",
     "DataParallel",
     "DeviceMismatch",
+    "DeviceWarning",
     "Replicated",
     "Split",
     "all_gather",

@@ -15,6 +15,12 @@ class DeviceMismatch(RuntimeError):
     __module__ = "pydevsync"
 
 
+class DeviceWarning(UserWarning, RuntimeWarning):
+    """The class of all the package's warnings. A filter for either of its bases also takes it."""
+
+    __module__ = "pydevsync"
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

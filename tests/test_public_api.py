@@ -15,6 +15,7 @@ PUBLIC = {
     "pydevsync": {
         "BackendUnavailable": RuntimeError,
         "DeviceMismatch": RuntimeError,
+        "DeviceWarning": UserWarning,
         "cross_entropy": f"(input, target, {TORCHS}, *, class_dim=1, inplace=False, {EXTRAS})",
         "CrossEntropyLoss": f"({TORCHS}, *, class_dim=1, inplace=False, {EXTRAS})",
         "sharded_cross_entropy": (
@@ -42,7 +43,7 @@ PUBLIC = {
         "distributed": "pydevsync.distributed",
         "DataParallel": (
             "(module, device_ids=None, output_device=None, dim=0, *, scalars='stack', "
-            "gather_outputs=True)"
+            "gather_outputs=True, in_dims=None, out_dims=None, check=True)"
         ),
         "replicate": "(network, devices, detach=False)",
         "parallel_apply": "(modules, inputs, kwargs_tup=None, devices=None)",

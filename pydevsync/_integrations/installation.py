@@ -1,12 +1,7 @@
 """``install`` and ``uninstall``."""
 
 import contextlib
-import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
-
-import torch
 
 from pydevsync._align import mode, reach
 from pydevsync._align.context import MAX_BYTES
@@ -14,27 +9,12 @@ from pydevsync._align.missing import log
 from pydevsync._align.moves import Ledger
 from pydevsync._align.repair import Policy
 from pydevsync._integrations import ddp as ddp_repair
-from pydevsync._integrations import missing
-from pydevsync._parallel.data_parallel import DataParallel
-from pydevsync._parallel.replicas import replicate
-from pydevsync._parallel.workers import parallel_apply
+from pydevsync._integrations import missing, parallel_names
 from pydevsync._patches import replaced
 
 _lock = threading.RLock()
 _installed = contextlib.ExitStack()
 ledger = Ledger()  # of the whole process
-
-
-def _parallel_names() -> Iterator[tuple[Any, str, Any]]:
-    yield torch.nn, "DataParallel", DataParallel
-    ours: dict[str, Any] = {
-        "data_parallel": DataParallel,
-        "replicate": replicate,
-        "parallel_apply": parallel_apply,
-    }
-    for file, value in ours.items():
-        for owner in (torch.nn.parallel, sys.modules[f"torch.nn.parallel.{file}"]):
-            yield owner, value.__name__, value
 
 
 def _align_process(policy: Policy) -> None:
@@ -89,8 +69,8 @@ def install(
         uninstall()
         log.announce_anew()
         if data_parallel:
-            for owner, name, value in _parallel_names():
-                _installed.enter_context(replaced(owner, name, value))
+            for patch in parallel_names.patches():
+                _installed.enter_context(patch)
         if ddp:
             for patch in ddp_repair.patches():
                 _installed.enter_context(patch)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import operator
 import threading
 import warnings
@@ -10,17 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pydevsync._align.context import auto_align
 from pydevsync._align.mode import is_aligning
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._devices import DeviceLike, accelerators, resolve_device
+from pydevsync._errors import DeviceWarning
 from pydevsync._migration import migrate
-from pydevsync._parallel import generation, replicas, workers
-from pydevsync._parallel.hints import without_hints
-from pydevsync._parallel.merging import Merger
-from pydevsync._parallel.splitting import WHO, Chunks, batch_length, split_call
+from pydevsync._parallel import batching, generation, replicas, workers
+from pydevsync._parallel.batching import WHO, Chunks, without_hints
 from pydevsync._parallel.survey import Opaque
 from pydevsync._parallel.verification import Verification, verify
 from pydevsync._tracing import eager
@@ -34,7 +32,9 @@ class _Runtime(Opaque):
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.warned: set[str] = set()
-        self.method: str | None = None  # these three belong to the call in progress
+        self.batching = batching.Batching()
+        self.method: str | None = None  # these four belong to the call in progress
+        self.is_compiled = False
         self.chunks: Chunks | None = None
         self.active: replicas.Replicas | None = None
         self.restart()
@@ -47,7 +47,7 @@ class _Runtime(Opaque):
     def warn(self, text: str) -> None:
         if text not in self.warned:
             self.warned.add(text)
-            warnings.warn(f"{WHO}: {text}", UserWarning, stacklevel=2)
+            warnings.warn(f"{WHO}: {text}", DeviceWarning, stacklevel=2)
 
 
 def _as_id(device: torch.device) -> Any:
@@ -70,10 +70,20 @@ class DataParallel(nn.DataParallel[Any]):
             rows, ``"sum"``, or a mean weighted by what this function returns for the arguments of
             each chunk, such as its count of labels.
         gather_outputs: If False, return a list of the replicas' outputs, each on its device.
+        in_dims: The dimension along which each argument is cut, or None where it is replicated: a
+            tuple by position, a dict by name or position, or one integer for all. As in
+            ``torch.vmap``, an entry may be nested as its argument is.
+        out_dims: The same for the output, by position or key.
+        check: Whether the first call with a new layout of arguments is tried on one device, to
+            find out how to cut it and to warn if no way is right.
     """
 
     scalars: Scalars = "stack"
     gather_outputs = True
+    in_dims: Any = None
+    out_dims: Any = None
+    check = True
+    _has_torchs_name = False
 
     def __init__(
         self,
@@ -84,18 +94,23 @@ class DataParallel(nn.DataParallel[Any]):
         *,
         scalars: Scalars = "stack",
         gather_outputs: bool = True,
+        in_dims: Any = None,
+        out_dims: Any = None,
+        check: bool = True,
     ) -> None:
         nn.Module.__init__(self)
         if not (callable(scalars) or scalars in ("stack", "mean", "sum")):
             raise ValueError(
                 f"{WHO}: scalars is {scalars!r}, but must be 'stack', 'mean', 'sum' or a function."
             )
+        batching.check_dims(in_dims, out_dims)
         present = [device for device in accelerators() if device.type != "mps"]
         named = list(present if device_ids is None else device_ids)
         usable = named and (present or all(map(_is_host, named)))
         devices = resolve_devices(named, WHO) if usable else []
         self.module, self.dim, self.device_ids = module, dim, list(map(_as_id, devices))
         self.gather_outputs, vars(self)["scalars"] = gather_outputs, scalars
+        vars(self).update(in_dims=in_dims, out_dims=out_dims, check=check)
         self._runtime = _Runtime()
         if not devices:
             return
@@ -123,7 +138,7 @@ class DataParallel(nn.DataParallel[Any]):
         self._runtime = _Runtime()
 
     def forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
-        return eager(self._step)(None, inputs, kwargs)
+        return eager(self._step)(None, inputs, kwargs, is_compiled=torch.compiler.is_compiling())
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Run another method of the model, such as ``"generate"``, on all devices.
@@ -149,7 +164,14 @@ class DataParallel(nn.DataParallel[Any]):
         name = self._runtime.method
         return module if name is None else operator.attrgetter(name)(module)
 
-    def _step(self, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _step(
+        self,
+        method: str | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        is_compiled: bool = False,
+    ) -> Any:
         if not self.device_ids:
             target = self.module if method is None else operator.attrgetter(method)(self.module)
             bare = {key: without_hints(value) for key, value in kwargs.items()}
@@ -163,6 +185,7 @@ class DataParallel(nn.DataParallel[Any]):
                 kept = None  # its tensors go before new ones come
                 kept = replicas.Replicas(self.module, home)
             runtime.method, runtime.active = method, kept
+            runtime.is_compiled = is_compiled
             try:
                 output = self._run_chunks(args, kwargs, kept)
             except KeyboardInterrupt:
@@ -181,9 +204,7 @@ class DataParallel(nn.DataParallel[Any]):
             kwargs = generation.with_options_replicated(kwargs, self.module)
         inputs, keywords = self.scatter(args, kwargs, self.device_ids)
         if runtime.chunks is None:  # a subclass has cut them itself
-            calls = zip(inputs, keywords, strict=True)
-            rows = [batch_length([*given, *named.values()], self.dim) for given, named in calls]
-            runtime.chunks = Chunks(list(inputs), list(keywords), rows, set(), False)
+            runtime.chunks = batching.chunks_of(inputs, keywords, self.dim)
         if len(inputs) > 1 and kept.batch_norms:
             runtime.warn(
                 "batch norm in training sees only its own chunk, and keeps the first chunk's "
@@ -206,22 +227,44 @@ class DataParallel(nn.DataParallel[Any]):
             outputs = generation.padded_sequences(outputs, self.module, kwargs)
         return self.gather(outputs, self.output_device)
 
+    def _batching_options(self) -> batching.Options:
+        return batching.Options(
+            dim=self.dim,
+            scalars=self.scalars,
+            gather_outputs=self.gather_outputs,
+            in_dims=self.in_dims,
+            out_dims=self.out_dims,
+            check=self.check,
+            has_torchs_name=self._has_torchs_name,
+        )
+
+    def _step_in_progress(self) -> batching.Step | None:
+        runtime = self._runtime
+        if runtime.active is None:
+            return None
+        return batching.Step(
+            model=self.module,
+            method=runtime.method,
+            target=self._target(self.module),
+            is_compiled=runtime.is_compiled,
+            is_recurrent=runtime.active.is_recurrent,
+            is_scripted=runtime.active.is_scripted,
+            has_off_device_tensors=runtime.active.has_strays,
+            warn=runtime.warn,
+        )
+
     # torch's four steps, which a subclass may override.
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
-        kwargs, active = kwargs or {}, self._runtime.active
-        if len(kwargs) > 1 and not any(isinstance(value, Tensor) for value in inputs):
-            kwargs = _in_declared_order(kwargs, self._target(self.module))
-        chunks = self._runtime.chunks = split_call(
+        chunks = self._runtime.batching.split(
             tuple(inputs),
-            kwargs,
-            resolve_devices(device_ids, WHO),
-            self.dim,
-            # Stacked scalars show the chunks, so those must be torch's.
-            as_torch=self.scalars == "stack" and self.gather_outputs,
-            is_recurrent=active is not None and active.is_recurrent,
-            can_align=active is not None and not active.is_scripted,
+            kwargs or {},
+            devices=resolve_devices(device_ids, WHO),
+            options=self._batching_options(),
+            model=self.module,
+            step=self._step_in_progress(),
         )
+        self._runtime.chunks = chunks
         return tuple(chunks.args), tuple(chunks.kwargs)
 
     def replicate(self, module: Any, device_ids: Any) -> list[Any]:
@@ -239,21 +282,9 @@ class DataParallel(nn.DataParallel[Any]):
         return workers.run_all(self._runtime.pool, tasks, devices)
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
-        device, chunks = resolve_device(output_device, WHO, "output_device"), self._runtime.chunks
-        if chunks is None or len(chunks.rows) != len(outputs):  # called apart from a step
-            rows = [batch_length([output], self.dim) for output in outputs]
-            return Merger(rows, device, self.dim, set(), "stack", rows).merge(outputs)
-        scalars, weights = self.scalars, chunks.rows
-        if callable(scalars):
-            weights = [scalars(*a, **k) for a, k in zip(chunks.args, chunks.kwargs, strict=True)]
-            scalars = "mean"
-        return Merger(chunks.rows, device, self.dim, chunks.hinted_dims, scalars, weights).merge(
-            outputs
+        return self._runtime.batching.merge(
+            outputs,
+            chunks=self._runtime.chunks,
+            device=resolve_device(output_device, WHO, "output_device"),
+            options=self._batching_options(),
         )
-
-
-def _in_declared_order(kwargs: dict[str, Any], target: Any) -> dict[str, Any]:
-    """So that the first tensor is the model's first parameter, however the caller wrote them."""
-    function = inspect.unwrap(target.forward if isinstance(target, nn.Module) else target)
-    names = getattr(getattr(function, "__code__", None), "co_varnames", ())
-    return {name: kwargs[name] for name in names if name in kwargs} | kwargs
