@@ -30,6 +30,17 @@ def migrate(
         DeviceMismatch: A tensor is on the meta device.
         ValueError, TypeError: The device, the dtype or the nest is wrong. Nothing has moved.
     """
+    return migrate_tensors(tree, device, dtype=dtype, non_blocking=non_blocking)
+
+
+def migrate_tensors(
+    tree: Any, device: DeviceLike, *, dtype: torch.dtype | None = None, non_blocking: bool = False
+) -> Any:
+    """Move the tensors of a tree as ``migrate`` does, and pass every other leaf on in silence.
+
+    The package calls this one. DataParallel gives one unknown object to all its replicas, as
+    torch's does, so it must not call a ``to`` that may work in place.
+    """
     device = resolve_device(device, "migrate")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"migrate: dtype is {dtype!r}, but must be a floating dtype, or None.")

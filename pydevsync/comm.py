@@ -14,7 +14,7 @@ from pydevsync._collectives import functions
 from pydevsync._collectives.operands import check_sizes, resolve_devices, without
 from pydevsync._devices import DeviceLike, current_device, resolve_device
 from pydevsync._errors import describe
-from pydevsync._migration import migrate
+from pydevsync._migration import migrate_tensors
 from pydevsync._transport.streams import on_streams
 
 __all__ = [
@@ -40,7 +40,9 @@ def _fill(out: Sequence[Tensor], values: Sequence[Tensor], who: str) -> tuple[Te
                 f"{who}: out[{index}] is {describe(target)}, but must have the shape "
                 f"{tuple(value.shape)}."
             )
-    arrived = [migrate(value, target.device) for target, value in zip(out, values, strict=True)]
+    arrived = [
+        migrate_tensors(value, target.device) for target, value in zip(out, values, strict=True)
+    ]
     return tuple(map(Tensor.copy_, out, arrived))
 
 
@@ -62,7 +64,9 @@ def broadcast_coalesced(
     tensors: Sequence[Tensor], devices: Iterable[DeviceLike], buffer_size: int = 10485760
 ) -> list[list[Tensor]]:
     """A list of copies for each device. A tensor that is there already stands for itself."""
-    return [migrate(list(tensors), to) for to in resolve_devices(list(devices), "broadcast")]
+    return [
+        migrate_tensors(list(tensors), to) for to in resolve_devices(list(devices), "broadcast")
+    ]
 
 
 def reduce_add(inputs: Sequence[Tensor], destination: DeviceLike | None = None) -> Tensor:
@@ -126,7 +130,7 @@ def scatter(
     with on_streams([stream for stream, place in chosen if place != tensor.device]):
         if out is not None:
             return _fill(out, chunks, "scatter")
-        return tuple(map(migrate, chunks, places))
+        return tuple(map(migrate_tensors, chunks, places))
 
 
 def gather(

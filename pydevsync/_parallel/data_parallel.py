@@ -16,7 +16,7 @@ from pydevsync._align.mode import is_aligning
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._devices import DeviceLike, accelerators, resolve_device
 from pydevsync._errors import DeviceWarning
-from pydevsync._migration import migrate
+from pydevsync._migration import migrate_tensors
 from pydevsync._parallel import batching, generation, replicas, workers
 from pydevsync._parallel.batching import WHO, Chunks, without_hints
 from pydevsync._parallel.survey import Opaque
@@ -222,7 +222,7 @@ class DataParallel(nn.DataParallel[Any]):
         if not self.gather_outputs:
             return without_hints(outputs)
         if len(self.device_ids) == 1:
-            return migrate(without_hints(outputs[0]), self.output_device)
+            return migrate_tensors(without_hints(outputs[0]), self.output_device)
         if runtime.method == "generate":
             outputs = generation.padded_sequences(outputs, self.module, kwargs)
         return self.gather(outputs, self.output_device)

@@ -15,7 +15,7 @@ from pydevsync._collectives.exchange import copy_apart
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._collectives.plan import Places, Plan
 from pydevsync._devices import DeviceLike, resolve_device
-from pydevsync._migration import migrate
+from pydevsync._migration import migrate_tensors
 from pydevsync._parallel.copying import HOOK_DEVICE, Copy
 from pydevsync._parallel.survey import Snapshot, Survey
 
@@ -185,7 +185,9 @@ def replicate(network: nn.Module, devices: Sequence[DeviceLike], detach: bool = 
     tensors = [tensor.detach() if detach else tensor for tensor in survey.tensors.values()]
     # A number on the CPU serves any device.
     numbers = [t.is_cpu and not t.dim() and home != CPU for t in tensors]
-    moved = iter(migrate([t for t, n in zip(tensors, numbers, strict=True) if not n], places[0]))
+    moved = iter(
+        migrate_tensors([t for t, n in zip(tensors, numbers, strict=True) if not n], places[0])
+    )
     first = [t if number else next(moved) for t, number in zip(tensors, numbers, strict=True)]
     others = _send(tensors, [[CPU if number else to for number in numbers] for to in places[1:]])
     return [

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from pydevsync import _tree
 from pydevsync._backends import CPU
-from pydevsync._migration import migrate
+from pydevsync._migration import migrate_tensors
 from pydevsync._parallel.copying import Copy
 from pydevsync._parallel.replicas import batch_norms_in_training
 from pydevsync._parallel.survey import Survey
@@ -73,7 +73,7 @@ def _results(twin: Any, args: Any, kwargs: Any, like: dict[str, Any]) -> dict[st
     """Outputs, and the gradients of a fixed random sum of them, by name and on the CPU."""
     leaves, shape = _tree.flatten((args, kwargs), "verify", "arguments")
     args, kwargs = _tree.unflatten(shape, [_own(leaf) for leaf in leaves])
-    leaves, shape = _tree.flatten(migrate(twin(*args, **kwargs), CPU), "verify", "output")
+    leaves, shape = _tree.flatten(migrate_tensors(twin(*args, **kwargs), CPU), "verify", "output")
     results = {"output" + _tree.path_of(shape, index): leaf for index, leaf in enumerate(leaves)}
     generator, total = torch.Generator().manual_seed(0), torch.zeros((), device=CPU)
     for name, value in results.items():
@@ -86,7 +86,7 @@ def _results(twin: Any, args: Any, kwargs: Any, like: dict[str, Any]) -> dict[st
     if total.requires_grad:
         total.backward()
     learned = {f"gradient of {name}": p.grad for name, p in twin.module.named_parameters()}
-    return results | migrate(learned, CPU)
+    return results | migrate_tensors(learned, CPU)
 
 
 def _own(leaf: Any) -> Any:

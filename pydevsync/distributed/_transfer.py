@@ -18,7 +18,7 @@ from pydevsync._backends.reference_bulk import slot
 from pydevsync._collectives.execution import execute
 from pydevsync._collectives.operands import even_sizes
 from pydevsync._collectives.plan import Plan
-from pydevsync._migration import migrate
+from pydevsync._migration import migrate_tensors
 from pydevsync._transport.copies import ALIGNMENT, batches, copy_all, layout, pick
 from pydevsync.distributed._route import Route, Shape
 from pydevsync.distributed._team import Team
@@ -46,7 +46,7 @@ class Transfer:
         offsets, needed = layout(memory.counts(tensors), dtypes)
         packet = Packet(self._empty(max(size, needed)), offsets, dtypes)
         if tensors:
-            backend_for(self.wire).pack(packet, migrate(list(tensors), self.wire))
+            backend_for(self.wire).pack(packet, migrate_tensors(list(tensors), self.wire))
         return packet.buffer
 
     def _send(self, route: Route, pieces: Sequence[Tensors], sizes: list[int]) -> Sequence[Tensor]:
@@ -134,7 +134,9 @@ class Transfer:
         if len(tensors) == 1:
             (tensor,), flat = tensors, self._empty(counts[0], dtype)
             copy_all([[flat.view(tensor.shape)]], tensors)
-            total = migrate(self._reduce_flat(flat, op).resize_(tensor.shape), tensor.device)
+            total = migrate_tensors(
+                self._reduce_flat(flat, op).resize_(tensor.shape), tensor.device
+            )
             return [total if tensor.is_contiguous() else torch.empty_like(tensor).copy_(total)]
         offsets, size = layout(counts, [dtype] * len(tensors))
         # Zeros, since the gaps between the tensors are summed too.
@@ -142,7 +144,7 @@ class Transfer:
         local = (
             tensors
             if set(memory.devices(tensors)) == {self.wire}
-            else migrate(list(tensors), self.wire)
+            else migrate_tensors(list(tensors), self.wire)
         )
         backend_for(self.wire).pack(packet, local)
         total = self._reduce_flat(packet.buffer.view(dtype), op).view(torch.uint8)
