@@ -3,6 +3,7 @@
 import os
 
 RUN_FEATURES = "PYDEVSYNC_RUN"
+RUN_MAX_BYTES = "PYDEVSYNC_RUN_MAX_BYTES"
 VIRTUAL_GPUS = "PYDEVSYNC_VIRTUAL_GPUS"  # _cli/startup/sitecustomize.py reads it too
 JOB_MARK = "PYDEVSYNC_JOB"
 FAIL_FAST = "PYDEVSYNC_FAIL_FAST"
@@ -54,6 +55,12 @@ def recycle_bytes() -> int:
 def run_features() -> list[str]:
     """The options of ``install`` that ``pydevsync run`` has turned on for its children."""
     return os.environ.get(RUN_FEATURES, "").split(",")
+
+
+def run_max_bytes() -> int | None:
+    """The size that was given to ``pydevsync run --max-bytes``."""
+    value = os.environ.get(RUN_MAX_BYTES, "")
+    return int(value) if value.isdecimal() else None
 
 
 def job_mark() -> str | None:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from support import run_python
 
 import pydevsync
+from pydevsync._parallel import batching
 
 SCENARIOS = Path(__file__).with_name("scenarios")
 
@@ -148,3 +149,52 @@ def test_the_doctor_command():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     report = json.loads(done.stdout)
     assert report["findings"] == [] and report["kernels"]["cpu"] != "reference"
+
+
+def test_checks_are_off_until_uninstall():
+    try:
+        pydevsync.install(check=False)
+        assert not batching.checks_allowed
+        pydevsync.install()
+        assert batching.checks_allowed
+        pydevsync.install(check=False)
+    finally:
+        pydevsync.uninstall()
+    assert batching.checks_allowed
+
+
+@pytest.mark.virtual
+def test_the_refusal_names_the_options_that_raise_the_limit(devices):
+    student = torch.full((4,), 3.0, device=devices[0])
+    teacher = torch.ones(4, device=devices[1])
+    try:
+        pydevsync.install(max_bytes=15)
+        with pytest.raises(pydevsync.DeviceMismatch, match=r"install\(max_bytes=\).*--max-bytes"):
+            student.sub_(teacher)
+        with pytest.raises(ValueError, match="install: max_bytes is -1"):
+            pydevsync.install(max_bytes=-1)
+        pydevsync.install(max_bytes=16)
+        student.sub_(teacher)
+    finally:
+        pydevsync.uninstall()
+    assert student.tolist() == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ([], "True 1073741824"),
+        (["--no-check", "--max-bytes", "3GiB"], "False 3221225472"),
+        (["--no-repairs", "--no-check"], "False None"),
+    ],
+    ids=str,
+)
+def test_run_passes_on_the_check_and_the_limit(options, expected):
+    code = """
+        import pydevsync
+        from pydevsync._align.mode import current_policy
+        from pydevsync._parallel import batching
+        print(batching.checks_allowed, getattr(current_policy(), "max_bytes", None))
+    """
+    done = run(*options, "-c", textwrap.dedent(code))
+    assert (done.stdout.strip(), done.stderr) == (expected, "")

@@ -51,7 +51,8 @@ PUBLIC = {
         "Split": "(value, dim)",
         "auto_align": "(*, strict=False, max_bytes=1073741824, fast_loss=False)",
         "install": (
-            "(*, align=True, data_parallel=True, ddp=True, fast_loss=False, missing_devices=True)"
+            "(*, align=True, data_parallel=True, ddp=True, fast_loss=False, missing_devices=True, "
+            "check=True, max_bytes=1073741824)"
         ),
         "uninstall": "()",
         "doctor": "(model=None)",

@@ -15,6 +15,11 @@ MAX_BYTES = 2**30
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def check_max_bytes(caller: str, max_bytes: object) -> None:
+    if isinstance(max_bytes, bool) or not (isinstance(max_bytes, (int, float)) and max_bytes >= 0):
+        raise ValueError(f"{caller}: max_bytes is {max_bytes!r}, but must be 0 or above.")
+
+
 class auto_align:
     """Inside this context, or decorated function, operands may be on different devices.
 
@@ -32,10 +37,7 @@ class auto_align:
     def __init__(
         self, *, strict: bool = False, max_bytes: int = MAX_BYTES, fast_loss: bool = False
     ) -> None:
-        if isinstance(max_bytes, bool) or not (
-            isinstance(max_bytes, (int, float)) and max_bytes >= 0
-        ):
-            raise ValueError(f"auto_align: max_bytes is {max_bytes!r}, but must be 0 or above.")
+        check_max_bytes("auto_align", max_bytes)
         self._policy = Policy(bool(strict), max_bytes, bool(fast_loss))
         self._entered = threading.local()
 

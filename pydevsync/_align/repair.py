@@ -96,7 +96,9 @@ def _plan(call: Call, policy: Policy) -> torch.device | None:
             raise _refusal(
                 call,
                 f"Moving {describe(tensor)} to {device} would copy {_size(tensor):,} bytes at each "
-                f"call, and max_bytes is {policy.max_bytes:,}. Move it there once.",
+                f"call, and max_bytes is {policy.max_bytes:,}. Move it there once, or raise the "
+                "limit with auto_align(max_bytes=), install(max_bytes=) or "
+                "`pydevsync run --max-bytes`.",
             )
         if any(tensor is other for other in written):
             learned = tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()

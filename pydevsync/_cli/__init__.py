@@ -23,6 +23,7 @@ _REPAIR_HELP = {
     "ddp": "repair DistributedDataParallel calls that cannot work here (default: on)",
     "fast_loss": "send torch's cross-entropy to pydevsync's kernels (default: off)",
     "missing_devices": "use the CPU, or another GPU, for a device that is not here (default: on)",
+    "check": "check DataParallel's first call against one device (default: on)",
 }
 _REFUSED_FLAGS = {
     "I": "ignores PYTHONPATH",
@@ -63,6 +64,12 @@ def _add_run_options(runner: argparse.ArgumentParser) -> None:
             default=repair != "fast_loss",
             help=_REPAIR_HELP[repair],
         )
+    runner.add_argument(
+        "--max-bytes",
+        type=_size,
+        metavar="SIZE",
+        help="refuse to move a larger tensor between devices (default: 1GiB)",
+    )
     runner.add_argument(
         "--no-repairs", action="store_true", help="skip install(), and with it all of the above"
     )
@@ -108,9 +115,16 @@ def _run(runner: argparse.ArgumentParser, words: Sequence[str]) -> NoReturn:
         runner.error("--gpu-memory needs --virtual-gpus")
     if chosen.no_repairs and chosen.fast_loss:
         runner.error("--fast-loss is a part of install(), which --no-repairs skips")
+    if chosen.no_repairs and chosen.max_bytes:
+        runner.error("--max-bytes is a part of install(), which --no-repairs skips")
+    features = [name for name in REPAIRS if getattr(chosen, name)]
+    if chosen.no_repairs:
+        # The program may use pydevsync.DataParallel itself, so --no-check still applies.
+        features = [name for name in features if name == "check"]
     run(
         arguments.python,
-        features=[] if chosen.no_repairs else [name for name in REPAIRS if getattr(chosen, name)],
+        features=features,
+        max_bytes=chosen.max_bytes,
         virtual_gpus=chosen.virtual_gpus,
         gpu_memory=chosen.gpu_memory or _DEFAULT_GPU_MEMORY,
         fail_fast=chosen.fail_fast,

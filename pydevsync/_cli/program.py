@@ -6,9 +6,12 @@ import threading
 import warnings
 
 from pydevsync import _settings
+from pydevsync._align.context import MAX_BYTES
 from pydevsync._cli.report import report_repairs
 from pydevsync._cli.run import REPAIRS
+from pydevsync._errors import DeviceWarning
 from pydevsync._integrations import installation
+from pydevsync._parallel import batching
 from pydevsync.testing import _cuda
 
 
@@ -18,10 +21,12 @@ def begin() -> None:
         _cuda.enable(*virtual_gpus)
     features = _settings.run_features()
     repairs = {name: name in features for name in REPAIRS}
-    if not any(repairs.values()):
+    max_bytes = _settings.run_max_bytes() or MAX_BYTES
+    if not any(repairs[name] for name in REPAIRS if name != "check"):
+        batching.checks_allowed = repairs["check"]
         return
-    installation.install(**repairs)
+    installation.install(**repairs, max_bytes=max_bytes)
     if threading.current_thread() is not threading.main_thread():
         message = "pydevsync run: the main thread is not aligned, as another imported torch first."
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warnings.warn(message, DeviceWarning, stacklevel=1)
     atexit.register(report_repairs, os.getpid())

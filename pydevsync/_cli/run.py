@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .. import _settings
 
-REPAIRS = ("align", "data_parallel", "ddp", "fast_loss", "missing_devices")
+REPAIRS = ("align", "data_parallel", "ddp", "fast_loss", "missing_devices", "check")
 PACKAGE_FOLDER = Path(__file__).parent.parent
 
 
@@ -17,6 +17,7 @@ def run(
     command: Sequence[str],
     *,
     features: Sequence[str],
+    max_bytes: int | None,
     virtual_gpus: int | None,
     gpu_memory: int,
     fail_fast: bool,
@@ -26,6 +27,7 @@ def run(
     Args:
         command: The arguments for Python.
         features: The options of ``install`` that are on.
+        max_bytes: The largest tensor that alignment may move, if not the default.
         virtual_gpus: How many virtual GPUs the program gets, if any.
         gpu_memory: The bytes of each.
         fail_fast: Whether a child's failure ends the job.
@@ -35,6 +37,7 @@ def run(
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, folders)),
         _settings.RUN_FEATURES: ",".join(features),
+        _settings.RUN_MAX_BYTES: "" if max_bytes is None else str(max_bytes),
         _settings.JOB_MARK: _new_job_mark(),
         _settings.FAIL_FAST: str(os.getpid()) if fail_fast else "",
     }

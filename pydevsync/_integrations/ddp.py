@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pydevsync import _torch_private
 from pydevsync._align.missing import devices, log
+from pydevsync._errors import DeviceWarning
 from pydevsync._integrations import ddp_lifetime, default_group, nccl_rules, sync_batch_norm
 from pydevsync._patches import Handler, Patch, replaced, wrapped
 
@@ -101,7 +102,7 @@ def _handler(repair: Repair, warned: set[str]) -> Handler:
         change = repair(bound.arguments)
         if change is not None and change not in warned:
             warned.add(change)
-            warnings.warn(f"pydevsync: {change}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"pydevsync: {change}", DeviceWarning, stacklevel=3)
         return function(*bound.args, **bound.kwargs)
 
     return handler

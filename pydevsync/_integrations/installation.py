@@ -4,12 +4,13 @@ import contextlib
 import threading
 
 from pydevsync._align import mode, reach
-from pydevsync._align.context import MAX_BYTES
+from pydevsync._align.context import MAX_BYTES, check_max_bytes
 from pydevsync._align.missing import log
 from pydevsync._align.moves import Ledger
 from pydevsync._align.repair import Policy
 from pydevsync._integrations import ddp as ddp_repair
 from pydevsync._integrations import missing, parallel_names
+from pydevsync._parallel import batching
 from pydevsync._patches import replaced
 
 _lock = threading.RLock()
@@ -42,6 +43,11 @@ def _align_process(policy: Policy) -> None:
     _installed.callback(stop)
 
 
+def _forbid_checks() -> None:
+    batching.checks_allowed = False
+    _installed.callback(setattr, batching, "checks_allowed", True)
+
+
 def install(
     *,
     align: bool = True,
@@ -49,6 +55,8 @@ def install(
     ddp: bool = True,
     fast_loss: bool = False,
     missing_devices: bool = True,
+    check: bool = True,
+    max_bytes: int = MAX_BYTES,
 ) -> None:
     """Repair this process, until :func:`uninstall`. A second call replaces the first.
 
@@ -64,10 +72,16 @@ def install(
             index past the last device round. Let numpy, CPU generators, random states and
             DataLoaders take tensors that are on an accelerator. The first repair of each kind
             prints a line to stderr.
+        check: Let ``DataParallel`` check its first call against one device. ``False`` turns that
+            off for every wrapper.
+        max_bytes: Raise ``DeviceMismatch`` rather than move a larger tensor.
     """
+    check_max_bytes("install", max_bytes)
     with _lock:
         uninstall()
         log.announce_anew()
+        if not check:
+            _forbid_checks()
         if data_parallel:
             for patch in parallel_names.patches():
                 _installed.enter_context(patch)
@@ -77,7 +91,15 @@ def install(
         if missing_devices:
             _installed.enter_context(missing.patched())
         if align or fast_loss or missing_devices:
-            _align_process(Policy(False, MAX_BYTES, fast_loss, align, ledger))
+            _align_process(
+                Policy(
+                    strict=False,
+                    max_bytes=max_bytes,
+                    fast_loss=fast_loss,
+                    align=align,
+                    ledger=ledger,
+                )
+            )
 
 
 def uninstall() -> None:

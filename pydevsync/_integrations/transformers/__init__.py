@@ -15,6 +15,7 @@ from torch import compiler, is_grad_enabled, nn
 
 from pydevsync import _torch_private
 from pydevsync._backends import memory
+from pydevsync._errors import DeviceWarning
 from pydevsync._integrations.transformers.deferred import DeferredLogits, refusal
 from pydevsync._integrations.transformers.interception import active, intercepting
 from pydevsync._integrations.transformers.label_count import start_count
@@ -87,7 +88,7 @@ def _without_logits(output: Any) -> Any:
 
 def _warn(model: Any, problem: str) -> None:
     message = f"patch_transformers: {type(model).__name__} {problem}, so the patch has no effect."
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warnings.warn(message, DeviceWarning, stacklevel=2)
 
 
 def _forward(model: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
