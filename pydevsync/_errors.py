@@ -21,6 +21,10 @@ class DeviceWarning(UserWarning, RuntimeWarning):
     __module__ = "pydevsync"
 
 
+class DeviceFutureWarning(DeviceWarning, FutureWarning):
+    """Stands where torch gives a ``FutureWarning``, so that a filter for either class takes it."""
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

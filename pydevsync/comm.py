@@ -13,7 +13,7 @@ from torch import Tensor
 from pydevsync._collectives import functions
 from pydevsync._collectives.operands import check_sizes, resolve_devices, without
 from pydevsync._devices import DeviceLike, current_device, resolve_device
-from pydevsync._errors import describe
+from pydevsync._errors import DeviceFutureWarning, describe
 from pydevsync._migration import migrate_tensors
 from pydevsync._transport.streams import on_streams
 
@@ -145,7 +145,7 @@ def gather(
         raise RuntimeError("gather: 'destination' must not be specified when 'out' is specified.")
     if destination == -1:
         message = 'Using -1 to represent CPU tensor is deprecated. Use "cpu" instead.'
-        warnings.warn(message, FutureWarning, stacklevel=2)
+        warnings.warn(message, DeviceFutureWarning, stacklevel=2)
         destination = "cpu"
     pieces = list(tensors)
     if len({(t.dim(), *without(t.shape, dim)) for t in pieces if t.dim()}) > 1:

@@ -8,7 +8,7 @@ from pydevsync import _settings
 from pydevsync._backends import loading
 from pydevsync._backends.interface import Backend
 from pydevsync._backends.reference import REFERENCE
-from pydevsync._errors import BackendUnavailable
+from pydevsync._errors import BackendUnavailable, DeviceWarning
 
 CPU = torch.device("cpu")
 
@@ -63,7 +63,7 @@ def _choose(device: torch.device) -> Backend:
         warnings.warn(
             f"{problem} Plain torch is used instead, which is slower. To choose that without this "
             "warning, set PYDEVSYNC_KERNELS=reference.",
-            RuntimeWarning,
+            DeviceWarning,
             stacklevel=2,
         )
     return REFERENCE

@@ -6,6 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from pydevsync import _torch_private
 from pydevsync._backends import memory
 from pydevsync._backends.native import NativeBackend
 from pydevsync._backends.native_bulk import Arguments
@@ -16,7 +17,7 @@ _HUGE_PAGE_BYTES = 4 << 20
 
 def use_torch_threads(module: ModuleType) -> None:
     """Hand the module torch's thread pool, which torch exports through its stable C interface."""
-    exports = ctypes.CDLL(torch._C.__file__)
+    exports = ctypes.CDLL(_torch_private.library_path())
     functions = exports.torch_parallel_for, exports.torch_get_num_threads
     module.use_thread_pool(
         *(ctypes.cast(function, ctypes.c_void_p).value for function in functions)

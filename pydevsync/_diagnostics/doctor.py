@@ -13,6 +13,7 @@ from pydevsync._backends import CPU, load_backend, loading
 from pydevsync._devices import accelerators
 from pydevsync._diagnostics.models import Finding, Placement, model_findings, placements, some_of
 from pydevsync._errors import describe
+from pydevsync._torch_private import table
 from pydevsync._transport import health
 
 
@@ -87,5 +88,8 @@ def doctor(model: nn.Module | None = None) -> Report:
                 "Turn off the IOMMU or PCIe ACS in the firmware, or update the driver.",
             )
         )
-    findings += [] if model is None else model_findings(model, devices)
+    for entry in table.incomplete_entries():
+        findings.append(Finding("missing-torch-name", table.describe_missing(entry), table.ADVICE))
+    if model is not None:
+        findings += model_findings(model, devices)
     return Report(build, kernels, peers, {} if model is None else placements(model), findings)

@@ -6,10 +6,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from pydevsync import _tree
+from pydevsync import _torch_private, _tree
 from pydevsync._parallel.replicas import hook_device, named_state
 
 _TorchDataParallel = nn.DataParallel  # before install() can replace it
+_REGISTRIES = (
+    _torch_private.MODULE_PARAMETERS,
+    _torch_private.MODULE_BUFFERS,
+    _torch_private.MODULE_CHILDREN,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +81,7 @@ def _mapped(
 
 def _stray_attributes(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for key, value in vars(module).items():
-        if key not in ("_parameters", "_buffers", "_modules") and isinstance(
-            value, (Tensor, list, tuple, dict)
-        ):
+        if key not in _REGISTRIES and isinstance(value, (Tensor, list, tuple, dict)):
             try:
                 leaves = _tree.flatten(value, "doctor", key)[0]
             except ValueError:  # a cyclic nest is no concern of this report

@@ -181,6 +181,7 @@ def permit_overwrites(
         or torch.compiler.is_compiling()
         or _torch_private.is_transforming()
         or _torch_private.has_saved_tensor_hooks()
+        or not _torch_private.supports(_torch_private.Feature.INPLACE_LOSS)
     ):
         return refused
     tensors = [value for value in others if isinstance(value, Tensor)]

@@ -15,6 +15,7 @@ from torch import Tensor
 from pydevsync import _settings, _torch_private
 from pydevsync._backends import CPU, backend_for, is_capturing
 from pydevsync._backends.cuda import CudaBackend
+from pydevsync._errors import DeviceWarning
 
 # Drivers take different routes for different sizes.
 _PROBE_ELEMENTS = (4, 16_384, 262_147)
@@ -82,7 +83,7 @@ def fault_of(source: torch.device, target: torch.device) -> str:
             f"pydevsync: copies from {source} to {target} will go through the host, because "
             f"{fault}. torch's own .to() between them is not safe. Check the IOMMU and ACS "
             "settings of the board; `pydevsync selftest` tests every pair.",
-            RuntimeWarning,
+            DeviceWarning,
             stacklevel=2,
         )
     return fault

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pydevsync import _torch_private
+from pydevsync._errors import DeviceWarning
 from pydevsync.testing import _library, _machine
 from pydevsync.testing._machine import MAX_DEVICES
 
@@ -58,7 +59,7 @@ def _warn_of_real_gpus() -> None:
             "enable_virtual_devices: a real GPU is visible, so nn.DataParallel and pinned memory "
             'will use CUDA, and not the virtual devices. Set CUDA_VISIBLE_DEVICES="" before torch '
             "is imported.",
-            RuntimeWarning,
+            DeviceWarning,
             stacklevel=3,
         )
 

@@ -1,7 +1,7 @@
 """The Python half of the virtual GPUs: what only a CUDA build has in ``torch._C``.
 
 torch's own ``torch.cuda`` runs on top of it unchanged. This package is made of torch's private
-names, so it is the one place beside _torch_private.py that uses them.
+names, so it is the one place beside _torch_private that uses them.
 """
 
 import contextlib

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from pydevsync._errors import DeviceWarning
 from pydevsync._import_hook import AfterImport
 
 _CUDA_LIBRARY = re.compile(r"lib(torch_cuda|c10_cuda|cudart|cuda|cublas)\b")
@@ -76,7 +77,7 @@ def _compile_without_inductor(self: object, graph: Any, inputs: Any, **options: 
     warnings.warn(
         "pydevsync: virtual GPUs cannot run Triton kernels, so torch.compile traces the program "
         'and runs it with the "aot_eager" back end.',
-        RuntimeWarning,
+        DeviceWarning,
         stacklevel=1,
     )
     return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)

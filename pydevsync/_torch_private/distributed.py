@@ -1,0 +1,86 @@
+"""Private names of DistributedDataParallel and of process groups."""
+
+from typing import Any
+
+import torch
+
+from pydevsync._torch_private.table import Feature, attribute_name, uses
+
+_DDP = "torch.nn.parallel.DistributedDataParallel"
+
+SYNC_BATCH_NORM_CHECK = attribute_name(
+    f"{_DDP}._passing_sync_batchnorm_handle",
+    "Replace the method that refuses SyncBatchNorm on the CPU, and does no more.",
+    disables=Feature.SYNC_BATCH_NORM,
+)
+DDP_AFTER_FORWARD = attribute_name(
+    f"{_DDP}._post_forward",
+    "Follow the method that gets the module's output and prepares for backward.",
+    disables=Feature.DDP_LIFETIME,
+)
+
+
+@uses(
+    f"{_DDP}()._ddp_params_and_buffers_to_ignore",
+    fallback=lambda module: list(module.parameters()),
+    effect="No parameter is ignored.",
+)
+def parameters_for_ddp(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Return a model's parameters, without those that it has told DDP to ignore."""
+    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    return [parameter for name, parameter in module.named_parameters() if name not in ignored]
+
+
+@uses("torch.nn.parallel.distributed._find_tensors", disables=Feature.DDP_LIFETIME)
+def ddp_output_tensors(output: object) -> list[torch.Tensor]:
+    """Return the tensors that DDP finds in a module's output."""
+    return list(torch.nn.parallel.distributed._find_tensors(output))
+
+
+@uses(
+    f"{_DDP}()._module_parameters",
+    fallback=lambda wrapper: list(wrapper.parameters()),
+    effect="All of the model's parameters count.",
+)
+def ddp_parameters(wrapper: Any) -> list[torch.Tensor]:
+    """Return the parameters that a DDP wrapper synchronizes."""
+    return wrapper._module_parameters
+
+
+@uses("torch.nn.parallel.distributed._DDPSink", disables=Feature.DDP_LIFETIME)
+def needed_by_ddp_backward(wrapper: Any, node: torch.autograd.graph.Node) -> object:
+    """Return what of a DDP wrapper must live for a backward pass through a node to synchronize.
+
+    That is its reducer, unless the node is DDP's own, which reads the wrapper. The wrapper leads
+    to the module, and a module that keeps its output would close a cycle through the graph, where
+    Python's collector cannot see. No module has an output of DDP's own node.
+    """
+    if node.name() == "_DDPSinkBackward":
+        return wrapper
+    return wrapper.reducer, wrapper.logger
+
+
+@uses(
+    "torch._C._distributed_c10d._create_work_from_future",
+    disables=Feature.NCCL_RULES,
+    only_if=torch.distributed.is_available,
+)
+def finished_work(results: list[torch.Tensor]) -> Any:
+    """Return the ``Work`` of a collective that has ended with these results."""
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result(results)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+
+
+@uses(
+    "torch.distributed.ProcessGroup._allgather_base",
+    "torch.distributed.ProcessGroup._reduce_scatter_base",
+    fallback=lambda: ("all_gather_single", "reduce_scatter_single"),
+    effect="Their public successors are used.",
+    only_if=torch.distributed.is_available,
+)
+def flat_collective_names() -> tuple[str, str]:
+    """Return the methods of a group behind all_gather_into_tensor and reduce_scatter_tensor."""
+    if hasattr(torch.distributed.ProcessGroup, "all_gather_single"):
+        return "all_gather_single", "reduce_scatter_single"
+    return "_allgather_base", "_reduce_scatter_base"

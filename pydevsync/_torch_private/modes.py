@@ -1,0 +1,79 @@
+"""Private names of torch's stack of function modes."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pydevsync import _torch_private
+from pydevsync._torch_private.table import Feature, uses
+
+_NEED_THE_STACK = (Feature.ALIGNMENT, Feature.DATA_PARALLEL)
+
+
+@uses(
+    "torch._C.DisableTorchFunction",
+    fallback=contextlib.nullcontext,
+    effect="Function modes also see our inner operations, which is slower.",
+)
+def without_function_modes() -> contextlib.AbstractContextManager[None]:
+    """Turn off function modes, and the ``__torch_function__`` of tensor subclasses too."""
+    return torch._C.DisableTorchFunction()
+
+
+@uses("torch.overrides._get_current_function_mode_stack", disables=_NEED_THE_STACK)
+def function_modes() -> list[Any]:
+    """Return this thread's function modes, lowest first."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+@uses(
+    "torch._C._len_torch_function_stack",
+    "torch._C._pop_torch_function_stack",
+    "torch._C._push_on_torch_function_stack",
+    disables=_NEED_THE_STACK,
+)
+def set_function_modes(modes: list[Any]) -> None:
+    """Replace this thread's function modes."""
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+@uses("torch._GLOBAL_DEVICE_CONTEXT", disables=Feature.ALIGNMENT)
+def with_lowest(mode: Any) -> list[Any]:
+    """Return this thread's modes, with one more below all but that of ``set_default_device``."""
+    modes = _torch_private.function_modes()
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    if modes[:1] == [default]:
+        return [default, mode, *modes[1:]]
+    return [mode, *modes]
+
+
+@uses("torch.utils._device.DeviceContext", disables=Feature.DEFAULT_DEVICE)
+def default_device_mode() -> type:
+    """Return the class of the mode behind ``set_default_device`` and ``with torch.device(...)``."""
+    return importlib.import_module("torch.utils._device").DeviceContext
+
+
+def _decorate_call(context: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def decorated(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return function(*args, **kwargs)
+
+    return decorated
+
+
+@uses(
+    "torch.utils._contextlib.context_decorator",
+    fallback=_decorate_call,
+    effect="`@auto_align()` does not reach into a generator.",
+)
+def decorate(context: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate as ``torch.no_grad()`` does, so a generator is inside the context at each step."""
+    return torch.utils._contextlib.context_decorator(context, function)

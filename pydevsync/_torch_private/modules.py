@@ -1,0 +1,83 @@
+"""Private names of ``torch.nn``."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pydevsync._torch_private.table import Feature, always, attribute_name, uses
+
+MODULE_PARAMETERS = attribute_name(
+    "torch.nn.Module()._parameters", "Find a module's parameters.", disables=Feature.DATA_PARALLEL
+)
+MODULE_BUFFERS = attribute_name(
+    "torch.nn.Module()._buffers", "Find a module's buffers.", disables=Feature.DATA_PARALLEL
+)
+MODULE_CHILDREN = attribute_name(
+    "torch.nn.Module()._modules", "Find a module's children.", disables=Feature.DATA_PARALLEL
+)
+attribute_name(
+    "torch.nn.Module()._forward_hooks",
+    "Tell a module's dicts of hooks, whose names all end as this one does, from other attributes.",
+    effect="Replicas treat them as any other dict.",
+)
+
+
+@uses(
+    "torch.nn.Module()._backward_hooks",
+    "torch.nn.Module()._backward_pre_hooks",
+    fallback=always(True),
+    effect="Hooks are assumed, so a model's head is not fused with its loss.",
+)
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    """Return whether a module has hooks for its backward pass."""
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+@uses("torch.nn.Module()._is_replica", fallback=always(None), effect="Nothing reads the mark.")
+def mark_replica(module: torch.nn.Module) -> None:
+    """Mark a module as torch's own ``replicate`` does."""
+    vars(module)["_is_replica"] = True
+
+
+@uses(
+    "torch.nn.Parameter()._is_param",
+    fallback=always(None),
+    effect="A replica's weights are not instances of `nn.Parameter`, as in torch.",
+)
+def mark_parameter(tensor: torch.Tensor) -> None:
+    """Make ``isinstance(tensor, nn.Parameter)`` true."""
+    vars(tensor)["_is_param"] = True
+
+
+@uses(
+    "torch.jit.ScriptModule._replicate_for_data_parallel",
+    "torch.nn.Module()._modules",
+    "torch.nn.Module()._parameters",
+    "torch.nn.Module()._buffers",
+    disables=Feature.SCRIPT_REPLICAS,
+)
+def replicate_script_module(module: Any, copy: Callable[[Any], Any]) -> torch.nn.Module:
+    """Return a replica of a TorchScript module, with a copy of each child, parameter and buffer."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        replica._modules[name] = copy(child)
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        setattr(replica, name, copy(tensor))
+    return replica
+
+
+def _reduction_of_flags(size_average: bool | None, reduce: bool | None) -> str:
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"
+
+
+@uses(
+    "torch.nn._reduction.legacy_get_string",
+    fallback=_reduction_of_flags,
+    effect="The flags work without torch's warning.",
+)
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """Return the reduction that a loss's two deprecated flags stand for, with torch's warning."""
+    return torch.nn._reduction.legacy_get_string(size_average, reduce)

@@ -1,0 +1,54 @@
+"""Every warning of the package is a DeviceWarning, and the older filters still take it."""
+
+import ast
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import pydevsync
+
+PACKAGE = Path(pydevsync.__file__).parent
+NOT_YET = ("_align", "_integrations", "_cli", "_parallel")
+
+
+def other_warnings(source):
+    """Return the lines that call ``warnings.warn`` with a class that is not ours."""
+    lines = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("warnings.warn"):
+            keywords = [keyword.value for keyword in node.keywords if keyword.arg == "category"]
+            classes = [ast.unparse(value).split(".")[-1] for value in node.args[1:2] + keywords]
+            if classes not in (["DeviceWarning"], ["DeviceFutureWarning"]):
+                lines.append(node.lineno)
+        elif isinstance(node, ast.ImportFrom) and node.module == "warnings":
+            lines.append(node.lineno)
+    return lines
+
+
+def test_no_other_class_is_used():
+    found = []
+    for file in PACKAGE.rglob("*.py"):
+        if file.relative_to(PACKAGE).parts[0] not in NOT_YET:
+            found += [f"{file}:{line}" for line in other_warnings(file.read_text())]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["warnings.warn('x')", "warnings.warn('x', category=UserWarning)", "from warnings import warn"],
+)
+def test_a_planted_warning_is_found(source):
+    assert other_warnings(source) == [1]
+
+
+@pytest.mark.parametrize(
+    "category", [pydevsync.DeviceWarning, FutureWarning, RuntimeWarning, UserWarning]
+)
+def test_each_filter_takes_the_deprecation_that_torch_gives(category):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", category)
+        with pytest.raises(pydevsync.DeviceWarning, match="Using -1"):
+            pydevsync.comm.gather([torch.ones(1)], destination=-1)
