@@ -42,6 +42,10 @@ def root_of(node):
     return node.id if isinstance(node, ast.Name) else None
 
 
+def is_set_on_self(attribute):
+    return isinstance(attribute.ctx, ast.Store) and root_of(attribute) == "self"
+
+
 def unlisted_names(source):
     """Return the private names of torch that a file outside the table's package must not have.
 
@@ -52,6 +56,9 @@ def unlisted_names(source):
     known = listed | {name for value in objects for name in dir(value) if is_private(name)}
     nodes = list(ast.walk(ast.parse(source)))
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and is_set_on_self(node):
+            own.add(node.attr)
     found = set()
     from_torch = set()
     for node in nodes:
@@ -63,9 +70,7 @@ def unlisted_names(source):
                     found |= private_parts([path])
     for node in nodes:
         if isinstance(node, ast.Attribute) and is_private(node.attr):
-            is_own = root_of(node) == "self" and node.attr not in dir(nn.Module())
-            is_known = node.attr in known - own and not is_own
-            if is_known or root_of(node) in from_torch:
+            if node.attr in known - own or root_of(node) in from_torch:
                 found.add(node.attr)
         elif isinstance(node, ast.Constant) and node.value in known - listed:
             found.add(node.value)

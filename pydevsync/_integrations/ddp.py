@@ -119,7 +119,8 @@ def patches() -> Iterator[Patch]:
         return
     warned: set[str] = set()
     yield wrapped(DistributedDataParallel, "__init__", _handler(_repair_wrapper, warned))
-    yield ddp_lifetime.patch()
+    if _torch_private.supports(_torch_private.Feature.DDP_LIFETIME):
+        yield ddp_lifetime.patch()
     # It stays empty unless gloo comes to stand in for NCCL.
     rules = contextlib.ExitStack()
     yield contextlib.closing(rules)
@@ -132,6 +133,6 @@ def patches() -> Iterator[Patch]:
         yield wrapped(dist, name, _handler(repair, warned))
         yield replaced(dist.distributed_c10d, name, getattr(dist, name))
     check = _torch_private.SYNC_BATCH_NORM_CHECK
-    if hasattr(DistributedDataParallel, check):
+    if _torch_private.supports(_torch_private.Feature.SYNC_BATCH_NORM):
         yield wrapped(DistributedDataParallel, check, _accept_sync_batch_norm)
     yield wrapped(torch.nn.SyncBatchNorm, "forward", sync_batch_norm.forward)

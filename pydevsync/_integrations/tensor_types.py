@@ -37,6 +37,8 @@ class _CudaTensorType(type):
 
 def patches(construct: Handler) -> Iterator[Patch]:
     """Yield the patches that turn a call of each CUDA type into ``construct(type, ...)``."""
+    if not _torch_private.supports(_torch_private.Feature.LEGACY_TYPES):
+        return
     for tensor_type in _torch_private.legacy_tensor_types():
         if not tensor_type.is_cuda:
             continue

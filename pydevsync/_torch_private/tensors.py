@@ -2,6 +2,7 @@
 
 import sys
 import types
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -209,8 +210,12 @@ def cpu_multiplies_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-@uses("torch._C.__file__", fallback=always(None), effect="The whole process is searched.")
-def library_path() -> str | None:
+def _find_cpu_library() -> str:
+    return str(next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")))
+
+
+@uses("torch._C.__file__", fallback=_find_cpu_library, effect="It is found in torch's folder.")
+def library_path() -> str:
     """Return the library through which torch's stable C interface can be reached."""
     return torch._C.__file__
 

@@ -41,6 +41,8 @@ def _next_data(next_data: Callable[..., Any], iterator: object) -> object:
 
 
 def patches() -> Iterator[Patch]:
+    if not _torch_private.supports(_torch_private.Feature.DATA_LOADERS):
+        return
     in_worker, in_loader = _torch_private.data_loader_hooks()
     yield wrapped(*in_worker, _fetch)
     yield wrapped(*in_loader, _next_data)

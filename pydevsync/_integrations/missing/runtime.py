@@ -188,4 +188,5 @@ def patches() -> Iterator[Patch]:
             yield wrapped_in_place(torch.accelerator, name, _without_accelerator(substitute))
     yield wrapped(cuda.device, "__init__", _init_device_context)
     yield wrapped(torch.accelerator.device_index, "__init__", _init_index_context)
-    yield wrapped(_torch_private.default_device_mode(), "__init__", _init_default_device)
+    if _torch_private.supports(_torch_private.Feature.DEFAULT_DEVICE):
+        yield wrapped(_torch_private.default_device_mode(), "__init__", _init_default_device)
