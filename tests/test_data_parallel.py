@@ -302,9 +302,7 @@ def test_with_no_accelerator_it_passes_through():
 
 
 def test_batch_norm_and_other_writes_warn_once(devices):
-    model = nn.Sequential(
-        nn.BatchNorm1d(3), nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))
-    )
+    model = nn.Sequential(nn.BatchNorm1d(3), torch.ao.quantization.MinMaxObserver())
     wrapped = DataParallel(model.to(devices[0]), devices[:2])
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

@@ -48,7 +48,7 @@ def test_install_and_uninstall(devices):
         with torch.device("cpu"):
             pydevsync.install()
         pydevsync.install()
-        assert torch.nn.DataParallel is pydevsync.DataParallel
+        assert issubclass(torch.nn.DataParallel, pydevsync.DataParallel)
         assert torch.nn.parallel.replicate is pydevsync.replicate
         pool = ThreadPoolExecutor(1)
         assert mixed() == pool.submit(mixed).result() == [2, 2]
@@ -119,7 +119,7 @@ def test_the_program_sees_what_python_shows_it(tmp_path, how):
 def test_flags_children_and_signals(tmp_path):
     program = """
         import os, signal, subprocess, sys
-        code = "import pydevsync, torch; print(torch.nn.DataParallel is pydevsync.DataParallel, torch.overrides.has_torch_function((torch.ones(1),)))"
+        code = "import pydevsync, torch; print(issubclass(torch.nn.DataParallel, pydevsync.DataParallel), torch.overrides.has_torch_function((torch.ones(1),)))"
         subprocess.run([sys.executable, "-c", code])
         os.kill(os.getpid(), signal.SIGTERM)
     """  # noqa: E501

@@ -8,15 +8,17 @@ import weakref
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from models import gradients
-from support import assert_same
+from models import batch, gradients, tiny
+from support import assert_same, run_python
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import pydevsync
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::FutureWarning", "ignore::DeprecationWarning", "error:DataParallel"
+)
 GLOBAL_LAYER = None
 
 
@@ -193,7 +195,8 @@ def test_replicas_persist_and_what_they_write_does_not(devices):
     net.fc.register_forward_hook(lambda module, inputs, output: collected.append(output))
     wrapped = pydevsync.DataParallel(net, devices[:3])
     x = torch.ones(3, 5)
-    wrapped(x), wrapped(x), wrapped(x)
+    with pytest.warns(pydevsync.DeviceWarning, match="a hook on module.fc"):
+        wrapped(x), wrapped(x), wrapped(x)
     assert len(collected) == 9
     collected.clear()
     net.fc._forward_hooks.clear()
@@ -279,7 +282,8 @@ def test_a_module_that_records_through_a_hook_gets_every_chunk(devices):
     recorder = Recorder()
     recorder.net, recorder.rows = Net().to(devices[0]), []
     recorder.net.fc.register_forward_hook(recorder.hook)
-    pydevsync.DataParallel(recorder.net, devices[:2])(torch.ones(6, 5))
+    with pytest.warns(pydevsync.DeviceWarning, match="a hook on module.fc"):
+        pydevsync.DataParallel(recorder.net, devices[:2])(torch.ones(6, 5))
     assert recorder.rows == [3, 3]
 
 
@@ -290,3 +294,163 @@ def test_a_loss_that_is_left_in_an_attribute_warns(devices):
     )
     with pytest.warns(UserWarning, match="only the first chunk"):
         pydevsync.DataParallel(net, devices[:2])(torch.ones(6, 5))
+
+
+def scaled(net, x, factor=1.0, *, offset=0.0):
+    return net.fc(x) * factor + offset
+
+
+class Table(dict):
+    gain = 1.0
+
+
+def with_partial(net):
+    net.extra = functools.partial(scaled, net, factor=1.0)
+    return lambda: net.extra.keywords.update(factor=2.0)
+
+
+def with_empty_partial(net):
+    net.extra = functools.partial(scaled, net)
+    return lambda: net.extra.keywords.update(offset=2.0)
+
+
+def with_default(net):
+    net.extra = lambda x, factor=1.0: net.fc(x) * factor
+    return lambda: setattr(net.extra, "__defaults__", (2.0,))
+
+
+def with_keyword_default(net):
+    net.extra = lambda x, *, factor=1.0: net.fc(x) * factor
+    return lambda: net.extra.__kwdefaults__.update(factor=2.0)
+
+
+def with_container_attribute(net):
+    net.table = Table()
+    net.extra = lambda x: net.table.gain
+    return lambda: setattr(net.table, "gain", 2.0)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        with_partial,
+        with_empty_partial,
+        with_default,
+        with_keyword_default,
+        with_container_attribute,
+    ],
+)
+def test_a_change_inside_a_function_or_container_reaches_every_replica(devices, prepare):
+    x = torch.randn(6, 5)
+    reference = Net().double()
+    prepare(reference)()
+    net = Net().to(devices[0])
+    change = prepare(net)
+    wrapped = pydevsync.DataParallel(net, devices[:3])
+    wrapped(x)
+    wrapped(x)
+    change()
+    torch.testing.assert_close(wrapped(x).cpu(), reference(x.double()).float())
+
+
+def test_hooks_that_forward_adds_go_to_its_own_replica(devices):
+    reference = tiny("Bert").double()
+    model = tiny("Bert").to(devices[0])
+    ids = batch(6)["input_ids"]
+    expected = [state.float() for state in reference(ids, output_hidden_states=True).hidden_states]
+    wrapped = pydevsync.DataParallel(model, devices[:3])
+    assert wrapped.verify(ids, output_hidden_states=True).ok
+    assert not any(module._forward_hooks for module in model.modules())
+    for run in (wrapped, wrapped, model):
+        states = run(ids.to(devices[0]), output_hidden_states=True).hidden_states
+        torch.testing.assert_close(states, expected, check_device=False, rtol=1e-4, atol=1e-4)
+
+
+def test_a_handle_removes_the_hook_of_its_own_replica(devices):
+    class Unhooking(Net):
+        def forward(self, x):
+            self.handle.remove()
+            return self.fc(x)
+
+    net = Unhooking().to(devices[0])
+    net.handle = net.fc.register_forward_hook(lambda module, inputs, output: output * 0)
+    x = torch.randn(6, 5)
+    output = pydevsync.DataParallel(net, devices[:3], check=False)(x)
+    torch.testing.assert_close(output.cpu(), Net().double().fc(x.double()).float())
+
+
+COLLECTED = []
+LAST = None
+
+
+def test_verify_leaves_nothing_in_the_model_or_with_its_hooks(devices):
+    class Counting(Net):
+        def forward(self, x):
+            self.helper.inner.calls += 1
+            return self.fc(x)
+
+    saved = {"total": torch.zeros(()).to(devices[0])}
+    calls = 0
+
+    def hook(module, inputs, output):
+        global LAST
+        nonlocal calls
+        LAST = output
+        calls += 1
+        COLLECTED.append(output)
+        saved["features"] = output
+        saved["total"].add_(1)
+
+    net = Counting().to(devices[0])
+    net.helper = types.SimpleNamespace(inner=types.SimpleNamespace(calls=0))
+    net.fc.register_forward_hook(hook)
+    assert pydevsync.DataParallel(net, devices[:2]).verify(torch.randn(6, 5)).ok
+    assert (net.helper.inner.calls, calls, COLLECTED, LAST) == (0, 0, [], None)
+    assert list(saved) == ["total"]
+    assert saved["total"] == 0
+
+
+ON_TWO_THREADS = """
+    import os, signal, threading, torch, pydevsync
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    layer = torch.nn.Linear(2, 2)
+    wrapped = pydevsync.DataParallel(layer, ["cpu", "cpu"])
+    x = torch.randn(4, 2)
+
+    def check():
+        expected = x.double() @ layer.weight.double().T + layer.bias.double()
+        torch.testing.assert_close(wrapped(x), expected.float())
+        torch.testing.assert_close(pydevsync.parallel_apply([layer] * 2, [x] * 2)[1], layer(x))
+        print("right", flush=True)
+"""
+
+
+def test_a_step_works_after_a_fork():
+    code = """
+    for _ in range(20):  # so that a worker is idle, which the child will not have
+        wrapped(x)
+    if os.fork() == 0:
+        signal.alarm(30)
+        check()
+        os._exit(0)
+    os.wait()
+    """
+    done = run_python(ON_TWO_THREADS + code, CUDA_VISIBLE_DEVICES="")
+    assert done.stdout == "right\n", done.stderr
+
+
+@pytest.mark.parametrize("before", ["wrapped(x)", "pass"])
+def test_a_step_works_on_a_thread_that_outlives_the_main_one(before):
+    code = f"""
+    def train():
+        threading.main_thread().join()
+        check()
+
+    {before}
+    threading.Thread(target=train).start()
+    """
+    done = run_python(ON_TWO_THREADS + code, CUDA_VISIBLE_DEVICES="")
+    if "create new thread" in done.stderr:
+        pytest.skip("this Python starts no thread once the main one has ended")
+    assert done.stdout == "right\n", done.stderr

@@ -118,6 +118,6 @@ def test_the_command_starts_a_program_without_importing_torch(tmp_path):
 
 @pytest.mark.parametrize("imports", ["torch, pydevsync", "pydevsync, torch"])
 def test_with_nothing_to_repair_nothing_is_said(imports):
-    code = f"import {imports}; print(torch.nn.DataParallel is pydevsync.DataParallel)"
+    code = f"import {imports}; print(issubclass(torch.nn.DataParallel, pydevsync.DataParallel))"
     done = finish([*RUN, "-c", code])
     assert (done.returncode, done.stdout, done.stderr) == (0, "True\n", "")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pydevsync import _torch_private, _tree
-from pydevsync._parallel.replicas import hook_device, named_state
+from pydevsync._parallel.placement import hook_device, named_state
 
 _TorchDataParallel = nn.DataParallel  # before install() can replace it
 _REGISTRIES = (

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from pydevsync._parallel.data_parallel import DataParallel
 from pydevsync._parallel.replicas import replicate
+from pydevsync._parallel.torchs_name import DataParallel
 from pydevsync._parallel.workers import parallel_apply
 from pydevsync._patches import Patch, replaced
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pydevsync._parallel.hints import without_hints
+from pydevsync._parallel.hints import Replicated, Split, without_hints
 from pydevsync._parallel.merging import Merger
 from pydevsync._parallel.splitting import WHO, Chunks, batch_length, split_call
 
-__all__ = ["WHO", "Chunks", "without_hints"]
+__all__ = ["WHO", "Chunks", "Replicated", "Split", "without_hints"]
 
 checks_allowed = True  # install(check=False) turns it off, for the whole process
 

@@ -38,7 +38,9 @@ class Copy:
     """
 
     def __init__(self, survey: Survey, device: torch.device, tensors: Mapping[int, Tensor]) -> None:
-        self._survey, self._device, self._tensors = survey, device, tensors
+        self._survey = survey
+        self._device = device
+        self._tensors = tensors
         self.made: dict[int, Any] = {}
         self.slots: list[tuple[Setter, int]] = []
         self.refillable = True
@@ -54,7 +56,7 @@ class Copy:
             self.refillable = False
             return self._tensors[key]
         if key not in self._survey.copied:
-            if self._survey.names_home(value):
+            if self._survey.names_primary_device(value):
                 return type(value)(self._device)
             return value
         if key not in self.made:
@@ -63,7 +65,7 @@ class Copy:
         return self.made[key]
 
     def _create(self, value: Any) -> Any:
-        """A mutable object starts empty, so that cycles end."""
+        """Return a new object like ``value``. A mutable one starts empty, so that cycles end."""
         copy = self._copy
         cls: Any = type(value)
         if isinstance(value, types.CellType):
@@ -95,14 +97,16 @@ class Copy:
 
     def _function(self, value: types.FunctionType) -> types.FunctionType:
         names = {name: self._copy(item) for name, item in self._survey.globals_of(value).items()}
+        has_own_globals = bool(names) or id(value) in self._survey.isolated_functions
         made = types.FunctionType(
-            value.__code__,
-            _Globals(value.__globals__, names) if names else value.__globals__,
-            value.__name__,
-            value.__defaults__ and tuple(map(self._copy, value.__defaults__)),
-            value.__closure__ and tuple(map(self._copy, value.__closure__)),
+            code=value.__code__,
+            globals=_Globals(value.__globals__, names) if has_own_globals else value.__globals__,
+            name=value.__name__,
+            argdefs=value.__defaults__ and tuple(map(self._copy, value.__defaults__)),
+            closure=value.__closure__ and tuple(map(self._copy, value.__closure__)),
         )
         made.__kwdefaults__ = {k: self._copy(v) for k, v in (value.__kwdefaults__ or {}).items()}
+        made.__module__ = value.__module__
         return made
 
     def _put(self, assign: Callable[..., None], holder: Any, key: Any, value: Any) -> None:

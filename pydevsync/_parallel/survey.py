@@ -1,16 +1,14 @@
-"""Finds everything through which a model can reach its own state, and notices when that changes."""
+"""Finds everything through which a model can reach its own state."""
 
 import collections
 import enum
 import functools
-import itertools
 import logging
-import operator
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,18 +19,19 @@ from pydevsync._tree.kinds import attributes_of
 # How many objects that are not the model's own may lie between it and its state.
 MAX_FOREIGN_DEPTH = 4
 # A larger tensor that is neither parameter nor buffer is on another device on purpose.
-_MAX_STRAY_BYTES = 64 << 20
+_MAX_OFF_DEVICE_BYTES = 64 << 20
 
-CONTAINERS = (dict, list, tuple, set, collections.deque)
+_MUTABLE_CONTAINERS = (dict, list, set, collections.deque)
+CONTAINERS = (*_MUTABLE_CONTAINERS, tuple)
 _THREAD_MODULES = ("threading", "queue", "concurrent", "multiprocessing", "asyncio")
-_ATOMS = frozenset((type(None), bool, int, float, complex, bytes, torch.dtype, torch.Size))
+ATOMS = frozenset((type(None), bool, int, float, complex, bytes, torch.dtype, torch.Size))
 
 
 class Opaque:
     """Replicas share an instance of this, and never look inside."""
 
 
-_OPAQUE = (
+OPAQUE = (
     Opaque,
     type,
     enum.Enum,
@@ -53,7 +52,7 @@ def cell_value(cell: types.CellType) -> Any:
 
 
 def state_of(value: Any) -> dict[str, Any]:
-    """The attributes, as the object's own dict unless it has slots."""
+    """Return an object's attributes, as its own dict unless it has slots."""
     found = getattr(value, "__dict__", None) if not hasattr(type(value), "__slots__") else None
     return found if isinstance(found, dict) else attributes_of(value)
 
@@ -63,8 +62,8 @@ def global_names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _can_copy(value: Any) -> bool:
-    """Not if a base class keeps state in C, or if threads meet at the object."""
+def can_copy(value: Any) -> bool:
+    """Return False if a base class keeps state in C, or if threads meet at the object."""
     if type(value).__module__.partition(".")[0] in _THREAD_MODULES:
         return False
     makers = (vars(cls).get("__new__") for cls in type(value).__mro__[:-1])
@@ -73,12 +72,13 @@ def _can_copy(value: Any) -> bool:
 
 
 def _is_mutable(value: Any) -> bool:
-    if isinstance(value, (nn.Module, dict, list, set, collections.deque)):
+    if isinstance(value, (nn.Module, *_MUTABLE_CONTAINERS)):
         return True
-    return _can_copy(value) and bool(state_of(value))  # one without attributes may be a sentinel
+    return can_copy(value) and bool(state_of(value))  # one without attributes may be a sentinel
 
 
-def _contents(value: Any) -> Iterable[Any]:
+def contents_of(value: Any) -> Iterable[Any]:
+    """Return the objects that ``value`` holds directly."""
     if isinstance(value, types.FunctionType):
         defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
         return *(value.__closure__ or ()), *defaults, *vars(value).values()
@@ -102,9 +102,18 @@ def _contents(value: Any) -> Iterable[Any]:
             return own
     elif isinstance(value, torch.jit.ScriptModule):
         return *value.children(), *value.parameters(False), *value.buffers(False)
-    elif not _can_copy(value):
+    elif not can_copy(value):
         return ()
     return *own, *state_of(value).values()
+
+
+def hook_containers(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes in which a module keeps its hooks, by name."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name.endswith("_hooks") and isinstance(value, CONTAINERS)
+    }
 
 
 class _Zone(enum.IntEnum):
@@ -115,133 +124,140 @@ class _Zone(enum.IntEnum):
     HOOK = 2
 
 
-class Survey:
-    """``copied`` holds the ids of what each replica needs its own copy of.
+class _Visit(NamedTuple):
+    value: Any
+    holder: Any
+    depth: int  # how many objects that are not the model's own lie above it
+    zone: _Zone
 
-    That is every module, the containers and helper objects in its attributes, and whatever else
-    leads to those, to a tensor or to the model's device. In a hook, a tensor counts only where the
-    hook holds it directly: a list in which it collects outputs is shared, so that it gets them all.
+
+class Survey:
+    """Walks a model. ``copied`` then holds the ids of what each replica needs its own copy of.
+
+    That is every module with its hook dicts, the containers and helper objects in its attributes,
+    and whatever else leads to those, to a tensor or to the model's device. In a hook, a tensor
+    counts only where the hook holds it directly: a list in which it collects outputs is shared, so
+    that it gets them all.
+
+    Args:
+        is_isolated: Also copy what replicas share, such as that list, so that running the copy
+            leaves no trace.
     """
 
-    def __init__(self, root: nn.Module, home: torch.device) -> None:
-        self.root, self.home = root, home
+    def __init__(
+        self, root: nn.Module, primary_device: torch.device, *, is_isolated: bool = False
+    ) -> None:
+        self.root = root
+        self.primary_device = primary_device
         self.objects: dict[int, Any] = {}
         self.tensors: dict[int, Tensor] = {}
         self.copied: set[int] = set()
+        self.isolated_functions: set[int] = set()  # their copies get globals of their own
+        self._is_isolated = is_isolated
         self._holders: dict[int, list[int]] = collections.defaultdict(list)
-        self._walk()
-        self.modules = [v for v in self.objects.values() if isinstance(v, nn.Module)]
-        waiting = [*self.copied, *self.tensors]
-        while waiting:
-            fresh = set(self._holders.pop(waiting.pop(), ())) - self.copied
-            self.copied |= fresh
-            waiting += fresh
-        self.copied.discard(id(None))  # the holder of the root
+        self._hook_containers: set[int] = set()
+        self._waiting = collections.deque([_Visit(root, None, 0, _Zone.OWN)])
+        while self._waiting:
+            self._visit(*self._waiting.popleft())
+        self.modules = [value for value in self.objects.values() if isinstance(value, nn.Module)]
+        self._copy_holders()
 
-    def names_home(self, value: Any) -> bool:
-        return isinstance(value, (torch.device, str)) and str(value) == str(self.home) != "cpu"
+    def names_primary_device(self, value: object) -> bool:
+        if not isinstance(value, (torch.device, str)):
+            return False
+        return str(value) == str(self.primary_device) != "cpu"
 
-    def _add_tensor(self, tensor: Tensor, holder: Any, zone: _Zone) -> None:
-        held = isinstance(holder, (types.CellType, types.FunctionType, functools.partial))
-        size = tensor.numel() * tensor.element_size()
-        parked = tensor.is_meta or (tensor.device != self.home and size > _MAX_STRAY_BYTES)
-        if isinstance(tensor, nn.Parameter) or not (parked or (zone == _Zone.HOOK and not held)):
-            self.tensors[id(tensor)] = tensor
-
-    def _walk(self) -> None:
-        # Each entry: a value, its holder, how many foreign objects lie above it, and its zone.
-        # Own state goes to the front, so that it is known before a function refers to it.
-        waiting: collections.deque[tuple[Any, Any, int, _Zone]] = collections.deque()
-        waiting.append((self.root, None, 0, _Zone.OWN))
-        while waiting:
-            value, holder, depth, zone = waiting.popleft()
-            if self.names_home(value):
-                self.copied.add(id(holder))
-            if isinstance(value, (str, *_OPAQUE)):
-                continue
-            key, is_module = id(value), isinstance(value, nn.Module)
-            self._holders[key].append(id(holder))
-            if isinstance(value, Tensor):
-                self._add_tensor(value, holder, zone)
-                continue
-            if key in self.objects or (depth > MAX_FOREIGN_DEPTH and not is_module):
-                continue
-            if len(self.objects) > MAX_ITEMS:
-                raise ValueError(f"replicate: the model holds more than {MAX_ITEMS:,} objects.")
-            self.objects[key] = value
-            if is_module and zone != _Zone.HOOK:
-                depth, zone = 0, _Zone.OWN
-            elif not isinstance(value, (*CONTAINERS, types.CellType, types.MethodType)):
-                depth += 1
-            if isinstance(value, (types.FunctionType, functools.partial)):
-                zone = max(zone, _Zone.FUNCTION)
-            if zone == _Zone.OWN and depth <= 1 and _is_mutable(value):
-                self.copied.add(key)
-            hooks = (
-                {id(v) for n, v in vars(value).items() if n.endswith("_hooks")} if is_module else ()
-            )
-            for child in reversed([v for v in _contents(value) if type(v) not in _ATOMS]):
-                first = not depth and isinstance(child, (nn.Module, Tensor, *CONTAINERS))
-                entry = child, value, depth, _Zone.HOOK if id(child) in hooks else zone
-                (waiting.appendleft if first and entry[3] == _Zone.OWN else waiting.append)(entry)
-            for child in self.globals_of(value).values():
-                self._holders[id(child)].append(key)
-
-    def globals_of(self, value: Any) -> dict[str, Any]:
-        """The global variables by which a function may reach the model."""
+    def globals_of(self, value: object) -> dict[str, Any]:
+        """Return the global variables that a function's copy needs its own values for."""
         if not isinstance(value, types.FunctionType):
             return {}
         found = {name: value.__globals__.get(name) for name in global_names(value.__code__)}
+        is_isolated = id(value) in self.isolated_functions
         return {
             name: item
             for name, item in found.items()
             if id(item) in self.tensors
             or (isinstance(item, nn.Module) and id(item) in self.objects)
+            or (is_isolated and isinstance(item, (Tensor, *_MUTABLE_CONTAINERS)))
         }
 
+    def _copy_holders(self) -> None:
+        """Mark whatever leads to a tensor or to an object that is copied."""
+        waiting = [*self.copied, *self.tensors]
+        while waiting:
+            holders = set(self._holders.pop(waiting.pop(), ())) - self.copied
+            self.copied |= holders
+            waiting += holders
+        self.copied.discard(id(None))  # the holder of the root
 
-class Snapshot:
-    """What some objects hold, by identity. Comparing runs in C, at a few microseconds a module."""
+    def _add_tensor(self, tensor: Tensor, holder: object, zone: _Zone) -> None:
+        if not isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor):
+            is_held = isinstance(holder, (types.CellType, types.FunctionType, functools.partial))
+            is_collected = zone == _Zone.HOOK and not is_held and not self._is_isolated
+            is_large = tensor.numel() * tensor.element_size() > _MAX_OFF_DEVICE_BYTES
+            is_parked = tensor.is_meta or (is_large and tensor.device != self.primary_device)
+            if is_collected or is_parked:
+                return
+        self.tensors[id(tensor)] = tensor
 
-    def __init__(
-        self, objects: Sequence[Any], with_globals: Iterable[tuple[Any, str]] = ()
-    ) -> None:
-        holders = [v for v in objects if isinstance(v, (dict, list, set, collections.deque))]
-        self._globals = list(with_globals)
-        self._cells = [value for value in objects if isinstance(value, types.CellType)]
-        self._instances = [
-            v
-            for v in objects
-            if hasattr(v, "__dict__") and not isinstance(v, (types.MethodType, *CONTAINERS))
-        ]
-        self._slotted = [v for v in objects if getattr(type(v), "__slots__", None)]
-        self._empty = [holder for holder in holders if not holder]
-        self._full = [holder for holder in holders if holder] + list(map(vars, self._instances))
-        self._dicts = [holder for holder in self._full if isinstance(holder, dict)]
-        self._lengths = list(map(len, self._full))
-        self.retake()
+    def _needs_copy(self, value: object, depth: int, zone: _Zone) -> bool:
+        if not self._is_isolated:
+            return zone == _Zone.OWN and depth <= 1 and _is_mutable(value)
+        if zone == _Zone.FUNCTION:
+            return isinstance(value, _MUTABLE_CONTAINERS)
+        return isinstance(value, types.CellType) or _is_mutable(value)
 
-    def retake(self) -> None:
-        """Accept the values that are there now. None may have been added or removed."""
-        self._items = list(self._read())
+    def _visit(self, value: Any, holder: Any, depth: int, zone: _Zone) -> None:
+        if self.names_primary_device(value):
+            self.copied.add(id(holder))
+        if isinstance(value, (str, *OPAQUE)):
+            return
+        key = id(value)
+        self._holders[key].append(id(holder))
+        if isinstance(value, Tensor):
+            self._add_tensor(value, holder, zone)
+            return
+        is_module = isinstance(value, nn.Module)
+        if key in self.objects or (depth > MAX_FOREIGN_DEPTH and not is_module):
+            return
+        if len(self.objects) > MAX_ITEMS:
+            raise ValueError(f"replicate: the model holds more than {MAX_ITEMS:,} objects.")
+        self.objects[key] = value
 
-    def _read(self) -> Iterable[Any]:
-        return itertools.chain(
-            itertools.chain.from_iterable(self._full),
-            itertools.chain.from_iterable(map(dict.values, self._dicts)),
-            map(type, self._instances),
-            map(vars, self._instances),
-            map(cell_value, self._cells),
-            (item for value in self._slotted for item in attributes_of(value).values()),
-            itertools.starmap(dict.get, self._globals),
-        )
+        if is_module and zone != _Zone.HOOK:
+            depth = 0
+            zone = _Zone.OWN
+        elif not isinstance(value, (*CONTAINERS, types.CellType, types.MethodType)):
+            depth += 1
+        if isinstance(value, (types.FunctionType, functools.partial)):
+            zone = max(zone, _Zone.FUNCTION)
+        if self._needs_copy(value, depth, zone):
+            self.copied.add(key)
+        if is_module:
+            self._hook_containers.update(map(id, hook_containers(value).values()))
+        elif key in self._hook_containers:
+            zone = _Zone.HOOK
+        self._queue_contents(value, depth, zone)
 
-    def forget(self) -> None:
-        self._items = []
+    def _queue_contents(self, value: Any, depth: int, zone: _Zone) -> None:
+        children = [child for child in contents_of(value) if type(child) not in ATOMS]
+        if isinstance(value, weakref.ref) and zone == _Zone.OWN:
+            # A handle that the model keeps removes a hook from the dict of its own replica.
+            if id(value()) in self._hook_containers:
+                self._holders[id(value())].append(id(value))
+        elif isinstance(value, types.FunctionType):
+            if self._is_isolated and zone == _Zone.HOOK:
+                self.isolated_functions.add(id(value))
+                self.copied.add(id(value))
+                children += self.globals_of(value).values()
+            for child in self.globals_of(value).values():
+                self._holders[id(child)].append(id(value))
 
-    def is_current(self) -> bool:
-        return (
-            not any(self._empty)
-            and list(map(len, self._full)) == self._lengths
-            and all(map(operator.is_, self._read(), self._items))
-        )
+        # Own state goes to the front, so that it is known before a function refers to it.
+        is_own = zone == _Zone.OWN and depth == 0
+        for child in reversed(children):
+            visit = _Visit(child, value, depth, zone)
+            if is_own and isinstance(child, (nn.Module, Tensor, *CONTAINERS)):
+                self._waiting.appendleft(visit)
+            else:
+                self._waiting.append(visit)

@@ -52,28 +52,33 @@ def _random_state_kept(devices: list[torch.device]) -> Iterator[None]:
         numpy.random.set_state(array)
 
 
-def _twin(wrapper: Any, devices: list[torch.device]) -> Any:
-    """A wrapper around a model of its own, which may be changed freely."""
-    survey = Survey(wrapper.module, devices[0])
+def _isolated_copy(wrapper: Any, devices: list[torch.device]) -> Any:
+    """Return a wrapper around a model of its own, which may be changed freely."""
+    survey = Survey(wrapper.module, devices[0], is_isolated=True)
     tensors = {}
     for key, tensor in survey.tensors.items():
-        values = tensor.detach().clone()
-        tensors[key] = (
-            nn.Parameter(values, tensor.requires_grad)
-            if isinstance(tensor, nn.Parameter)
-            else values
-        )
-    twin = copy.copy(wrapper)
-    vars(twin)["_modules"] = {"module": Copy(survey, devices[0], tensors).root}
-    twin.device_ids, twin.gather_outputs = devices, True
-    return twin
+        tensors[key] = tensor.detach().clone()
+        if isinstance(tensor, nn.Parameter):
+            tensors[key] = nn.Parameter(tensors[key], tensor.requires_grad)
+        vars(tensors[key]).update(vars(tensor))
+    made = copy.copy(wrapper)
+    model = Copy(survey, devices[0], tensors).root
+    vars(made)["_modules"] = vars(wrapper)["_modules"] | {"module": model}
+    made.device_ids = devices
+    made.gather_outputs = True
+    # It cuts and merges as the wrapper has learned to, and runs no trial of its own.
+    made._batching_keywords = wrapper._batching_keywords | {"check": False}
+    made._runtime.batching = wrapper._runtime.batching
+    return made
 
 
-def _results(twin: Any, args: Any, kwargs: Any, like: dict[str, Any]) -> dict[str, Any]:
-    """Outputs, and the gradients of a fixed random sum of them, by name and on the CPU."""
+def _results(wrapper: Any, args: Any, kwargs: Any, like: dict[str, Any]) -> dict[str, Any]:
+    """Return the outputs and the gradients of a fixed random sum of them, by name, on the CPU."""
     leaves, shape = _tree.flatten((args, kwargs), "verify", "arguments")
     args, kwargs = _tree.unflatten(shape, [_own(leaf) for leaf in leaves])
-    leaves, shape = _tree.flatten(migrate_tensors(twin(*args, **kwargs), CPU), "verify", "output")
+    leaves, shape = _tree.flatten(
+        migrate_tensors(wrapper(*args, **kwargs), CPU), "verify", "output"
+    )
     results = {"output" + _tree.path_of(shape, index): leaf for index, leaf in enumerate(leaves)}
     generator, total = torch.Generator().manual_seed(0), torch.zeros((), device=CPU)
     for name, value in results.items():
@@ -85,8 +90,8 @@ def _results(twin: Any, args: Any, kwargs: Any, like: dict[str, Any]) -> dict[st
             total = total + (value * weights).where(value.isfinite(), 0).sum()
     if total.requires_grad:
         total.backward()
-    learned = {f"gradient of {name}": p.grad for name, p in twin.module.named_parameters()}
-    return results | migrate_tensors(learned, CPU)
+    gradients = {f"gradient of {name}": p.grad for name, p in wrapper.module.named_parameters()}
+    return results | migrate_tensors(gradients, CPU)
 
 
 def _own(leaf: Any) -> Any:
@@ -96,37 +101,64 @@ def _own(leaf: Any) -> Any:
     return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
 
-def _difference(one: Any, many: Any, lowered: bool) -> str | None:
+def _largest(tensor: Tensor) -> float:
+    finite = tensor.detach().to_dense().to(torch.complex128).abs().nan_to_num(0, 0)
+    return finite.max().item() if finite.numel() else 0.0
+
+
+def _difference(one: Any, many: Any, *, is_lowered: bool, scale_of_terms: float) -> str | None:
+    """Describe how two results differ, if they do by more than rounding."""
     if not (isinstance(one, Tensor) and isinstance(many, Tensor)):
         return None if _tree.equal(one, many) else f"{one!r:.40} on one device, but {many!r:.40}"
     if one.shape != many.shape:
         return f"shape {tuple(one.shape)} on one device, but {tuple(many.shape)}"
-    tolerance = 0.05 if lowered or one.element_size() < 4 else 1e-3
-    one, many = (t.detach().to_dense().to(torch.complex128) for t in (one, many))
+    tolerance = 0.05 if is_lowered or one.element_size() < 4 else 1e-3
+    scale = _largest(one)
+    one = one.detach().to_dense().to(torch.complex128)
+    many = many.detach().to_dense().to(torch.complex128)
     same = (one == many) | (one.isnan() & many.isnan())
     if same.all():
         return None
-    error, scale = (one - many).abs()[~same].max(), one.abs().nan_to_num(0, 0).max()
-    return None if error <= tolerance * scale + 1e-6 else f"differs by {error:.3g} (of {scale:.3g})"
+    error = (one - many).abs()[~same].max()
+    if error <= tolerance * (scale + 1e-3 * scale_of_terms) + 1e-6:
+        return None
+    return f"differs by {error:.3g} (of {scale:.3g})"
 
 
-def _compare(one: dict[str, Any], many: dict[str, Any], lowered: bool) -> dict[str, str]:
-    found = {n: _difference(one.get(n), many.get(n), lowered) for n in one | many}
-    return {name: text for name, text in found.items() if text}
+def _compare(one: dict[str, Any], many: dict[str, Any], is_lowered: bool) -> dict[str, str]:
+    # A gradient that is zero in theory, as that of a key's bias is, holds the rounding errors of
+    # terms that are as large as the other gradients.
+    gradients = {name: value for name, value in one.items() if name.startswith("gradient")}
+    largest = max((_largest(value) for value in gradients.values() if value is not None), default=0)
+    found = {}
+    for name in one | many:
+        text = _difference(
+            one.get(name),
+            many.get(name),
+            is_lowered=is_lowered,
+            scale_of_terms=largest if name in gradients else 0.0,
+        )
+        if text is not None:
+            found[name] = text
+    return found
 
 
 def verify(wrapper: Any, devices: list[torch.device], args: Any, kwargs: Any) -> Verification:
-    lowered = torch.is_autocast_enabled(devices[0].type)
+    is_lowered = torch.is_autocast_enabled(devices[0].type)
     with _random_state_kept(devices), warnings.catch_warnings(), torch.enable_grad():
         warnings.filterwarnings("ignore", "DataParallel: ")
-        one = _results(_twin(wrapper, devices[:1]), args, kwargs, {})
+        one = _results(_isolated_copy(wrapper, devices[:1]), args, kwargs, {})
         try:
-            found = _compare(one, _results(_twin(wrapper, devices), args, kwargs, one), lowered)
+            found = _compare(
+                one, _results(_isolated_copy(wrapper, devices), args, kwargs, one), is_lowered
+            )
         except Exception as error:
             found = {"the split call": f"raised {type(error).__name__}: {error}"}
         if not found:
             return Verification([], None)
-        is_random = _compare(one, _results(_twin(wrapper, devices[:1]), args, kwargs, {}), lowered)
+        is_random = _compare(
+            one, _results(_isolated_copy(wrapper, devices[:1]), args, kwargs, {}), is_lowered
+        )
     outputs = [one.get(name) for name in found if not name.startswith("gradient")]
     if "the split call" in found:
         cause = "an argument or an output needs Split or Replicated."

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,13 +16,15 @@ from pydevsync._devices import DeviceLike, current_device, resolve_device
 from pydevsync._transport.streams import current_streams, on_streams
 
 Task = Callable[[], Any]
+_THREAD_NAME = "pydevsync-replica"
 
 
 class _CallerState:
     """What torch keeps for each thread, and a new thread does not inherit."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
-        self.grad, self.inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self.grad = torch.is_grad_enabled()
+        self.inference = torch.is_inference_mode_enabled()
         kinds = {"cpu", *(device.type for device in devices)}
         self.autocast = {
             k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)
@@ -65,32 +68,65 @@ def _work(state: _CallerState, task: Task, index: int, device: torch.device) -> 
 
 
 def separate_generators(devices: Sequence[torch.device]) -> None:
-    """``torch.manual_seed`` gives every GPU one seed, and so every replica one dropout mask."""
-    indices = dict.fromkeys(device.index for device in devices if device.index is not None)
+    """Give a new seed to each GPU that has another's, as all have after ``torch.manual_seed``.
+
+    Every replica would draw the same dropout mask otherwise.
+    """
     generators = getattr(torch.get_device_module(devices[-1]), "default_generators", ())
+    if not generators:
+        return
     seen: set[int] = set()
-    for index in indices if generators else ():
-        if (seed := generators[index].initial_seed()) in seen:
+    for index in dict.fromkeys(device.index for device in devices if device.index is not None):
+        seed = generators[index].initial_seed()
+        if seed in seen:
             generators[index].manual_seed((seed + index * 0x9E3779B97F4A7C15) % 2**64)
         seen.add(generators[index].initial_seed())
 
 
-def make_pool(workers: int) -> concurrent.futures.ThreadPoolExecutor:
-    """Its threads start when they are needed, and end with it."""
-    return concurrent.futures.ThreadPoolExecutor(max(workers, 1), "pydevsync-replica")
+def _run_on_new_thread(task: Task) -> concurrent.futures.Future[Any]:
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=_THREAD_NAME).start()
+    return future
 
 
-def run_all(
-    pool: concurrent.futures.Executor, tasks: Sequence[Task], devices: Sequence[torch.device]
-) -> list[Any]:
-    """The first task runs on this thread. When all have ended, the first error is raised."""
+class Pool:
+    """Threads that start when they are needed, and end with the pool."""
+
+    def __init__(self) -> None:
+        self._executor: concurrent.futures.Executor | None = None
+
+    def submit(self, task: Task) -> concurrent.futures.Future[Any]:
+        """Start ``task`` on another thread, with the caller's context variables."""
+        task = functools.partial(contextvars.copy_context().run, task)
+        try:
+            if self._executor is None:
+                self._executor = concurrent.futures.ThreadPoolExecutor(1024, _THREAD_NAME)
+            return self._executor.submit(task)
+        except RuntimeError as error:
+            # Executors take no work once the main thread has ended, though other threads go on.
+            if "shutdown" not in str(error):
+                raise
+        return _run_on_new_thread(task)
+
+
+def run_all(pool: Pool, tasks: Sequence[Task], devices: Sequence[torch.device]) -> list[Any]:
+    """Run the first task on this thread, and the others in the pool.
+
+    When all have ended, the first error is raised.
+    """
     jobs = list(zip(tasks, range(len(tasks)), devices, strict=True))
     # A tracer, or a checkpoint around the whole call, needs one order of operations.
     if _torch_private.is_traced() or _torch_private.has_saved_tensor_hooks():
         return [_run(*job) for job in jobs]
     state = _CallerState(devices)
-    calls = [functools.partial(_work, state, *job) for job in jobs[1:]]
-    futures = [pool.submit(contextvars.copy_context().run, call) for call in calls]
+    futures = [pool.submit(functools.partial(_work, state, *job)) for job in jobs[1:]]
     try:
         first = _run(*jobs[0])
     except Exception:
@@ -98,6 +134,26 @@ def run_all(
         raise
     concurrent.futures.wait(futures)
     return [first, *[future.result() for future in futures]]
+
+
+def tasks_for(
+    targets: Sequence[Callable[..., Any]],
+    inputs: Sequence[Any],
+    keywords: Sequence[dict[str, Any]] | None,
+) -> list[Task]:
+    """Bind each target to its arguments, in any of the forms that torch's function takes."""
+    if keywords is None:
+        keywords = [{}] * len(targets)
+    if not len(targets) == len(inputs) == len(keywords):
+        raise AssertionError(
+            f"parallel_apply: there are {len(targets)} modules, but {len(inputs)} inputs and "
+            f"{len(keywords)} kwargs."
+        )
+    tasks: list[Task] = []
+    for target, given, kwargs in zip(targets, inputs, keywords, strict=True):
+        args = given if isinstance(given, (list, tuple)) else (given,)
+        tasks.append(functools.partial(target, *args, **kwargs))
+    return tasks
 
 
 def _device_of(module: Any, arguments: Any) -> torch.device:
@@ -118,23 +174,19 @@ def parallel_apply(
     Each runs with the caller's grad mode, inference mode, autocast, streams and function modes,
     and with its own device current: by default that of its inputs.
     """
-    keywords = [{}] * len(modules) if kwargs_tup is None else kwargs_tup
-    named = [None] * len(modules) if devices is None else devices
-    if not len(modules) == len(inputs) == len(keywords) == len(named):
+    tasks = tasks_for(modules, inputs, kwargs_tup)
+    if devices is not None and len(devices) != len(modules):
         raise AssertionError(
-            f"parallel_apply: there are {len(modules)} modules, but {len(inputs)} inputs, "
-            f"{len(keywords)} kwargs and {len(named)} devices."
-        )
-    tasks, places = [], []
-    for module, given, kwargs, device in zip(modules, inputs, keywords, named, strict=True):
-        args = given if isinstance(given, (list, tuple)) else (given,)
-        tasks.append(functools.partial(module, *args, **kwargs))
-        places.append(
-            _device_of(module, (args, kwargs))
-            if device is None
-            else resolve_device(device, "parallel_apply")
+            f"parallel_apply: there are {len(modules)} modules, but {len(devices)} devices."
         )
     if not tasks:
         return []
-    separate_generators(places)
-    return run_all(make_pool(len(tasks) - 1), tasks, places)
+    resolved = []
+    for index, module in enumerate(modules):
+        device = None if devices is None else devices[index]
+        if device is None:
+            kwargs = None if kwargs_tup is None else kwargs_tup[index]
+            device = _device_of(module, (inputs[index], kwargs))
+        resolved.append(resolve_device(device, "parallel_apply"))
+    separate_generators(resolved)
+    return run_all(Pool(), tasks, resolved)
