@@ -6,13 +6,11 @@ import signal
 import subprocess
 import sys
 import textwrap
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from support import run_python
 
 import pydevsync
@@ -22,20 +20,8 @@ SCENARIOS = Path(__file__).with_name("scenarios")
 
 
 def watched():
-    owners = [
-        torch.nn,
-        torch.nn.parallel,
-        torch.autograd,
-        dist,
-        threading.Thread,
-        torch.optim.Optimizer,
-    ]
-    owners += [torch.nn.parallel.DistributedDataParallel, torch.autograd.Function.__base__]
-    return (
-        [dict(vars(owner)) for owner in owners],
-        list(sys.meta_path),
-        torch.overrides.has_torch_function((torch.ones(1),)),
-    )
+    """Return what install may change beside its patches, which test_patches.py watches."""
+    return list(sys.meta_path), torch.overrides.has_torch_function((torch.ones(1),))
 
 
 @pytest.mark.virtual

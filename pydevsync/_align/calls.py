@@ -1,11 +1,11 @@
 """What one torch call does with its operands: which it writes, and which must not move."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pydevsync import _torch_private
 from pydevsync._backends import memory
@@ -37,30 +37,93 @@ _HOST_OPERANDS: dict[str, tuple[Key, ...]] = {
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), (1, "batch_sizes")),
     "tensor_split": (1,),
 }
+_CONVOLUTIONS = [f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims in (1, 2, 3)]
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+# Where a layer's own operator has its weight. A name may have several forms, so the weight is the
+# first of these operands that is of a floating-point or complex type.
+_WEIGHTS: dict[str, tuple[Key, ...]] = {
+    **dict.fromkeys(("linear", "prelu", "convolution", "conv_tbc", *_CONVOLUTIONS), ("weight", 1)),
+    **dict.fromkeys(("bilinear", "layer_norm", "rms_norm", "group_norm"), ("weight", 2)),
+    **dict.fromkeys(("batch_norm", "instance_norm"), ("weight", 1, "running_mean")),
+    **dict.fromkeys(("embedding", "embedding_bag"), ("weight", 0, 1)),
+    **dict.fromkeys(_RECURRENT, ("params", 3, 2)),
+    **dict.fromkeys((f"{name}_cell" for name in _RECURRENT), ("w_ih", 2)),
+    "multi_head_attention_forward": ("out_proj_weight", 11),
+    "addmm": ("mat2", 2),
+}
+_ELEMENTWISE_LOSSES = (
+    "mse_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "soft_margin_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+)
+# Operands that may be a 0-dim CPU tensor in forward, but not in backward.
+_HOST_NUMBERS_IN_FORWARD_ONLY: dict[str, tuple[Key, ...]] = {
+    **dict.fromkeys(_ELEMENTWISE_LOSSES, (0, 1, "input", "target")),
+    **dict.fromkeys(("pow", "__pow__", "float_power"), (0, "input")),
+    "__rpow__": (1,),
+}
+# A tensor of one of these types has no say in its operations.
+PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 def name_of(func: Any) -> str:
-    """Without the overload of an operator."""
+    """Return a function's name, without the overload of an operator."""
     return getattr(func, "__name__", "an operation").partition(".")[0]
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
+    """Return a tensor in a list of its own, or the tensors that a list or a tuple holds."""
     if isinstance(value, Tensor):
         return [value]
-    items = value if isinstance(value, (list, tuple)) else ()
-    return [item for item in items if isinstance(item, Tensor)]
+    if isinstance(value, (list, tuple)):
+        return [item for item in value if isinstance(item, Tensor)]
+    return []
+
+
+def device_of(tensor: Tensor) -> torch.device:
+    """Return a tensor's device, unseen by a subclass that records or refuses such a question."""
+    if type(tensor) in PLAIN_TYPES or torch.compiler.is_compiling():
+        return tensor.device
+    with _torch_private.without_function_modes():
+        return tensor.device
+
+
+def is_mixed(values: Iterable[object], device: torch.device | None = None) -> bool:
+    """Return whether the tensors among ``values`` are on several devices, or not on ``device``."""
+    for value in values:
+        for tensor in tensors_in(value):
+            if device is None:
+                device = device_of(tensor)
+            elif device_of(tensor) != device:
+                return True
+    return False
+
+
+def has_own_operations(tensor: Tensor) -> bool:
+    """Return whether a tensor's class defines its operations, perhaps across devices too."""
+    own_classes = [cls for cls in type(tensor).__mro__ if cls not in PLAIN_TYPES]
+    has_own_function = any("__torch_function__" in vars(cls) for cls in own_classes)
+    return has_own_function or _torch_private.has_own_dispatch(tensor)
 
 
 def can_move(tensor: Tensor) -> bool:
-    """A subclass with its own storage, side state or ``to`` may not survive a copy."""
+    """Return whether a tensor survives a copy. One with its own storage or ``to`` may not."""
     if memory.are_plain_types([tensor]) or _torch_private.is_fake(tensor):
         return True
     return type(tensor).to is Tensor.to and not _torch_private.has_own_dispatch(tensor)
 
 
 class Call:
+    """One call of a torch function, with its arguments."""
+
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.func, self.name, self.args, self.kwargs = func, name_of(func), args, kwargs
+        self.func = func
+        self.name = name_of(func)
+        self.args = args
+        self.kwargs = kwargs
 
     @property
     def is_left_alone(self) -> bool:
@@ -82,7 +145,30 @@ class Call:
             for tensor in tensors_in(value)
         ]
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in self.operands()]
+
+    def layer_weight(self) -> Tensor | None:
+        """Return the weight, if this is the operator of a layer such as ``nn.Linear``."""
+        operands = self.operands()
+        for weight_key in _WEIGHTS.get(self.name, ()):
+            for key, tensor in operands:
+                if key != weight_key or not (tensor.is_floating_point() or tensor.is_complex()):
+                    continue
+                # GPT-2's linear layers call addmm, but so does much else.
+                if self.name != "addmm" or isinstance(tensor, nn.Parameter):
+                    return tensor
+        return None
+
+    def would_fail_in_backward(self) -> bool:
+        """Return whether autograd will record a call whose backward refuses one of its numbers."""
+        keys = _HOST_NUMBERS_IN_FORWARD_ONLY.get(self.name, ())
+        if not any(tensor.is_cpu for key, tensor in self.operands() if key in keys):
+            return False
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors())
+
     def written(self) -> list[Tensor]:
+        """Return the operands that the call writes to."""
         keys: list[Key] = ["out", *_torch_private.written_arguments(self.func)]
         if self.kwargs.get("training") is not False:
             keys += _HIDDEN_WRITES.get(self.func, ())
@@ -91,13 +177,13 @@ class Call:
         if self.name.startswith("_fused_"):  # an optimizer's step
             keys += range(len(self.args))
         if _WRITES_FIRST.fullmatch(self.name) or self.kwargs.get("inplace") is True:
-            keys += (0, "self", "input", "tensor") if not self.args else (0,)
-        if self.kwargs.get("max_norm") is not None or self.name == "embedding_renorm_":
-            keys += (1, "weight") if self.name in ("embedding", "embedding_bag") else ()
+            keys += (0,) if self.args else ("self", "input", "tensor")
+        if self.name in ("embedding", "embedding_bag") and self.kwargs.get("max_norm") is not None:
+            keys += (1, "weight")
         return [tensor for key, tensor in self.operands() if key in keys]
 
     def by_element(self) -> "list[Call] | None":
-        """A call for each position in the lists, if this is a list operation."""
+        """Return a call for each position in the lists, if this is a list operation."""
         if not (self.name.startswith(("_foreach_", "_fused_")) and self.args):
             return None
         if not isinstance(self.args[0], (list, tuple)):
@@ -120,7 +206,7 @@ class Call:
         ]
 
     def run(self, change: Callable[[Tensor], Tensor] | None = None) -> Any:
-        """With each operand replaced by ``change(operand)``."""
+        """Make the call, with each operand replaced by ``change(operand)``."""
         if change is None:
             return self.func(*self.args, **self.kwargs)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from pydevsync import _torch_private
 from pydevsync._align.mode import aligning
 from pydevsync._align.moves import Move
-from pydevsync._align.reach import patched
+from pydevsync._align.patches import patched
 from pydevsync._align.repair import Policy
 
 MAX_BYTES = 2**30
@@ -23,10 +23,12 @@ def check_max_bytes(caller: str, max_bytes: object) -> None:
 class auto_align:
     """Inside this context, or decorated function, operands may be on different devices.
 
-    An operand that is written fixes the device. Otherwise the call runs on the accelerator that
-    holds the most bytes. The others are copied there at each call, and their gradients go home.
-    What torch accepts already is left alone. It holds for this thread, its backward passes and
-    our DataParallel's workers; :func:`install` covers the process.
+    An operand that is written fixes the device. Otherwise a layer runs on the accelerator that
+    holds its weight, and any other call on the one that holds the most bytes. The other operands
+    are copied there at each call, and their gradients go back. What torch accepts already is left
+    alone, except that a copy between devices that corrupt it goes through the host. It holds for
+    this thread, its backward passes and our DataParallel's workers; :func:`install` covers the
+    process.
 
     Args:
         strict: Repair nothing, and raise ``DeviceMismatch`` with the line, the devices and the fix.

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pydevsync import _torch_private
-from pydevsync._align.calls import tensors_in
+from pydevsync._align import transfers
+from pydevsync._align.calls import PLAIN_TYPES, device_of, is_mixed
 from pydevsync._align.missing import copies
 from pydevsync._align.missing import devices as missing_devices
 from pydevsync._align.missing import operations as missing_operations
-from pydevsync._align.repair import Policy, repair, send_home
+from pydevsync._align.repair import Policy, repair, send_to
 from pydevsync._backends import CPU, memory
 from pydevsync._loss.cross_entropy import cross_entropy
 from pydevsync._transport.links import move
@@ -25,36 +26,29 @@ _DEVICE_CHANGES = (Tensor.to, Tensor.type_as, Tensor.copy_, Tensor.view_as, Tens
 _SPECIAL = frozenset(
     (*_BACKWARDS, Tensor.register_hook, F.cross_entropy, _torch_private.pack_padded_sequence)
 )
-_NEEDS_A_LOOK = _SPECIAL | missing_operations.FUNCTIONS
+_NEEDS_A_LOOK = _SPECIAL | missing_operations.FUNCTIONS | transfers.FUNCTIONS
 _PARSE_TO = missing_operations.PARSE_TO
+_MAY_HOLD_TENSORS = (Tensor, list, tuple)
 # A mode is off while it handles a call, so it leaves word here for the backward pass.
 _handling = threading.local()
 
 
-def _is_mixed(values: Any, device: torch.device | None) -> bool:
-    for value in values:
-        for tensor in tensors_in(value):
-            if device is None:
-                device = tensor.device
-            elif tensor.device != device:
-                return True
-    return False
-
-
-def _is_host_number(value: Any) -> bool:
+def _is_host_number(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_cpu and value.dim() == 0
 
 
-def _repair(func: Any, args: Any, kwargs: Any, policy: Policy) -> Any:
-    if not policy.align:
+def _align(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy) -> Any:
+    """Make a call, and repair it if its operands are on several devices."""
+    operands = (*args, *kwargs.values())
+    if not policy.align or not is_mixed(operands):
         return func(*args, **kwargs)
     if not torch.compiler.is_compiling():
         return repair(func, args, kwargs, policy)
     # The compiled graph is cut here, unless torch takes the call as it is.
-    others = [value for value in (*args, *kwargs.values()) if not _is_host_number(value)]
-    if func is Tensor.__getitem__ and not _is_mixed(others[1:], CPU):
+    others = [value for value in operands if not _is_host_number(value)]
+    if func is Tensor.__getitem__ and not is_mixed(others[1:], CPU):
         return func(*args)
-    if func in _DEVICE_CHANGES or not _is_mixed(others, None):
+    if func in _DEVICE_CHANGES or not is_mixed(others):
         return func(*args, **kwargs)
     return torch.compiler.disable(repair)(func, args, kwargs, policy)
 
@@ -67,81 +61,101 @@ class AlignMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        # The common case comes first, and calls no other Python function.
-        if not kwargs and func not in _NEEDS_A_LOOK and func is not _PARSE_TO:
-            device = None
-            for value in args:
-                if isinstance(value, Tensor):
-                    if device is None:
-                        device = value.device
-                    elif value.device != device:
-                        break
-                elif isinstance(value, (list, tuple)):
-                    break
-            else:
-                if copies.any_marked and missing_devices.enabled:
-                    return copies.pass_on(args, func(*args))
-                return func(*args)
+        # Every operation comes here. One of plain tensors on one device calls nothing else of ours.
+        if func in _NEEDS_A_LOOK or func is _PARSE_TO:
+            return self._look_at(func, args, kwargs or {})
+        if not kwargs:
+            kwargs = {}
+            operands = args
+        elif "device" in kwargs or "generator" in kwargs or "pin_memory" in kwargs:
+            return self._look_at(func, args, kwargs)
+        else:
+            operands = (*args, *kwargs.values())
+        first = None
+        for value in operands:
+            if type(value) in PLAIN_TYPES:
+                if first is None:
+                    first = value
+                elif value.device != first.device:
+                    return self._look_at(func, args, kwargs)
+            elif isinstance(value, _MAY_HOLD_TENSORS):
+                if is_mixed(operands):
+                    return self._look_at(func, args, kwargs)
+                break
+        if copies.any_marked and missing_devices.enabled:
+            return copies.pass_on(operands, func(*args, **kwargs))
+        return func(*args, **kwargs)
+
+    def _look_at(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Missing devices are repaired for the whole process, so also inside an auto_align.
         if missing_devices.enabled:
-            return missing_operations.repair(self._run, func, args, kwargs or {})
-        return self._run(func, args, kwargs or {})
+            return missing_operations.repair(self._run, func, args, kwargs)
+        return self._run(func, args, kwargs)
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _SPECIAL:
-            return self._special(func, args, kwargs)
-        if _is_mixed((*args, *kwargs.values()), None):
-            return _repair(func, args, kwargs, self.policy)
-        return func(*args, **kwargs)
+            return self._run_special(func, args, kwargs)
+        if func in transfers.FUNCTIONS and self.policy.align:
+            args, kwargs = transfers.staged_arguments(func, args, kwargs)
+        return _align(func, args, kwargs, self.policy)
 
-    def _special(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_special(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         policy = self.policy
         if func is Tensor.register_hook:
-            hook = args[1] if torch.compiler.is_compiling() else _aligned_hook(policy, args[1])
-            return func(args[0], hook)
+            tensor, hook = args
+            if not torch.compiler.is_compiling():
+                hook = _aligned_hook(policy, hook)
+            return func(tensor, hook)
         if func in _BACKWARDS:
-            for name in kwargs.keys() & {"gradient", "grad_tensors", "grad_outputs"}:
-                kwargs[name] = _beside(policy, args[0], kwargs[name])
-            _handling.policy = policy
-            try:
-                return func(*args, **kwargs)
-            finally:
-                _handling.policy = None
+            return _run_backward(func, args, kwargs, policy)
         if func is F.cross_entropy:
-            func = _fast_cross_entropy if policy.fast_loss else func
+            if policy.fast_loss:
+                func = _fast_cross_entropy
         elif policy.align and not policy.strict and isinstance(args[1], Tensor):
-            return func(args[0], move(args[1], CPU), *args[2:], **kwargs)
-        if _is_mixed((*args, *kwargs.values()), None):
-            return _repair(func, args, kwargs, policy)
-        return func(*args, **kwargs)
+            padded, lengths, *options = args
+            return func(padded, move(lengths, CPU), *options, **kwargs)
+        return _align(func, args, kwargs, policy)
 
 
 _torch_private.never_compile_alone(AlignMode.__torch_function__)
 
 
-def _beside(policy: Policy, outputs: Any, gradients: Any) -> Any:
-    """The first gradients of a backward pass, each on its output's device."""
-    places = [
-        getattr(o, "device", None)
-        for o in (outputs if isinstance(outputs, (list, tuple)) else [outputs])
-    ]
+def _run_backward(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy) -> Any:
+    for name in ("gradient", "grad_tensors", "grad_outputs"):
+        if name in kwargs:
+            kwargs[name] = _beside_outputs(policy, args[0], kwargs[name])
+    _handling.policy = policy
+    try:
+        return func(*args, **kwargs)
+    finally:
+        _handling.policy = None
+
+
+def _beside_outputs(policy: Policy, outputs: Any, gradients: Any) -> Any:
+    """Return the first gradients of a backward pass, each on its output's device."""
+    if not isinstance(outputs, (list, tuple)):
+        outputs = [outputs]
+    devices = [device_of(output) if isinstance(output, Tensor) else None for output in outputs]
     if not isinstance(gradients, (list, tuple)):
-        return send_home(policy, "backward", gradients, places[0])
-    places += [None] * len(gradients)
-    return [send_home(policy, "backward", *pair) for pair in zip(gradients, places, strict=False)]
+        return send_to(policy, "backward", gradients, devices[0])
+    sent = [
+        send_to(policy, "backward", gradient, device)
+        for gradient, device in zip(gradients, devices, strict=False)
+    ]
+    return [*sent, *gradients[len(sent) :]]
 
 
 def _aligned_hook(policy: Policy, hook: Any) -> Any:
     def run(gradient: Tensor | None) -> Any:
         with aligning(policy):
             result = hook(gradient)
-        return send_home(policy, "a tensor's hook", result, getattr(gradient, "device", None))
+        return send_to(policy, "a tensor's hook", result, getattr(gradient, "device", None))
 
     return run
 
 
 def _fast_cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
-    """What ours refuses goes to torch, which accepts it or raises the error that callers expect."""
+    """Try our loss. torch gets what ours refuses, and raises the error that callers expect."""
     if memory.are_plain_types([input, target]):
         with contextlib.suppress(TypeError, ValueError):
             return cross_entropy(input, target, **options)
@@ -159,11 +173,12 @@ def current_policy() -> Policy | None:
 
 
 def is_aligning() -> bool:
-    return (policy := current_policy()) is not None and policy.align
+    policy = current_policy()
+    return policy is not None and policy.align
 
 
 def add_mode(mode: AlignMode) -> None:
-    """Below other modes, which leave by taking the top one off."""
+    """Insert ``mode`` below this thread's other modes, since each exits by popping the top one."""
     _torch_private.set_function_modes(_torch_private.with_lowest(mode))
 
 
@@ -173,7 +188,7 @@ def remove_mode(mode: AlignMode) -> None:
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """Without this thread's alignment."""
+    """Turn this thread's alignment off for the block."""
     outer = [mode for mode in _torch_private.function_modes() if isinstance(mode, AlignMode)]
     for mode in outer:
         remove_mode(mode)
@@ -187,9 +202,10 @@ def suspended() -> Iterator[None]:
 
 @contextlib.contextmanager
 def aligning(policy: Policy) -> Iterator[None]:
-    """On this thread, in place of any outer alignment."""
+    """Align this thread under ``policy`` for the block, in place of any outer alignment."""
+    mode = AlignMode(policy)
     with suspended():
-        add_mode(mode := AlignMode(policy))
+        add_mode(mode)
         try:
             yield
         finally:

@@ -2,23 +2,34 @@
 
 import dataclasses
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pydevsync import _torch_private
-from pydevsync._align.calls import Call, can_move
+from pydevsync._align.calls import (
+    Call,
+    can_move,
+    device_of,
+    has_own_operations,
+    is_mixed,
+    tensors_in,
+)
 from pydevsync._align.moves import Ledger, users_line
 from pydevsync._backends import CPU
 from pydevsync._errors import DeviceMismatch, describe
 from pydevsync._transport.links import move
 
 _ABOUT_DEVICES = re.compile(r"device|\bcpu\b|should be the same", re.IGNORECASE)
+_OPERANDS_SHOWN = 12
+_NO_VALUES = "One is on the meta device, so it has no values. Load it first."
 
 
 @dataclasses.dataclass
 class Policy:
+    """The options of one ``auto_align`` or ``install``, and its record of moves."""
+
     strict: bool
     max_bytes: int
     fast_loss: bool
@@ -34,62 +45,118 @@ def _size(tensor: Tensor) -> int:
 
 
 def _refusal(call: Call, problem: str) -> DeviceMismatch:
-    operands = [f"  argument {key}: {describe(tensor)}" for key, tensor in call.operands()]
+    lines = [f"  argument {key}: {describe(tensor)}" for key, tensor in call.operands()]
+    if len(lines) > _OPERANDS_SHOWN:
+        lines[_OPERANDS_SHOWN:] = ["  ..."]
     file, line = users_line()
-    shown = "\n".join(operands[:12] + ["  ..."] * (len(operands) > 12))
+    shown = "\n".join(lines)
     return DeviceMismatch(
         f"auto_align: {call.name} at {file}:{line} has operands on different devices.\n\n"
         f"{shown}\n\n{problem} Nothing was written."
     )
 
 
-def _may_be_legal(call: Call, tensors: list[Tensor]) -> bool:
-    """torch takes a number from any device, and indices or lengths from the CPU, in many places."""
-    if call.name == "__setitem__":
+def _may_be_legal(call: Call, policy: Policy) -> bool:
+    """Return whether torch may accept the call.
+
+    In many places it takes a number from any device, and indices or lengths from the CPU.
+    """
+    tensors = call.tensors()
+    if call.name == "__setitem__" or any(map(has_own_operations, tensors)):
         return True
-    bulk = [t for t in tensors if t.dim() and (not t.is_cpu or t.is_floating_point())]
-    return len({tensor.device for tensor in bulk}) <= 1
-
-
-def _check_meta(call: Call, tensors: list[Tensor], written: list[Tensor]) -> bool:
-    """Whether the result has no values anyway. torch reads some meta operands as garbage."""
-    if not any(tensor.is_meta for tensor in tensors):
+    if call.would_fail_in_backward() and not policy.strict:
         return False
-    real = [tensor for tensor in tensors if not tensor.is_meta]
-    indexed = tensors[0].is_meta and not any(t.is_floating_point() and t.dim() for t in real)
-    if all(t.is_meta for t in written) and (written or indexed or not any(t.dim() for t in real)):
-        return True
-    raise _refusal(call, "One is on the meta device, so it has no values. Load it first.")
+    bulk = [t for t in tensors if t.dim() and (not t.is_cpu or t.is_floating_point())]
+    return not is_mixed(bulk)
 
 
-def _choose(call: Call, tensors: list[Tensor], written: list[Tensor]) -> torch.device:
-    # The result of indexing may be a view, which must stay a view of the original.
-    fixed = [t for t in tensors if not can_move(t)] + (
-        tensors[:1] if call.name == "__getitem__" else []
-    )
+def _has_meta(call: Call) -> bool:
+    """Return whether an operand has no values. A subclass on the meta device may keep its own."""
+    return any(tensor.is_meta for tensor in call.tensors() if not has_own_operations(tensor))
+
+
+def _needs_no_meta_values(call: Call) -> bool:
+    """Return whether the operands alone show that the result will be on the meta device."""
+    written = call.written()
+    if written:
+        return all(tensor.is_meta for tensor in written)
+    tensors = call.tensors()
+    real = [tensor for tensor in tensors if not tensor.is_meta and tensor.dim()]
+    is_indexing = tensors[0].is_meta and not any(tensor.is_floating_point() for tensor in real)
+    return is_indexing or not real
+
+
+def _run_with_meta(call: Call) -> Any:
+    """Run a call as torch does, unless it would put what a meta tensor lacks into a real one.
+
+    torch then often raises nothing: it skips a write, or returns uninitialized memory.
+    """
+    if _needs_no_meta_values(call):
+        return call.run()
+    if call.written():
+        raise _refusal(call, _NO_VALUES)
+    try:
+        result = call.run()
+    except RuntimeError as error:
+        if not _ABOUT_DEVICES.search(str(error)):
+            raise
+        raise _refusal(call, _NO_VALUES) from error
+    if not all(tensor.is_meta for tensor in tensors_in(result)):
+        raise _refusal(call, _NO_VALUES)
+    return result
+
+
+def _device_of_layer(call: Call, max_bytes: int) -> torch.device | None:
+    """Return the accelerator that holds a layer's weight, if the other operands may go there."""
+    weight = call.layer_weight()
+    if weight is None or weight.is_cpu:
+        return None
+    to_move = [tensor for tensor in call.tensors() if tensor.device != weight.device]
+    if any(_size(tensor) > max_bytes for tensor in to_move):
+        return None
+    return weight.device
+
+
+def _choose_device(call: Call, max_bytes: int) -> torch.device:
+    tensors = call.tensors()
+    written = call.written()
     if written:
         return max(written, key=lambda t: (not can_move(t), t.requires_grad, _size(t))).device
-    if isinstance(generator := call.kwargs.get("generator"), torch.Generator):
+    generator = call.kwargs.get("generator")
+    if isinstance(generator, torch.Generator):
         return torch.empty(0, device=generator.device).device
-    if fixed:
-        return fixed[0].device
-    held: dict[torch.device, int] = {}
+    for tensor in tensors:
+        if not can_move(tensor):
+            return tensor.device
+    # The result of indexing may be a view, which must stay a view of the original.
+    if call.name == "__getitem__":
+        return tensors[0].device
+    layer_device = _device_of_layer(call, max_bytes)
+    if layer_device is not None:
+        return layer_device
+    bytes_held: dict[torch.device, int] = {}
     for tensor in tensors:
         if not tensor.is_cpu:
-            held[tensor.device] = held.get(tensor.device, 0) + _size(tensor)
-    return max(held, key=held.__getitem__) if held else CPU
+            bytes_held[tensor.device] = bytes_held.get(tensor.device, 0) + _size(tensor)
+    return max(bytes_held, key=bytes_held.__getitem__, default=CPU)
 
 
-def _plan(call: Call, policy: Policy) -> torch.device | None:
-    """Where the call is to run, or None if it is to run as it is. Raises if it cannot run."""
-    tensors, written = [tensor for _, tensor in call.operands()], call.written()
-    if len({tensor.device for tensor in tensors}) <= 1 or _check_meta(call, tensors, written):
-        return None
-    device = _choose(call, tensors, written)
-    strays = [tensor for tensor in tensors if tensor.device != device]
+def _can_write_back(tensor: Tensor) -> bool:
+    is_trained = tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()
+    is_expanded = tensor.numel() > 1 and 0 in tensor.stride()
+    return not (is_trained or is_expanded)
+
+
+def _plan(call: Call, policy: Policy) -> torch.device:
+    """Return where a call with mixed operands is to run, or raise if it cannot run."""
+    device = _choose_device(call, policy.max_bytes)
+    written = call.written()
+    to_move = [tensor for tensor in call.tensors() if tensor.device != device]
+    if device.type == "meta" or any(tensor.is_meta for tensor in to_move):
+        raise _refusal(call, _NO_VALUES)
     if policy.strict:
-        raise _refusal(call, f'Move the operands on {strays[0].device} with .to("{device}").')
-    for tensor in strays:
+        raise _refusal(call, f'Move the operands on {to_move[0].device} with .to("{device}").')
+    for tensor in to_move:
         if not can_move(tensor):
             raise _refusal(call, f"A {type(tensor).__name__} cannot be moved safely to {device}.")
         if _size(tensor) > policy.max_bytes:
@@ -100,87 +167,95 @@ def _plan(call: Call, policy: Policy) -> torch.device | None:
                 "limit with auto_align(max_bytes=), install(max_bytes=) or "
                 "`pydevsync run --max-bytes`.",
             )
-        if any(tensor is other for other in written):
-            learned = tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()
-            if learned or (tensor.numel() > 1 and 0 in tensor.stride()):
-                raise _refusal(
-                    call, f"It writes to {describe(tensor)}, which cannot be written back."
-                )
+        if any(tensor is other for other in written) and not _can_write_back(tensor):
+            raise _refusal(call, f"It writes to {describe(tensor)}, which cannot be written back.")
     return device
 
 
-def _run_on(call: Call, device: torch.device | None, policy: Policy) -> Any:
-    if device is None:
-        return call.run()
-    copies: dict[int, tuple[Tensor, Tensor, int]] = {}
+class _Copy(NamedTuple):
+    original: Tensor
+    tensor: Tensor
+    version: int
+
+
+def _run_on(call: Call, device: torch.device, policy: Policy) -> Any:
+    """Run a call on copies of its operands, and copy back what it writes."""
+    copies: dict[int, _Copy] = {}
 
     def fetch(tensor: Tensor) -> Tensor:
-        if tensor.device != device and id(tensor) not in copies:
+        if tensor.device == device:
+            return tensor
+        if id(tensor) not in copies:
             copy = move(tensor, device)
-            copies[id(tensor)] = tensor, copy, _torch_private.version_of(copy)
+            copies[id(tensor)] = _Copy(tensor, copy, _torch_private.version_of(copy))
             policy.ledger.add(call.name, tensor.device, device, _size(tensor))
-        return copies[id(tensor)][1] if id(tensor) in copies else tensor
+        return copies[id(tensor)].tensor
 
     result = call.run(fetch)
-    written, originals = set(map(id, call.written())), {}
-    for tensor, copy, version in copies.values():
+    written = set(map(id, call.written()))
+    originals = {}
+    for original, copy, version in copies.values():
         # A new version also betrays a write that nothing announced.
-        if id(tensor) in written or _torch_private.version_of(copy) != version:
-            target = tensor if tensor.shape == copy.shape else tensor.resize_(copy.shape)
-            target.copy_(move(copy, tensor.device))
-            policy.ledger.add(call.name, device, tensor.device, _size(copy))
-            originals[id(copy)] = tensor
+        if id(original) in written or _torch_private.version_of(copy) != version:
+            if original.shape != copy.shape:
+                original.resize_(copy.shape)
+            original.copy_(move(copy, original.device))
+            policy.ledger.add(call.name, device, original.device, _size(copy))
+            originals[id(copy)] = original
     if originals and isinstance(result, tuple):
         return type(result)([originals.get(id(item), item) for item in result])
     return originals.get(id(result), result)
 
 
-def _run_as_it_is(call: Call) -> tuple[bool, Any]:
-    """Whether torch accepts the call, and then its result. It checks devices before it writes."""
-    tensors = [tensor for _, tensor in call.operands()]
-    if len({tensor.device for tensor in tensors}) <= 1 or _check_meta(
-        call, tensors, call.written()
-    ):
-        return True, call.run()
-    if _may_be_legal(call, tensors):
-        try:
-            return True, call.run()
-        except RuntimeError as error:
-            if not _ABOUT_DEVICES.search(str(error)):
-                raise
-    return False, None
+def _plan_element(element: Call, policy: Policy) -> torch.device | None:
+    """Return where one element of a list operation is to run, or None if it can run as it is."""
+    # A step count or a scale may be on the CPU.
+    operands = [t for key, t in element.operands() if key == 0 or t.dim() or not t.is_cpu]
+    if not is_mixed(operands) or (_has_meta(element) and _needs_no_meta_values(element)):
+        return None
+    return _plan(element, policy)
 
 
 def _repair_elements(call: Call, elements: list[Call], policy: Policy) -> Any:
-    def needs_plan(element: Call) -> bool:  # a step count or a scale may be on the CPU
-        operands = [t for key, t in element.operands() if key == 0 or t.dim() or not t.is_cpu]
-        return len({tensor.device for tensor in operands}) > 1
-
-    places = [_plan(element, policy) if needs_plan(element) else None for element in elements]
-    if all(place is None for place in places):
+    devices = [_plan_element(element, policy) for element in elements]
+    if all(device is None for device in devices):
         return call.run()
     results = [
-        _run_on(element, place, policy) for element, place in zip(elements, places, strict=True)
+        element.run() if device is None else _run_on(element, device, policy)
+        for element, device in zip(elements, devices, strict=True)
     ]
     if call.name.endswith("_"):
         return None if results[0] is None else call.args[0]
     return type(results[0])(result[0] for result in results)
 
 
-def send_home(policy: Policy, name: str, value: Any, device: torch.device | None) -> Any:
-    """For a result that must be on ``device``, such as a gradient."""
-    repairs = policy.align and not policy.strict
-    if not (repairs and isinstance(value, Tensor)) or device is None or device == value.device:
+def send_to(policy: Policy, name: str, value: Any, device: torch.device | None) -> Any:
+    """Move a result that must be on ``device``, such as a gradient, if the policy repairs."""
+    if not policy.align or policy.strict or device is None:
+        return value
+    if not isinstance(value, Tensor) or device_of(value) == device:
         return value
     policy.ledger.add(name, value.device, device, _size(value))
     return move(value, device)
 
 
 def repair(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy) -> Any:
+    """Run a call whose operands are on several devices: as it is if torch can, or else on one."""
     call = Call(func, args, kwargs)
     if call.is_left_alone:
         return call.run()
-    if (elements := call.by_element()) is not None:
+    elements = call.by_element()
+    if elements is not None:
         return _repair_elements(call, elements, policy)
-    accepted, result = _run_as_it_is(call)
-    return result if accepted else _run_on(call, _plan(call, policy), policy)
+    if not is_mixed(call.tensors()):
+        return call.run()
+    if _has_meta(call):
+        return _run_with_meta(call)
+    if _may_be_legal(call, policy):
+        # torch checks devices before it writes. A subclass may do that with an assertion.
+        try:
+            return call.run()
+        except (RuntimeError, AssertionError, ValueError) as error:
+            if not _ABOUT_DEVICES.search(str(error)):
+                raise
+    return _run_on(call, _plan(call, policy), policy)

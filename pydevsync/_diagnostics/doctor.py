@@ -8,11 +8,12 @@ import warnings
 import torch
 from torch import nn
 
-from pydevsync import _settings
+from pydevsync import _patches, _settings
 from pydevsync._backends import CPU, load_backend, loading
 from pydevsync._devices import accelerators
 from pydevsync._diagnostics.models import Finding, Placement, model_findings, placements, some_of
 from pydevsync._errors import describe
+from pydevsync._integrations import patch_table
 from pydevsync._torch_private import table
 from pydevsync._transport import health
 
@@ -90,6 +91,8 @@ def doctor(model: nn.Module | None = None) -> Report:
         )
     for entry in table.incomplete_entries():
         findings.append(Finding("missing-torch-name", table.describe_missing(entry), table.ADVICE))
+    for patch in _patches.missing_targets(patch_table.PATCHES):
+        findings.append(Finding("missing-patch-target", patch.describe_missing(), _patches.ADVICE))
     if model is not None:
         findings += model_findings(model, devices)
     return Report(build, kernels, peers, {} if model is None else placements(model), findings)

@@ -9,17 +9,20 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from pydevsync import _torch_private
 from pydevsync._align.missing import devices, log
 from pydevsync._errors import DeviceWarning
 from pydevsync._integrations import ddp_lifetime, default_group, nccl_rules, sync_batch_norm
-from pydevsync._patches import Handler, Patch, replaced, wrapped
+from pydevsync._patches import Change, Handler, Patch, applied, lasting_stack, replaced
 
 Arguments = dict[str, Any]
 # It changes the arguments of a call, and returns what the user is to be warned of, if anything.
 Repair = Callable[[Arguments], str | None]
+
+_warned: set[str] = set()
+# It stays empty unless gloo comes to stand in for NCCL.
+_nccl_rules = lasting_stack()
 
 
 def _repair_wrapper(arguments: Arguments) -> str | None:
@@ -69,7 +72,7 @@ def _why_no_nccl(backend: object) -> str | None:
     return None
 
 
-def _repair_group(rules: contextlib.ExitStack, arguments: Arguments) -> str | None:
+def _repair_group(arguments: Arguments) -> str | None:
     reason = _why_no_nccl(arguments.get("backend"))
     if reason is None:
         stand_in = devices.stand_in(arguments.get("device_id"))
@@ -80,9 +83,8 @@ def _repair_group(rules: contextlib.ExitStack, arguments: Arguments) -> str | No
     for name in ("device_id", "pg_options"):
         if name in arguments:
             arguments[name] = None
-    rules.close()
-    for patch in nccl_rules.patches("cuda" if devices.has_cuda() else "cpu"):
-        rules.enter_context(patch)
+    _nccl_rules.close()
+    _nccl_rules.enter_context(applied(nccl_rules.patches("cuda" if devices.has_cuda() else "cpu")))
     log.record("NCCL is missing; using gloo")
     return f"the process group uses gloo, because {reason}."
 
@@ -96,12 +98,12 @@ def _repair_barrier(arguments: Arguments) -> None:
             arguments["device_ids"] = None
 
 
-def _handler(repair: Repair, warned: set[str]) -> Handler:
+def _handler(repair: Repair) -> Handler:
     def handler(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(function).bind(*args, **kwargs)
         change = repair(bound.arguments)
-        if change is not None and change not in warned:
-            warned.add(change)
+        if change is not None and change not in _warned:
+            _warned.add(change)
             warnings.warn(f"pydevsync: {change}", DeviceWarning, stacklevel=3)
         return function(*bound.args, **bound.kwargs)
 
@@ -113,26 +115,56 @@ def _accept_sync_batch_norm(check: Callable[..., None], wrapper: Any, module: ob
         check(wrapper, module)
 
 
-def patches() -> Iterator[Patch]:
-    """Yield the patches. Each must be entered before the next is asked for."""
-    if not dist.is_available():
-        return
-    warned: set[str] = set()
-    yield wrapped(DistributedDataParallel, "__init__", _handler(_repair_wrapper, warned))
-    if _torch_private.supports(_torch_private.Feature.DDP_LIFETIME):
-        yield ddp_lifetime.patch()
-    # It stays empty unless gloo comes to stand in for NCCL.
-    rules = contextlib.ExitStack()
-    yield contextlib.closing(rules)
-    repairs: dict[str, Repair] = {
-        "init_process_group": functools.partial(_repair_group, rules),
-        "new_group": functools.partial(_repair_group, rules),
-        "barrier": _repair_barrier,
-    }
-    for name, repair in repairs.items():
-        yield wrapped(dist, name, _handler(repair, warned))
-        yield replaced(dist.distributed_c10d, name, getattr(dist, name))
-    check = _torch_private.SYNC_BATCH_NORM_CHECK
-    if _torch_private.supports(_torch_private.Feature.SYNC_BATCH_NORM):
-        yield wrapped(DistributedDataParallel, check, _accept_sync_batch_norm)
-    yield wrapped(torch.nn.SyncBatchNorm, "forward", sync_batch_norm.forward)
+def _same_as_public(owner: object, name: str, package: object) -> Change:
+    return replaced(owner, name, getattr(package, name))
+
+
+_WRAPPER = "torch.nn.parallel:DistributedDataParallel"
+_patch = functools.partial(Patch, only_if=dist.is_available)
+
+
+def _function_patches(name: str, repair: Repair, *, reason: str) -> tuple[Patch, Patch]:
+    """Return the patches of a function under both its names, which must stay one object."""
+    patch = functools.partial(_patch, name=name, reason=reason, feature=f"the repair of {name}")
+    return (
+        patch(owner="torch.distributed", value=_handler(repair)),
+        patch(owner="torch.distributed.distributed_c10d", value=dist, method=_same_as_public),
+    )
+
+
+_GROUP_REASON = "gloo stands in where NCCL cannot run."
+PATCHES = (
+    _patch(
+        owner=_WRAPPER,
+        name="__init__",
+        reason="It starts a missing process group, and drops `device_ids` that cannot apply.",
+        feature="the repair of DDP's arguments",
+        value=_handler(_repair_wrapper),
+    ),
+    ddp_lifetime.PATCH,
+    *_function_patches("init_process_group", _repair_group, reason=_GROUP_REASON),
+    *_function_patches("new_group", _repair_group, reason=_GROUP_REASON),
+    *_function_patches("barrier", _repair_barrier, reason="`device_ids` may name missing devices."),
+    _patch(
+        owner=_WRAPPER,
+        name="_passing_sync_batchnorm_handle",
+        reason="DDP accepts `SyncBatchNorm` on the CPU.",
+        feature="SyncBatchNorm on the CPU",
+        value=_accept_sync_batch_norm,
+    ),
+    _patch(
+        owner="torch.nn:SyncBatchNorm",
+        name="forward",
+        reason="torch has no kernels for it on the CPU.",
+        feature="SyncBatchNorm on the CPU",
+        value=sync_batch_norm.forward,
+    ),
+)
+
+
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    """Repair torch.distributed, in the whole process, for the block."""
+    _warned.clear()
+    with applied(PATCHES), contextlib.closing(_nccl_rules):
+        yield

@@ -5,11 +5,12 @@ removes its hooks, and each rank silently keeps its own gradients. So the graph 
 what the backward pass needs, until that pass has ended or the outputs are freed.
 """
 
-import functools
+import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
@@ -17,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from pydevsync import _torch_private
 from pydevsync._align.missing import log
 from pydevsync._align.moves import users_line
-from pydevsync._patches import Patch, replaced
+from pydevsync._patches import Handler, Patch, wrapped
+from pydevsync._torch_private import Feature
 
 _REPAIR = "a DDP wrapper was freed before backward; still averaging its gradients"
 
@@ -73,17 +75,28 @@ def release_earlier_wrappers(parameters: Sequence[Tensor]) -> None:
             hold.release()
 
 
-def patch() -> Patch:
-    after_forward = getattr(DistributedDataParallel, _torch_private.DDP_AFTER_FORWARD)
+def _after_forward(
+    after_forward: Callable[..., object], wrapper: DistributedDataParallel, output: object
+) -> object:
+    output = after_forward(wrapper, output)
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        _hold(wrapper, output)
+    return output
 
-    @functools.wraps(after_forward)
-    def after_forward_and_hold(wrapper: DistributedDataParallel, output: object) -> object:
-        output = after_forward(wrapper, output)
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            _hold(wrapper, output)
-        return output
 
-    _torch_private.never_compile_alone(after_forward_and_hold)
-    return replaced(
-        DistributedDataParallel, _torch_private.DDP_AFTER_FORWARD, after_forward_and_hold
-    )
+@contextlib.contextmanager
+def _wrapped_without_own_graph(owner: type, name: str, handler: Handler) -> Iterator[None]:
+    with wrapped(owner, name, handler):
+        _torch_private.never_compile_alone(getattr(owner, name))
+        yield
+
+
+PATCH = Patch(
+    owner="torch.nn.parallel:DistributedDataParallel",
+    name="_post_forward",
+    reason="The outputs keep alive what the backward pass needs to average the gradients.",
+    feature=Feature.DDP_LIFETIME.value,
+    value=_after_forward,
+    method=_wrapped_without_own_graph,
+    only_if=lambda: dist.is_available() and _torch_private.supports(Feature.DDP_LIFETIME),
+)

@@ -1,46 +1,20 @@
 """``install`` and ``uninstall``."""
 
-import contextlib
 import threading
 
-from pydevsync._align import mode, reach
+from pydevsync._align import patches as align_patches
 from pydevsync._align.context import MAX_BYTES, check_max_bytes
 from pydevsync._align.missing import log
 from pydevsync._align.moves import Ledger
 from pydevsync._align.repair import Policy
 from pydevsync._integrations import ddp as ddp_repair
-from pydevsync._integrations import missing, parallel_names
+from pydevsync._integrations import missing, parallel_names, threads
 from pydevsync._parallel import batching
-from pydevsync._patches import replaced
+from pydevsync._patches import applied, lasting_stack
 
 _lock = threading.RLock()
-_installed = contextlib.ExitStack()
+_installed = lasting_stack()
 ledger = Ledger()  # of the whole process
-
-
-def _align_process(policy: Policy) -> None:
-    start = threading.Thread.start
-
-    def aligned_start(thread: threading.Thread) -> None:
-        run = thread.run
-
-        def aligned_run() -> None:
-            del thread.run
-            with mode.aligning(policy):
-                run()
-
-        vars(thread)["run"] = aligned_run
-        start(thread)
-
-    def stop() -> None:  # other threads keep their mode, which now does nothing
-        policy.align = policy.fast_loss = False
-        policy.is_uninstalled = True
-        mode.remove_mode(own)
-
-    _installed.enter_context(reach.patched())
-    _installed.enter_context(replaced(threading.Thread, "start", aligned_start))
-    mode.add_mode(own := mode.AlignMode(policy))
-    _installed.callback(stop)
 
 
 def _forbid_checks() -> None:
@@ -83,23 +57,21 @@ def install(
         if not check:
             _forbid_checks()
         if data_parallel:
-            for patch in parallel_names.patches():
-                _installed.enter_context(patch)
+            _installed.enter_context(applied(parallel_names.PATCHES))
         if ddp:
-            for patch in ddp_repair.patches():
-                _installed.enter_context(patch)
+            _installed.enter_context(ddp_repair.patched())
         if missing_devices:
             _installed.enter_context(missing.patched())
         if align or fast_loss or missing_devices:
-            _align_process(
-                Policy(
-                    strict=False,
-                    max_bytes=max_bytes,
-                    fast_loss=fast_loss,
-                    align=align,
-                    ledger=ledger,
-                )
+            policy = Policy(
+                strict=False,
+                max_bytes=max_bytes,
+                fast_loss=fast_loss,
+                align=align,
+                ledger=ledger,
             )
+            _installed.enter_context(align_patches.patched())
+            _installed.enter_context(threads.aligned(policy))
 
 
 def uninstall() -> None:

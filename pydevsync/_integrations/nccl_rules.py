@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pydevsync import _torch_private
-from pydevsync._patches import Handler, Patch, wrapped
+from pydevsync._patches import Handler, Patch
+from pydevsync._torch_private import Feature
 
 # A method of ProcessGroup. Each rule gets torch's own, and the arguments that torch.distributed
 # passes to it, of which the last are the options.
@@ -108,6 +109,14 @@ def _follow(
     return method(group, *args)
 
 
+def _has_groups() -> bool:
+    return dist.is_available() and _torch_private.supports(Feature.NCCL_RULES)
+
+
+def _is_flat_collective(name: str) -> bool:
+    return _has_groups() and name in _torch_private.flat_collective_names()
+
+
 def patches(device_type: str) -> Iterator[Patch]:
     """Yield the patches that give every group NCCL's rules, for tensors on this type of device."""
     rules: dict[str, Handler] = {
@@ -116,7 +125,26 @@ def patches(device_type: str) -> Iterator[Patch]:
         "allreduce": _all_reduce,
         "reduce": _reduce,
         "reduce_scatter": _reduce_scatter,
-        **dict.fromkeys(_torch_private.flat_collective_names(), _on_flat_memory),
     }
+    patch = functools.partial(
+        Patch,
+        owner="torch.distributed:ProcessGroup",
+        reason="gloo takes the calls that only NCCL does.",
+        feature=Feature.NCCL_RULES.value,
+    )
     for name, rule in rules.items():
-        yield wrapped(dist.ProcessGroup, name, functools.partial(_follow, rule, device_type))
+        yield patch(
+            name=name, value=functools.partial(_follow, rule, device_type), only_if=_has_groups
+        )
+    # Each of the two has an older and a newer name.
+    for name in (
+        "all_gather_single",
+        "reduce_scatter_single",
+        "_allgather_base",
+        "_reduce_scatter_base",
+    ):
+        yield patch(
+            name=name,
+            value=functools.partial(_follow, _on_flat_memory, device_type),
+            only_if=functools.partial(_is_flat_collective, name),
+        )

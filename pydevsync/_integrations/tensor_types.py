@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from pydevsync import _torch_private
-from pydevsync._patches import Handler, Patch, replaced
+from pydevsync._patches import Change, Handler, Patch, replaced
+
+FEATURE = "the repair of the old tensor types"
+_KINDS = ("BFloat16", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 
 
 class _CudaTensorType(type):
@@ -35,25 +37,30 @@ class _CudaTensorType(type):
         return hash(cls.original)
 
 
+def _replaced_by_stand_in(module: Any, name: str, construct: Handler) -> Change:
+    attributes = {
+        "original": getattr(module, name),
+        "construct": construct,
+        "__module__": module.__name__,
+        "__qualname__": name,
+    }
+    # Tensor.type reads a class's name from C, where that of torch's own includes the module.
+    return replaced(module, name, _CudaTensorType(f"{module.__name__}.{name}", (), attributes))
+
+
 def patches(construct: Handler) -> Iterator[Patch]:
     """Yield the patches that turn a call of each CUDA type into ``construct(type, ...)``."""
-    if not _torch_private.supports(_torch_private.Feature.LEGACY_TYPES):
-        return
-    for tensor_type in _torch_private.legacy_tensor_types():
-        if not tensor_type.is_cuda:
-            continue
-        module = tensor_type.__module__
-        name = tensor_type.__name__
-        attributes = {
-            "original": getattr(sys.modules[module], name),
-            "construct": construct,
-            "__module__": module,
-            "__qualname__": name,
-        }
-        # Tensor.type reads a class's name from C, where that of torch's own includes the module.
-        yield replaced(
-            sys.modules[module], name, _CudaTensorType(f"{module}.{name}", (), attributes)
-        )
+    for owner, kinds in [("torch.cuda", (*_KINDS, "Bool")), ("torch.cuda.sparse", _KINDS)]:
+        for kind in kinds:
+            yield Patch(
+                owner=owner,
+                name=f"{kind}Tensor",
+                reason="No function mode sees the constructor, which needs a GPU.",
+                feature=FEATURE,
+                value=construct,
+                method=_replaced_by_stand_in,
+                optional=True,
+            )
 
 
 def as_cuda_type(tensor_type: Any) -> Any:

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import Node
-from torch.utils import checkpoint
 
-from pydevsync._torch_private.table import Feature, always, uses
+from pydevsync._torch_private.table import Feature, always, attribute_name, uses
 
 
 @uses(
@@ -105,47 +104,37 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+@uses("torch.autograd.function.BackwardCFunction()._forward_cls", disables=Feature.ALIGNMENT)
+def function_of_node(node: Any) -> type:
+    """Return the custom autograd function that a node belongs to."""
+    return node._forward_cls
+
+
 @uses(
-    "torch.autograd._engine_run_backward",
-    "torch.utils.checkpoint._CheckpointFrame",
-    "torch.autograd.function.BackwardCFunction()._forward_cls",
-    "torch.optim.Optimizer._group_tensors_by_device_and_dtype",
-    disables=Feature.ALIGNMENT,
+    "torch.optim.Adam()._step_supports_amp_scaling",
+    fallback=always(True),
+    effect="GradScaler's flags are merged for every optimizer.",
 )
-def autograd_hooks(
-    carry: Callable[[Callable[..., Any]], Callable[..., Any]],
-    on_node: Callable[[Any, type], None],
-    group: Callable[..., Any],
-) -> list[tuple[Any, str, Any]]:
-    """Return the patches that reach backward passes, checkpoints and optimizers.
+def skips_overflow(optimizer: object) -> bool:
+    """Return whether GradScaler leaves it to an optimizer to skip a step that has overflowed."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
 
-    Each is an owner, a name and a value.
 
-    Args:
-        carry: Wraps a backward pass, or the function that a checkpoint will run again.
-        on_node: Gets the new node and the class at each call of a custom autograd function.
-            Replacing ``apply`` would miss a name that was bound to it earlier.
-        group: Gets an optimizer's function for grouping tensors, and its arguments.
-    """
-    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-    make_frame = checkpoint._CheckpointFrame.__init__
-    grouping = functools.partial(group, torch.optim.Optimizer._group_tensors_by_device_and_dtype)
-
-    def backward(*args: Any, **kwargs: Any) -> Any:
-        return carry(run_backward)(*args, **kwargs)
-
-    def start_frame(self: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
-        make_frame(self, carry(recompute), *args, **kwargs)
-
-    def start_node(self: Any) -> None:
-        on_node(self, self._forward_cls)
-
-    return [
-        (torch.autograd, "_engine_run_backward", backward),
-        (checkpoint._CheckpointFrame, "__init__", start_frame),
-        (torch.autograd.function.BackwardCFunction, "__init__", start_node),
-        (torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", staticmethod(grouping)),
-    ]
+for _target in (
+    "autograd._engine_run_backward",
+    "utils.checkpoint._CheckpointFrame",
+    "optim.Optimizer._group_tensors_by_device_and_dtype",
+    "amp.GradScaler._unscale_grads_",
+    "utils._device.DeviceContext",
+    "utils.data.dataloader._MultiProcessingDataLoaderIter._next_data",
+    "nn.parallel.DistributedDataParallel._post_forward",
+    "nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle",
+):
+    attribute_name(
+        f"torch.{_target}",
+        "Patch it, for the reason that the [table of patches](patches.md) gives.",
+        effect="That patch's feature is disabled.",
+    )
 
 
 @uses("torch._C._FunctionBase._input_metadata", disables=Feature.ALIGNMENT)

@@ -9,18 +9,6 @@ from pydevsync._torch_private.table import Feature, always, uses
 
 @uses(
     "torch.utils.data._utils.fetch._MapDatasetFetcher.fetch",
-    "torch.utils.data.dataloader._MultiProcessingDataLoaderIter._next_data",
-    disables=Feature.DATA_LOADERS,
-)
-def data_loader_hooks() -> tuple[tuple[type, str], tuple[type, str]]:
-    """Return where a worker fetches a map-style batch, and where the loader's process gets it."""
-    fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
-    iterator = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
-    return (fetcher, "fetch"), (iterator, "_next_data")
-
-
-@uses(
-    "torch.utils.data._utils.fetch._MapDatasetFetcher.fetch",
     "torch.utils.data.dataloader._BaseDataLoaderIter()._dataset",
     "torch.utils.data.dataloader._BaseDataLoaderIter()._auto_collation",
     "torch.utils.data.dataloader._BaseDataLoaderIter()._collate_fn",

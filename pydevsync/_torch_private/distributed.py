@@ -4,20 +4,9 @@ from typing import Any
 
 import torch
 
-from pydevsync._torch_private.table import Feature, attribute_name, uses
+from pydevsync._torch_private.table import Feature, uses
 
 _DDP = "torch.nn.parallel.DistributedDataParallel"
-
-SYNC_BATCH_NORM_CHECK = attribute_name(
-    f"{_DDP}._passing_sync_batchnorm_handle",
-    "Replace the method that refuses SyncBatchNorm on the CPU, and does no more.",
-    disables=Feature.SYNC_BATCH_NORM,
-)
-DDP_AFTER_FORWARD = attribute_name(
-    f"{_DDP}._post_forward",
-    "Follow the method that gets the module's output and prepares for backward.",
-    disables=Feature.DDP_LIFETIME,
-)
 
 
 @uses(

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -52,12 +51,6 @@ def with_lowest(mode: Any) -> list[Any]:
     if modes[:1] == [default]:
         return [default, mode, *modes[1:]]
     return [mode, *modes]
-
-
-@uses("torch.utils._device.DeviceContext", disables=Feature.DEFAULT_DEVICE)
-def default_device_mode() -> type:
-    """Return the class of the mode behind ``set_default_device`` and ``with torch.device(...)``."""
-    return importlib.import_module("torch.utils._device").DeviceContext
 
 
 def _decorate_call(context: Any, function: Callable[..., Any]) -> Callable[..., Any]:

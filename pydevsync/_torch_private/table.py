@@ -23,12 +23,9 @@ class Feature(enum.Enum):
     DATA_LOADERS = "the repair of DataLoader workers"
     DATA_PARALLEL = "DataParallel"
     DDP_LIFETIME = "the repair of a DDP wrapper that is freed early"
-    DEFAULT_DEVICE = "the repair of a missing default device"
     INPLACE_LOSS = "the loss's reuse of the logits' memory"
-    LEGACY_TYPES = "the repair of the old tensor types"
     NCCL_RULES = "gloo in the place of NCCL"
     SCRIPT_REPLICAS = "the replication of TorchScript modules"
-    SYNC_BATCH_NORM = "SyncBatchNorm on the CPU"
     TRANSFORMERS = "patch_transformers"
     VIRTUAL_DEVICES = "the simulation of devices"
 

@@ -183,10 +183,15 @@ for _operator in (
     )
 
 
-@uses("torch._tensor_classes", disables=Feature.LEGACY_TYPES)
-def legacy_tensor_types() -> set[Any]:
-    """Return ``torch.FloatTensor``, ``torch.cuda.sparse.LongTensor`` and all their kind."""
-    return torch._tensor_classes
+@uses(
+    "torch._foreach_copy_",
+    is_alias=True,
+    fallback=always(None),
+    effect="No call has the name, so the rule is idle.",
+)
+def foreach_copy(*args: Any) -> Any:
+    """Name the operator that copies a list of tensors, for a function mode to recognise."""
+    return torch._foreach_copy_(*args)
 
 
 @uses(

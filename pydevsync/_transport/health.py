@@ -69,10 +69,17 @@ def _probe_copies(source: torch.device, target: torch.device) -> str:
 
 def fault_of(source: torch.device, target: torch.device) -> str:
     """Why copies between two accelerators go through the host, or "" if they need not."""
+    if _settings.p2p() and torch.compiler.is_compiling():
+        return _faults.get((source.index, target.index), "")
+    return probed_fault_of(source, target)
+
+
+def probed_fault_of(source: torch.device, target: torch.device) -> str:
+    """Do as :func:`fault_of`, for a caller that torch.compile runs but does not trace."""
     if not _settings.p2p():
         return "PYDEVSYNC_P2P is 0"
     pair = source.index, target.index
-    if pair in _faults or torch.compiler.is_compiling() or is_capturing():
+    if pair in _faults or is_capturing():
         return _faults.get(pair, "")
     with _lock, _torch_private.unobserved():
         if pair in _faults:

@@ -15,26 +15,26 @@ from pydevsync._integrations.missing import (
     runtime,
     streams,
 )
-from pydevsync._patches import replaced
+from pydevsync._patches import applied, replaced
 
-_PARTS = (
-    runtime,
-    streams,
-    legacy_types,
-    checkpoints,
-    random_states,
-    data_loaders,
-    data_parallel,
-    hub_kernels,
+PATCHES = (
+    *runtime.PATCHES,
+    *streams.PATCHES,
+    *legacy_types.PATCHES,
+    *checkpoints.PATCHES,
+    *random_states.PATCHES,
+    *data_loaders.PATCHES,
+    *data_parallel.PATCHES,
+    *hub_kernels.PATCHES,
 )
 
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(replaced(devices, "enabled", True))
-        stack.enter_context(replaced(_devices, "stand_in", devices.stand_in))
-        for part in _PARTS:
-            for patch in part.patches():
-                stack.enter_context(patch)
+    """Repair missing devices, in the whole process, for the block."""
+    with (
+        replaced(devices, "enabled", True),
+        replaced(_devices, "stand_in", devices.stand_in),
+        applied(PATCHES),
+    ):
         yield

@@ -1,12 +1,10 @@
 """Loads what was saved from a missing device: ``torch.load``, plain pickles and TorchScript."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from pydevsync._align.missing import copies, devices
-from pydevsync._patches import Patch, wrapped, wrapped_in_place
+from pydevsync._patches import Patch, wrapped_in_place
 
 
 def _restore_location(restore: Callable[..., Any], storage: object, location: str) -> Any:
@@ -44,7 +42,30 @@ def _load_script(
     return load(f, devices.existing("cuda"), *args, **kwargs)
 
 
-def patches() -> Iterator[Patch]:
-    yield wrapped_in_place(torch.serialization, "default_restore_location", _restore_location)
-    yield wrapped(torch.UntypedStorage, "to", _storage_to)
-    yield wrapped_in_place(torch.jit, "load", _load_script)
+_FEATURE = "loading from a missing device"
+PATCHES = (
+    Patch(
+        owner="torch.serialization",
+        name="default_restore_location",
+        reason="A storage that was saved from a missing device goes to its stand-in.",
+        feature=_FEATURE,
+        value=_restore_location,
+        method=wrapped_in_place,
+    ),
+    Patch(
+        owner="torch:UntypedStorage",
+        name="to",
+        reason="A `map_location` function may name a missing device.",
+        feature=_FEATURE,
+        value=_storage_to,
+    ),
+    Patch(
+        owner="torch.jit",
+        name="load",
+        reason="A TorchScript archive may name a missing device.",
+        feature=_FEATURE,
+        value=_load_script,
+        method=wrapped_in_place,
+        optional=True,
+    ),
+)

@@ -6,14 +6,15 @@ place of the batch, and the loader's own process loads them. So the order of the
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from pydevsync import _torch_private
 from pydevsync._align.missing import log
-from pydevsync._patches import Patch, wrapped
+from pydevsync._patches import Patch
+from pydevsync._torch_private import Feature
 
 _REFUSED_AFTER_FORK = re.compile("forked subprocess|CUDA error: initialization error")
 
@@ -40,9 +41,17 @@ def _next_data(next_data: Callable[..., Any], iterator: object) -> object:
     return _torch_private.fetch_batch(iterator, batch.indices)
 
 
-def patches() -> Iterator[Patch]:
-    if not _torch_private.supports(_torch_private.Feature.DATA_LOADERS):
-        return
-    in_worker, in_loader = _torch_private.data_loader_hooks()
-    yield wrapped(*in_worker, _fetch)
-    yield wrapped(*in_loader, _next_data)
+PATCHES = tuple(
+    Patch(
+        owner=owner,
+        name=name,
+        reason="The main process loads a batch that a forked worker cannot.",
+        feature=Feature.DATA_LOADERS.value,
+        value=handler,
+        only_if=lambda: _torch_private.supports(Feature.DATA_LOADERS),
+    )
+    for owner, name, handler in [
+        ("torch.utils.data._utils.fetch:_MapDatasetFetcher", "fetch", _fetch),
+        ("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter", "_next_data", _next_data),
+    ]
+)

@@ -1,10 +1,8 @@
 """torch's function ``data_parallel``, which unlike the class refuses a machine with no GPU."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from pydevsync._align.missing import devices
 from pydevsync._patches import Patch, wrapped_in_place
@@ -26,5 +24,14 @@ def _data_parallel(data_parallel: Callable[..., Any], *args: Any, **kwargs: Any)
     return arguments["module"](*inputs, **(arguments["module_kwargs"] or {}))
 
 
-def patches() -> Iterator[Patch]:
-    yield wrapped_in_place(torch.nn.parallel, "data_parallel", _data_parallel)
+PATCHES = (
+    Patch(
+        owner="torch.nn.parallel",
+        name="data_parallel",
+        reason="It calls the module directly where there is no accelerator.",
+        feature="the function data_parallel on missing devices",
+        value=_data_parallel,
+        method=wrapped_in_place,
+        optional=True,
+    ),
+)

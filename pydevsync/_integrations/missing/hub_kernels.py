@@ -4,14 +4,12 @@ After ``from_pretrained(device_map="cuda")`` it would ask for the properties of 
 map, without first asking whether there is one.
 """
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from pydevsync._align.missing import devices
-from pydevsync._import_hook import AfterImport
-from pydevsync._patches import Patch, wrapped
+from pydevsync._patches import Patch
 
 
 def _existing_name(device: object) -> object:
@@ -29,18 +27,13 @@ def _set_use_kernels(set_use_kernels: Callable[..., Any], *args: Any, **kwargs: 
     return set_use_kernels(*bound.args, **bound.kwargs)
 
 
-@contextlib.contextmanager
-def _patched_once_imported() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-
-        def patch(module: Any) -> None:
-            model_class = getattr(module, "PreTrainedModel", None)
-            if hasattr(model_class, "set_use_kernels"):
-                stack.enter_context(wrapped(model_class, "set_use_kernels", _set_use_kernels))
-
-        stack.callback(AfterImport("transformers.modeling_utils", patch).cancel)
-        yield
-
-
-def patches() -> Iterator[Patch]:
-    yield _patched_once_imported()
+PATCHES = (
+    Patch(
+        owner="transformers.modeling_utils:PreTrainedModel",
+        name="set_use_kernels",
+        reason="Kernels are chosen for the devices that the model is really on.",
+        feature="transformers' device maps with missing devices",
+        value=_set_use_kernels,
+        optional=True,
+    ),
+)

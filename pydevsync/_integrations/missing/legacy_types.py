@@ -1,9 +1,7 @@
 """``torch.cuda.FloatTensor`` and its kind, as constructors and as the default type."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from pydevsync._align.missing import copies, devices
 from pydevsync._integrations import tensor_types
@@ -36,6 +34,15 @@ def _set_default_tensor_type(set_default: Callable[[Any], None], t: Any) -> None
         set_default(cuda_type)
 
 
-def patches() -> Iterator[Patch]:
-    yield from tensor_types.patches(_construct)
-    yield wrapped_in_place(torch, "set_default_tensor_type", _set_default_tensor_type)
+PATCHES = (
+    *tensor_types.patches(_construct),
+    Patch(
+        owner="torch",
+        name="set_default_tensor_type",
+        reason="A CUDA type becomes the CPU's where there is no GPU.",
+        feature=tensor_types.FEATURE,
+        value=_set_default_tensor_type,
+        method=wrapped_in_place,
+        optional=True,
+    ),
+)

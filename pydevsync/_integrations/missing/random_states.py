@@ -1,6 +1,6 @@
 """Generators for missing devices, and random states that were sent to an accelerator."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,9 +74,37 @@ def _set_cuda_state(
         set_rng_state(new_state, device)
 
 
-def patches() -> Iterator[Patch]:
-    yield replaced(torch, "Generator", Generator)
-    yield wrapped_native_method(_TorchGenerator, "set_state", _set_state)
-    yield wrapped_in_place(torch.cuda, "get_rng_state", without_cuda(_get_cpu_state))
-    yield wrapped_in_place(torch.cuda, "set_rng_state", _set_cuda_state)
-    yield wrapped_in_place(torch.cuda, "initial_seed", without_cuda(torch.initial_seed))
+_CUDA_HANDLERS = {
+    "get_rng_state": without_cuda(_get_cpu_state),
+    "set_rng_state": _set_cuda_state,
+    "initial_seed": without_cuda(torch.initial_seed),
+}
+PATCHES = (
+    Patch(
+        owner="torch",
+        name="Generator",
+        reason="A generator for a missing device is made for its stand-in.",
+        feature="generators for missing devices",
+        value=Generator,
+        method=replaced,
+    ),
+    Patch(
+        owner="torch._C:Generator",
+        name="set_state",
+        reason="A random state that is on an accelerator is copied to the CPU.",
+        feature="random states on an accelerator",
+        value=_set_state,
+        method=wrapped_native_method,
+    ),
+    *(
+        Patch(
+            owner="torch.cuda",
+            name=name,
+            reason="The CPU's generator stands in for that of a missing GPU.",
+            feature="the random state of a missing GPU",
+            value=handler,
+            method=wrapped_in_place,
+        )
+        for name, handler in _CUDA_HANDLERS.items()
+    ),
+)

@@ -4,16 +4,16 @@ What asks about a device, such as ``is_available`` or ``get_device_properties``,
 """
 
 import collections
+import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pydevsync import _torch_private
 from pydevsync._align.missing import devices, log
-from pydevsync._patches import Handler, Patch, wrapped, wrapped_in_place
+from pydevsync._patches import Handler, Patch, wrapped_in_place
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
@@ -153,40 +153,74 @@ def _init_default_device(init: Callable[..., None], self: object, device: object
     init(self, devices.existing(device))
 
 
-def patches() -> Iterator[Patch]:
-    cuda = torch.cuda
-    handlers: dict[str, Handler] = {
-        "set_device": _set_device,
-        "current_device": _current_device,
-        "synchronize": without_cuda(_nothing),
-        "ipc_collect": without_cuda(_nothing),
-        "memory_stats": _memory_stats,
-        "memory_summary": without_cuda(_memory_summary),
-        "mem_get_info": without_cuda(_host_memory),
-        "reset_peak_memory_stats": without_cuda(_nothing),
-        "reset_accumulated_memory_stats": without_cuda(_nothing),
-        "set_per_process_memory_fraction": without_cuda(_nothing, device_position=1),
-    }
-    for name, handler in handlers.items():
-        yield wrapped_in_place(cuda, name, handler)
-    for name in ("start", "stop"):
-        yield wrapped_in_place(cuda.profiler, name, without_cuda(_nothing))
-    if not torch.backends.cuda.is_built():
-        for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
-            yield wrapped_in_place(cuda.nvtx, name, _skip_marker)
-    substitutes: dict[str, Callable[..., Any]] = {
-        "set_device_index": _nothing,
-        "synchronize": _nothing,
-        "empty_cache": _nothing,
-        "memory_stats": lambda device=None: _NoStatistics(),
-        "get_memory_info": _host_memory,
-        "reset_peak_memory_stats": _nothing,
-        "reset_accumulated_memory_stats": _nothing,
-    }
-    for name, substitute in substitutes.items():
-        if hasattr(torch.accelerator, name):
-            yield wrapped_in_place(torch.accelerator, name, _without_accelerator(substitute))
-    yield wrapped(cuda.device, "__init__", _init_device_context)
-    yield wrapped(torch.accelerator.device_index, "__init__", _init_index_context)
-    if _torch_private.supports(_torch_private.Feature.DEFAULT_DEVICE):
-        yield wrapped(_torch_private.default_device_mode(), "__init__", _init_default_device)
+_CUDA_HANDLERS: dict[str, Handler] = {
+    "set_device": _set_device,
+    "current_device": _current_device,
+    "synchronize": without_cuda(_nothing),
+    "ipc_collect": without_cuda(_nothing),
+    "memory_stats": _memory_stats,
+    "memory_summary": without_cuda(_memory_summary),
+    "mem_get_info": without_cuda(_host_memory),
+    "reset_peak_memory_stats": without_cuda(_nothing),
+    "reset_accumulated_memory_stats": without_cuda(_nothing),
+    "set_per_process_memory_fraction": without_cuda(_nothing, device_position=1),
+}
+_ACCELERATOR_SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    "set_device_index": _nothing,
+    "synchronize": _nothing,
+    "empty_cache": _nothing,
+    "memory_stats": lambda device=None: _NoStatistics(),
+    "get_memory_info": _host_memory,
+    "reset_peak_memory_stats": _nothing,
+    "reset_accumulated_memory_stats": _nothing,
+}
+_FEATURE = "the runtime's functions for a missing device"
+# No program can call a function that torch has dropped, so each of these is optional.
+_function = functools.partial(
+    Patch,
+    reason="It answers for the stand-in of a missing device.",
+    feature=_FEATURE,
+    method=wrapped_in_place,
+    optional=True,
+)
+_context = functools.partial(
+    Patch, name="__init__", reason="The context selects the stand-in of a missing device."
+)
+PATCHES = (
+    *(
+        _function(owner="torch.cuda", name=name, value=handler)
+        for name, handler in _CUDA_HANDLERS.items()
+    ),
+    *(
+        _function(owner="torch.cuda.profiler", name=name, value=without_cuda(_nothing))
+        for name in ("start", "stop")
+    ),
+    *(
+        _function(owner="torch.accelerator", name=name, value=_without_accelerator(substitute))
+        for name, substitute in _ACCELERATOR_SUBSTITUTES.items()
+    ),
+    *(
+        _function(
+            owner="torch.cuda.nvtx",
+            name=name,
+            value=_skip_marker,
+            reason="It does nothing in a build of torch that has no NVTX.",
+            only_if=lambda: not torch.backends.cuda.is_built(),
+        )
+        for name in ("range_push", "range_pop", "range_start", "range_end", "mark")
+    ),
+    _context(
+        owner="torch.cuda:device", feature=_FEATURE, value=_init_device_context, optional=True
+    ),
+    _context(
+        owner="torch.accelerator:device_index",
+        feature=_FEATURE,
+        value=_init_index_context,
+        optional=True,
+    ),
+    _context(
+        owner="torch.utils._device:DeviceContext",
+        feature="the repair of a missing default device",
+        value=_init_default_device,
+    ),
+)

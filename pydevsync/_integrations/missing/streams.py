@@ -1,13 +1,13 @@
 """Streams and events for the CPU, which has done its work by the time that a call returns."""
 
+import functools
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from pydevsync._integrations.missing.runtime import without_cuda
-from pydevsync._patches import Patch, wrapped, wrapped_in_place
+from pydevsync._patches import Patch, wrapped_in_place
 
 
 class HostEvent:
@@ -71,11 +71,26 @@ def _set_stream(set_stream: Any, stream: object) -> None:
         set_stream(stream)
 
 
-def patches() -> Iterator[Patch]:
-    cuda = torch.cuda
-    yield wrapped(cuda.Stream, "__new__", without_cuda(_host_stream, device_position=1))
-    yield wrapped(cuda.Event, "__new__", _new_event)
-    yield wrapped_in_place(cuda, "current_stream", without_cuda(_host_stream))
-    yield wrapped_in_place(cuda, "default_stream", without_cuda(_host_stream))
-    yield wrapped_in_place(cuda, "set_stream", _set_stream)
-    yield wrapped_in_place(cuda, "is_current_stream_capturing", without_cuda(lambda: False))
+_CUDA_HANDLERS = {
+    "current_stream": without_cuda(_host_stream),
+    "default_stream": without_cuda(_host_stream),
+    "set_stream": _set_stream,
+    "is_current_stream_capturing": without_cuda(lambda: False),
+}
+_patch = functools.partial(
+    Patch,
+    reason="Without a GPU there is nothing to wait for, and events use the host's clock.",
+    feature="streams and events without a GPU",
+)
+PATCHES = (
+    _patch(
+        owner="torch.cuda:Stream",
+        name="__new__",
+        value=without_cuda(_host_stream, device_position=1),
+    ),
+    _patch(owner="torch.cuda:Event", name="__new__", value=_new_event),
+    *(
+        _patch(owner="torch.cuda", name=name, value=handler, method=wrapped_in_place)
+        for name, handler in _CUDA_HANDLERS.items()
+    ),
+)

@@ -4,12 +4,12 @@ torch's own ``torch.cuda`` runs on top of it unchanged. This package is made of 
 names, so it is the one place beside _torch_private that uses them.
 """
 
-import contextlib
 import os
 
 import torch
 
 from pydevsync._integrations import nccl_rules
+from pydevsync._patches import applied, lasting_stack
 from pydevsync.testing import _comm, _kernels, _machine
 from pydevsync.testing._cuda import (
     groups,
@@ -22,7 +22,7 @@ from pydevsync.testing._cuda import (
     streams,
 )
 
-_patches = contextlib.ExitStack()  # which last as long as the process
+_patches = lasting_stack()  # which last as long as the process
 
 
 def enable(count: int, bytes_each: int) -> None:
@@ -41,5 +41,4 @@ def enable(count: int, bytes_each: int) -> None:
     nccl.provide()
     groups.provide()
     refusals.provide()
-    for patch in (*nccl_rules.patches("cuda"), *legacy_types.patches()):
-        _patches.enter_context(patch)
+    _patches.enter_context(applied([*nccl_rules.patches("cuda"), *legacy_types.patches()]))

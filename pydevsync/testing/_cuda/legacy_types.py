@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pydevsync._integrations import tensor_types
-from pydevsync._patches import Patch, wrapped
+from pydevsync._patches import Patch
 
 _default_type_is_cuda = False
 
@@ -27,4 +27,11 @@ def _set_default_tensor_type(set_default: Callable[[Any], None], t: Any) -> None
 
 def patches() -> Iterator[Patch]:
     yield from tensor_types.patches(_construct)
-    yield wrapped(torch, "set_default_tensor_type", _set_default_tensor_type)
+    yield Patch(
+        owner="torch",
+        name="set_default_tensor_type",
+        reason="A CUDA type makes a virtual GPU the default device.",
+        feature=tensor_types.FEATURE,
+        value=_set_default_tensor_type,
+        optional=True,
+    )

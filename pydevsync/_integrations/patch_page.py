@@ -1,0 +1,37 @@
+"""Prints the table of patches as the page docs/patches.md."""
+
+from pydevsync._integrations.patch_table import TABLE
+
+_INTRODUCTION = """\
+# Patches
+
+Importing pydevsync changes nothing. `install()`, and with it `pydevsync run`, changes the
+attributes below until `uninstall()`. Those of transformers change once it is imported.
+
+- `auto_align` makes the first group for the whole process, and they do nothing on other threads.
+  `DataParallel` enters `auto_align` for a step if the model has left a tensor on another device.
+- An attribute is restored only while it is still ours. If another library has wrapped ours, its
+  patch stays, and ours passes each call on unchanged.
+- If a later torch drops a target, that feature alone is disabled, with a `DeviceWarning`, and
+  `pydevsync doctor` lists it. Nothing is said where that leaves no call to repair.
+
+`python -m pydevsync._integrations.patch_page` prints this page from the package's own table.
+"""
+
+
+def page() -> str:
+    """Return the page, in Markdown."""
+    lines = [_INTRODUCTION]
+    for heading, patches in TABLE.items():
+        rows: dict[tuple[str, str], list[str]] = {}
+        for patch in patches:
+            rows.setdefault((patch.feature, patch.reason), []).append(f"`{patch.path}`")
+        lines += [f"## {heading}", "", "| attributes | feature | reason |", "|---|---|---|"]
+        for (feature, reason), paths in rows.items():
+            lines.append(f"| {'<br>'.join(paths)} | {feature} | {reason} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,16 @@
+"""The table of all that ``install`` and ``auto_align`` change in other libraries."""
+
+from pydevsync._align import patches as align_patches
+from pydevsync._integrations import ddp, missing, nccl_rules, parallel_names, threads
+from pydevsync._patches import Patch
+
+# The keys say when the patches are in place.
+TABLE: dict[str, tuple[Patch, ...]] = {
+    "Under `install()`, or inside any `auto_align`": align_patches.PATCHES,
+    "With `align`, `fast_loss` or `missing_devices`": threads.PATCHES,
+    "With `data_parallel`": parallel_names.PATCHES,
+    "With `ddp`": ddp.PATCHES,
+    "With `ddp`, once gloo stands in for NCCL": tuple(nccl_rules.patches("cpu")),
+    "With `missing_devices`": missing.PATCHES,
+}
+PATCHES = tuple(patch for patches in TABLE.values() for patch in patches)
