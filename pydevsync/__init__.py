@@ -4,6 +4,7 @@ import sys as _sys
 
 from pydevsync import comm, distributed
 from pydevsync._align.context import auto_align
+from pydevsync._batches.hints import Replicated, Split
 from pydevsync._collectives.functions import (
     all_gather,
     all_reduce,
@@ -25,7 +26,6 @@ from pydevsync._loss.linear import linear_cross_entropy
 from pydevsync._loss.sharded import sharded_cross_entropy
 from pydevsync._migration import migrate
 from pydevsync._parallel.data_parallel import DataParallel
-from pydevsync._parallel.hints import Replicated, Split
 from pydevsync._parallel.replicas import replicate
 from pydevsync._parallel.workers import parallel_apply
 from pydevsync._tree.kinds import register_tree_type

@@ -1,18 +1,34 @@
 """DataParallel's policy for cutting a call into chunks, and for merging their outputs."""
 
+import contextlib
 import dataclasses
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from pydevsync._parallel.hints import Replicated, Split, without_hints
-from pydevsync._parallel.merging import Merger
-from pydevsync._parallel.splitting import WHO, Chunks, batch_length, split_call
+from pydevsync import _torch_private
+from pydevsync._align.context import auto_align
+from pydevsync._align.mode import is_aligning
+from pydevsync._backends import is_capturing
+from pydevsync._batches import advice, cut_rules, sandbox, stated
+from pydevsync._batches.cut_rules import Arguments, Reading
+from pydevsync._batches.hints import Replicated, without_hints
+from pydevsync._batches.memory import Memory
+from pydevsync._batches.merge_rules import Chunking
+from pydevsync._batches.merging import Known, Merger
+from pydevsync._batches.shapes import length_of
+from pydevsync._batches.splitting import split
+from pydevsync._batches.trial import Outcome, Trial
+from pydevsync._parallel.calls import WHO, Call, in_declared_order
+from pydevsync._parallel.placement import Placer, is_integer_vector_on_cpu
 
-__all__ = ["WHO", "Chunks", "Replicated", "Split", "without_hints"]
+__all__ = ["WHO", "Chunks", "without_hints"]
+
+# transformers' Trainer passes this with one row for each device.
+_PER_DEVICE_KEYWORD = "num_items_in_batch"
 
 checks_allowed = True  # install(check=False) turns it off, for the whole process
 
@@ -44,25 +60,132 @@ class Step:
     warn: Callable[[str], None]
 
 
-def _in_declared_order(kwargs: dict[str, Any], target: Any) -> dict[str, Any]:
-    function = inspect.unwrap(target.forward if isinstance(target, nn.Module) else target)
-    names = getattr(getattr(function, "__code__", None), "co_varnames", ())
-    return {name: kwargs[name] for name in names if name in kwargs} | kwargs
+class Chunks(NamedTuple):
+    args: list[tuple[Any, ...]]
+    kwargs: list[dict[str, Any]]
+    rows: list[int]
+    hinted_dims: frozenset[int] = frozenset()
+    left_on_host: bool = False  # whether some tensor was not sent to its device
+    known: Known = {}
 
 
 def check_dims(in_dims: object, out_dims: object) -> None:
     """Raise TypeError if these cannot be a wrapper's arguments."""
+    stated.check_form(in_dims, caller=WHO, name="in_dims")
+    stated.check_form(out_dims, caller=WHO, name="out_dims")
 
 
 def chunks_of(inputs: Sequence[Any], keywords: Sequence[dict[str, Any]], dim: int) -> Chunks:
     """Describe the chunks that a subclass has cut by itself."""
     calls = zip(inputs, keywords, strict=True)
-    rows = [batch_length([*given, *named.values()], dim) for given, named in calls]
-    return Chunks(list(inputs), list(keywords), rows, set(), False)
+    rows = [cut_rules.batch_length([*given, *named.values()], dim) for given, named in calls]
+    return Chunks(list(inputs), list(keywords), rows)
+
+
+def _with_out_dims(output: Any, options: Options) -> Any:
+    if options.out_dims is None:
+        return output
+    return stated.with_hints(output, options.out_dims, caller=WHO, path="output")
+
+
+def _samples_for(count: int, devices: int, options: Options) -> list[int]:
+    # Stacked scalars show the chunks, so those must be torch's.
+    as_torch = options.scalars == "stack" and options.gather_outputs
+    return cut_rules.chunk_sizes(count, devices, as_torch=as_torch)
+
+
+def _can_try(step: Step) -> bool:
+    # Only some ranks might run a trial, and their collectives would then meet the others' real ones.
+    may_call_collectives = dist.is_available() and dist.is_initialized()
+    is_recorded = step.is_compiled or _torch_private.is_traced() or is_capturing()
+    return not (may_call_collectives or is_recorded or step.method == "generate")
+
+
+@dataclasses.dataclass
+class _Cut:
+    """The cutting of one call."""
+
+    call: Call
+    devices: Sequence[torch.device]
+    options: Options
+    placer: Placer
+    leaves_tensors_on_host: bool
+
+    def run_trial(self, step: Step, memory: Memory) -> Outcome | None:
+        if not _can_try(step):
+            return None
+        device = self.devices[0]
+        scalars: Any = self.options.scalars if self.options.gather_outputs else "stack"
+        needs_alignment = step.has_off_device_tensors or self.leaves_tensors_on_host
+
+        def call_model(chunk: Arguments) -> Any:
+            args, kwargs = self.call.unpack(chunk)
+            with (
+                auto_align() if needs_alignment and not is_aligning() else contextlib.nullcontext()
+            ):
+                return _with_out_dims(step.target(*args, **kwargs), self.options)
+
+        def weigh(chunk: Arguments) -> Any:
+            args, kwargs = self.call.unpack(self.placer.place(chunk, device))
+            return scalars(*args, **kwargs)
+
+        has_gradients = torch.is_grad_enabled()
+        try:
+            with sandbox.isolated(device):
+                model = sandbox.Sandbox(
+                    call_model,
+                    place=lambda chunk: self.placer.place(chunk, device),
+                    roots=[step.model, without_hints(self.call.arguments)],
+                    has_gradients=has_gradients,
+                )
+                trial = Trial(
+                    self.call.arguments,
+                    model,
+                    dim=self.options.dim,
+                    samples_for=lambda count: _samples_for(count, len(self.devices), self.options),
+                    scalars=weigh if callable(scalars) else scalars,
+                    earlier=memory.earlier_dims(),
+                )
+                outcome = trial.run()
+        except Exception as error:
+            # The trial is an extra, so none of its own failures may end a program that would run.
+            default = cut_rules.default_reading(self.call.arguments, self.options.dim)
+            warning = advice.for_no_trial(advice.describe_error(error))
+            outcome = Outcome(default, {}, is_proved=False, is_final=True, warning=warning)
+        if outcome.warning is not None:
+            step.warn(outcome.warning)
+        return outcome
+
+    def chunks(self, reading: Reading, known: Known) -> Chunks:
+        samples = _samples_for(cut_rules.sample_count(reading), len(self.devices), self.options)
+        lengths = cut_rules.cut_lengths(reading)
+        rows = cut_rules.sizes_by_length(reading, samples)[lengths[0]] if lengths else samples
+        hinted = {part.dim for part in reading if part.is_stated and part.dim is not None}
+        chunks = Chunks([], [], rows, frozenset(hinted), self.leaves_tensors_on_host, known)
+        for index, chunk in enumerate(split(self.call.arguments, reading, samples)):
+            device = self.devices[index]
+            placed = self.placer.place(chunk, device, copies=device in self.devices[:index])
+            args, kwargs = self.call.unpack(placed)
+            chunks.args.append(args)
+            chunks.kwargs.append(kwargs)
+        return chunks
+
+
+def _placer_for(tensors: Sequence[Tensor], step: Step | None) -> Placer:
+    """Lengths look like labels, so they stay if the model is recurrent or others were moved."""
+    if step is None:
+        return Placer(WHO, keeps_integer_vectors=False)
+    were_others_moved = not all(tensor.is_cpu for tensor in tensors)
+    # A scripted model could not fetch a vector that turns out to be labels.
+    keeps = step.is_recurrent or (were_others_moved and not step.is_scripted)
+    return Placer(WHO, keeps_integer_vectors=keeps)
 
 
 class Batching:
     """It cuts and merges for one wrapper, and remembers what its trials have shown."""
+
+    def __init__(self) -> None:
+        self._memory = Memory()
 
     def split(
         self,
@@ -75,16 +198,42 @@ class Batching:
         step: Step | None,
     ) -> Chunks:
         """Return the chunks, each on its device. There is no ``step`` if a subclass calls this."""
+        target = model if step is None else step.target
         if len(kwargs) > 1 and not any(isinstance(value, Tensor) for value in args):
-            kwargs = _in_declared_order(kwargs, model if step is None else step.target)
-        return split_call(
-            args,
-            kwargs,
-            devices,
-            options.dim,
-            as_torch=options.scalars == "stack" and options.gather_outputs,
-            is_recurrent=step is not None and step.is_recurrent,
-            can_align=step is not None and not step.is_scripted,
+            kwargs = in_declared_order(kwargs, target)
+        per_device = kwargs.get(_PER_DEVICE_KEYWORD)
+        has_per_device = isinstance(per_device, Tensor) and length_of(per_device, 0) == len(devices)
+        if has_per_device:
+            kwargs = {**kwargs, _PER_DEVICE_KEYWORD: Replicated(per_device[:1])}
+        call = Call(args, kwargs)
+        tensors = call.tensors()
+        if options.in_dims is not None and (step is None or step.method is None):
+            call.state_dims(options.in_dims, target)
+        placer = _placer_for(tensors, step)
+        stays = placer.keeps_integer_vectors and any(map(is_integer_vector_on_cpu, tensors))
+        cut = _Cut(call, devices, options, placer, leaves_tensors_on_host=stays)
+        try:
+            chunks = cut.chunks(*self._reading(cut, step))
+        except cut_rules.Misfit as misfit:
+            raise ValueError(f"{WHO}: {misfit}") from None
+        if has_per_device:
+            for keywords, row, device in zip(
+                chunks.kwargs, per_device.split(1), devices, strict=False
+            ):
+                keywords.update(placer.place({_PER_DEVICE_KEYWORD: row}, device))
+        return chunks
+
+    def _reading(self, cut: _Cut, step: Step | None) -> tuple[Reading, Known]:
+        arguments = cut.call.arguments
+        options = cut.options
+        if step is None or len(cut.devices) < 2:
+            return cut_rules.default_reading(arguments, options.dim), {}
+        is_checked = options.check and checks_allowed
+        return self._memory.reading_for(
+            arguments,
+            dim=options.dim,
+            state=(step.method, step.model.training),
+            run_trial=lambda: cut.run_trial(step, self._memory) if is_checked else None,
         )
 
     def merge(
@@ -96,12 +245,23 @@ class Batching:
         options: Options,
     ) -> Any:
         """Return the output that one device would have given."""
+        scalars = options.scalars
         if chunks is None or len(chunks.rows) != len(outputs):  # called apart from a step
-            rows = [batch_length([output], options.dim) for output in outputs]
-            return Merger(rows, device, options.dim, set(), "stack", rows).merge(outputs)
-        scalars, weights = options.scalars, chunks.rows
+            rows = [cut_rules.batch_length([output], options.dim) for output in outputs]
+            chunks = Chunks([], [], rows)
+            scalars = "stack"
+        weights: Sequence[Any] = chunks.rows
         if callable(scalars):
-            weights = [scalars(*a, **k) for a, k in zip(chunks.args, chunks.kwargs, strict=True)]
+            calls = zip(chunks.args, chunks.kwargs, strict=True)
+            weights = [scalars(*args, **kwargs) for args, kwargs in calls]
             scalars = "mean"
-        merger = Merger(chunks.rows, device, options.dim, chunks.hinted_dims, scalars, weights)
-        return merger.merge(outputs)
+        merger = Merger(
+            caller=WHO,
+            chunking=Chunking(chunks.rows, options.dim, chunks.hinted_dims, scalars == "stack"),
+            device=device,
+            scalars=scalars,
+            weights=weights,
+            known=chunks.known,
+            falls_back_on_torch=options.has_torchs_name,
+        )
+        return merger.merge([_with_out_dims(output, options) for output in outputs])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pydevsync._parallel.hints import Replicated, Split
+from pydevsync._batches.hints import Replicated, Split
 
 
 def with_options_replicated(kwargs: dict[str, Any], model: Any) -> dict[str, Any]:

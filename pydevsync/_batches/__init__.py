@@ -1,0 +1,1 @@
+"""Cutting a call into chunks and merging their outputs: rules, and the trial that settles them."""

@@ -1,0 +1,103 @@
+"""Runs a model so that it leaves no trace, and gives the same numbers each time."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from pydevsync import _torch_private, _tree
+from pydevsync._batches import evidence, trial_mode
+from pydevsync._batches.cut_rules import Arguments
+from pydevsync._batches.undo import Snapshot
+
+# The largest relative error that rounding explains, by the coarsest arithmetic of a run.
+_TOLERANCES = {"full": 1e-3, "tf32": 2e-2, "16-bit": 2e-1}
+
+
+def _copied(arguments: Arguments) -> Any:
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+        return leaf.copy() if isinstance(leaf, numpy.ndarray) else leaf
+
+    leaves, shape = _tree.flatten(arguments, "the trial", "arguments")
+    copies = {id(leaf): copy(leaf) for leaf in leaves}
+    return _tree.unflatten(shape, [copies[id(leaf)] for leaf in leaves])
+
+
+@contextlib.contextmanager
+def _host_generators_kept() -> Iterator[None]:
+    python_state = random.getstate()
+    numpy_state = numpy.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Keep torch's random state and caches as they are, and the model's warnings unseen."""
+    indices = [] if device.index is None else [device.index]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(indices, device_type=device.type))
+        stack.enter_context(torch.accelerator.device_index(device.index))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # The real step would find the trial's casts in the cache, and they have no gradient.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        # In inference mode, a dispatch mode sees dropout and batch norm in other forms.
+        stack.enter_context(torch.inference_mode(False))
+        yield
+
+
+class Sandbox:
+    """It must be made and used inside ``isolated``.
+
+    Attributes:
+        is_simplified: Whether runs go without gradients, and in float32 where the model has 16 bits.
+        tolerance: The largest error that the rounding of the runs so far explains.
+    """
+
+    def __init__(
+        self,
+        call: Callable[[Arguments], Any],
+        *,
+        place: Callable[[Arguments], Arguments],
+        roots: Iterable[object],
+        has_gradients: bool,
+    ) -> None:
+        self._call = call
+        self._place = place
+        self._has_gradients = has_gradients
+        self._snapshot = Snapshot([*roots, *_torch_private.global_module_hooks()])
+        self._statistics: trial_mode.Statistics = {}
+        self.is_simplified = True
+        self.tolerance = _TOLERANCES["full"]
+
+    def run(self, arguments: Arguments, *, with_other_seeds: bool = False) -> Any:
+        """Return a record of the model's output for these arguments."""
+        run = trial_mode.Run(widens=self.is_simplified, statistics=self._statistics)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_host_generators_kept())
+            stack.callback(self._snapshot.restore)
+            stack.callback(run.undo_writes)
+            if with_other_seeds:
+                random.seed(random.getrandbits(32))
+                numpy.random.seed(random.getrandbits(32))
+            stack.enter_context(
+                torch.set_grad_enabled(self._has_gradients and not self.is_simplified)
+            )
+            placed = self._place(arguments)
+            with _torch_private.dispatching_to(run.dispatch):
+                output = self._call(_copied(placed))
+            self.tolerance = max(self.tolerance, _TOLERANCES[run.precision])
+            return evidence.record(output)

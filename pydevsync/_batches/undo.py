@@ -1,0 +1,226 @@
+"""Notes the Python state that a model, its hooks and its arguments can reach, and restores it."""
+
+import collections
+import functools
+import io
+import logging
+import operator
+import random
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from pydevsync import _torch_private
+from pydevsync._tree import MAX_ITEMS
+
+# How many objects that are not the model's own may lie between it and what is restored.
+MAX_FOREIGN_DEPTH = 5
+MAX_ARRAY_BYTES = 16 << 20
+
+Restorer = Callable[[], object]
+
+_CONTAINERS = (dict, list, tuple, set, collections.deque)
+_ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
+_LEFT_ALONE = (types.ModuleType, logging.Logger, io.IOBase, torch.utils.data.Dataset)
+# Threads meet at the objects of these packages, or they hold caches that no program sees.
+_PACKAGES_LEFT_ALONE = frozenset(
+    ("threading", "queue", "concurrent", "multiprocessing", "asyncio", "torch", "pydevsync")
+)
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def _same_items(now: Iterable[Any], before: list[Any]) -> bool:
+    items = list(now)
+    return len(items) == len(before) and all(map(operator.is_, items, before))
+
+
+def _dict_restorer(value: dict[Any, Any]) -> Restorer:
+    base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+    keys = list(base.keys(value))
+    items = list(base.values(value))
+
+    def restore() -> None:
+        if _same_items(base.values(value), items) and _same_items(base.keys(value), keys):
+            return
+        base.clear(value)
+        for key, item in zip(keys, items, strict=True):
+            base.__setitem__(value, key, item)
+
+    return restore
+
+
+def _collection_restorer(value: Any) -> Restorer:
+    base: Any = next(base for base in (list, set, collections.deque) if isinstance(value, base))
+    items = list(base.__iter__(value))
+    refill = set.update if base is set else base.extend
+
+    def restore() -> None:
+        if not _same_items(base.__iter__(value), items):
+            base.clear(value)
+            refill(value, items)
+
+    return restore
+
+
+def _tensor_restorer(tensor: Tensor) -> Restorer:
+    """Cover an assignment to ``.data`` or ``.grad``. The trial's mode undoes writes in place."""
+    data = tensor.data
+    requires_grad = tensor.requires_grad
+    grad = tensor.grad
+
+    def place(each: Tensor) -> tuple[object, ...]:
+        return each.data_ptr(), each.shape, each.stride(), each.dtype
+
+    def restore() -> None:
+        if place(tensor) != place(data):
+            tensor.data = data
+        if tensor.requires_grad != requires_grad:
+            tensor.requires_grad_(requires_grad)
+        if tensor.grad is not grad:
+            tensor.grad = grad
+
+    return restore
+
+
+def _attribute_restorer(owner: Any, name: str, assign: Callable[..., None]) -> Restorer:
+    before = getattr(owner, name)
+
+    def restore() -> None:
+        if getattr(owner, name, None) is not before:
+            assign(owner, name, before)
+
+    return restore
+
+
+def _generator_restorer(value: Any) -> Restorer | None:
+    if isinstance(value, (torch.Generator, numpy.random.RandomState)):
+        return functools.partial(value.set_state, value.get_state())
+    if type(value) is random.Random:
+        return functools.partial(value.setstate, value.getstate())
+    if isinstance(value, numpy.random.Generator):
+        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return None
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return set(code.co_names).union(*inner)
+
+
+def _is_programs_own(function: types.FunctionType) -> bool:
+    """A library's global variables are its caches and registries, which must keep what they get."""
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    is_installed = function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+    return not is_installed and package not in _PACKAGES_LEFT_ALONE
+
+
+def _slot_names(value: object) -> list[str]:
+    slotted = [cls for cls in type(value).__mro__ if "__slots__" in vars(cls)]
+    slots = [item for cls in slotted for item in vars(cls).items()]
+    names = [name for name, slot in slots if isinstance(slot, types.MemberDescriptorType)]
+    return [name for name in names if hasattr(value, name)]
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    return cell != types.CellType()
+
+
+class Snapshot:
+    """The state of all that the ``roots`` lead to, which ``restore`` may bring back many times."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self._restorers: list[Restorer] = []
+        seen: dict[int, object] = {}
+        waiting = collections.deque((root, 0) for root in roots)
+        with _torch_private.without_function_modes():
+            while waiting:
+                value, depth = waiting.popleft()
+                if isinstance(value, nn.Module):
+                    depth = 0
+                if id(value) in seen or depth > MAX_FOREIGN_DEPTH:
+                    continue
+                seen[id(value)] = value
+                if len(seen) > MAX_ITEMS:
+                    raise MemoryError(f"the model leads to more than {MAX_ITEMS:,} objects")
+                if not isinstance(value, (*_CONTAINERS, nn.Module, types.CellType)):
+                    depth += 1
+                children = [child for child in self._note(value) if type(child) not in _ATOMS]
+                waiting.extend((child, depth) for child in children)
+
+    def restore(self) -> None:
+        with _torch_private.without_function_modes():
+            for restorer in self._restorers:
+                restorer()
+
+    def _note(self, value: Any) -> Iterable[object]:
+        """Note the state of one object, and return the objects that it leads to."""
+        if (restorer := _generator_restorer(value)) is not None:
+            self._restorers.append(restorer)
+        elif isinstance(value, Tensor):
+            if type(value) in (Tensor, nn.Parameter) and _torch_private.has_storage(value):
+                if value.is_leaf and not value.is_nested:
+                    self._restorers.append(_tensor_restorer(value))
+        elif isinstance(value, numpy.ndarray):
+            if value.flags.writeable and value.nbytes <= MAX_ARRAY_BYTES:
+                self._restorers.append(functools.partial(numpy.copyto, value, value.copy()))
+        elif isinstance(value, types.FunctionType):
+            return self._note_function(value)
+        elif isinstance(value, types.CellType):
+            if _is_filled(value):
+                self._restorers.append(_attribute_restorer(value, "cell_contents", setattr))
+                return [value.cell_contents]
+        elif isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        elif isinstance(value, types.BuiltinMethodType):
+            return [value.__self__]
+        elif isinstance(value, type):
+            return self._note_class(value)
+        elif not isinstance(value, _LEFT_ALONE):
+            return self._note_object(value)
+        return ()
+
+    def _note_function(self, function: types.FunctionType) -> Iterator[object]:
+        yield from function.__closure__ or ()
+        yield function.__defaults__
+        yield function.__kwdefaults__
+        yield vars(function)
+        if _is_programs_own(function):
+            variables = function.__globals__
+            named = _names_in(function.__code__) & variables.keys()
+            before = {name: variables[name] for name in named}
+            self._restorers.append(functools.partial(variables.update, before))
+            yield from before.values()
+
+    def _note_class(self, cls: type) -> Iterator[object]:
+        """A class that a hook names may be where it keeps its lists."""
+        functions = [each for each in vars(cls).values() if isinstance(each, types.FunctionType)]
+        if all(map(_is_programs_own, functions)):
+            for name, attribute in vars(cls).items():
+                if isinstance(attribute, _CONTAINERS) and not name.startswith("__"):
+                    yield attribute
+
+    def _note_object(self, value: Any) -> Iterator[object]:
+        if isinstance(value, dict):
+            self._restorers.append(_dict_restorer(value))
+            yield from dict.values(value)
+        elif isinstance(value, _CONTAINERS):
+            if not isinstance(value, tuple):
+                self._restorers.append(_collection_restorer(value))
+            yield from value
+        elif isinstance(value, functools.partial):
+            yield from (value.func, value.args, value.keywords)
+        elif isinstance(value, nn.Module):
+            self._restorers.append(_attribute_restorer(value, "__class__", object.__setattr__))
+        elif type(value).__module__.partition(".")[0] in _PACKAGES_LEFT_ALONE:
+            return
+        elif callable(value):
+            yield type(value).__call__
+        yield getattr(value, "__dict__", None)
+        for name in _slot_names(value):
+            self._restorers.append(_attribute_restorer(value, name, object.__setattr__))
+            yield getattr(value, name)
