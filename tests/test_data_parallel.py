@@ -61,8 +61,7 @@ def test_the_cases_match_one_device(devices, case, count):
     )
     if case in cases.MATCH_OR_REFUSE:
         with pytest.raises(RuntimeError, match="Expected hidden size"):
-            wrapped(*args)
-        args = args[0], Split(args[1], 1)
+            DataParallel(module, devices[:count], check=False)(*args)
     actual = outcome(module, wrapped, args, kwargs)
     torch.testing.assert_close(actual[0], expected, **NEAR)
     assert actual[1] == others

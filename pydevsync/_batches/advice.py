@@ -4,17 +4,17 @@ from pydevsync._batches.evidence import Evidence
 
 _RELATES_ROWS = (
     "The model relates the rows of a batch to each other, as in-batch negatives and balance losses "
-    "do, and a chunk sees only its own. Return the rows from forward, and compute that part outside "
-    "the wrapper."
+    "do, and a chunk sees only its own. Return the rows from forward, and compute that part "
+    "outside the wrapper."
 )
 _INDEXES_ROWS = (
     "An argument points at rows of the whole batch, as a graph's edges do. Pass a list with one "
     "graph for each sample, and join them inside forward."
 )
 _SIZED_BY_BATCH = (
-    "A size depends on the rows that a chunk gets, as a mask or padding up to the longest row does. "
-    "Take that size from a tensor's shape, or from total_length=. If an argument is cut wrongly, "
-    "say how with in_dims."
+    "A size depends on the rows that a chunk gets, as a mask or padding up to the longest row "
+    "does. Take that size from a tensor's shape, or from total_length=. If an argument is cut "
+    "wrongly, say how with in_dims."
 )
 _WAY_OUT = "check=False, or `pydevsync run --no-check`, turns this check off."
 

@@ -89,7 +89,7 @@ def _all_readings(arguments: Arguments, dim: int, earlier: Sequence[Dims]) -> It
 
 
 def readings(arguments: Arguments, dim: int, earlier: Sequence[Dims] = ()) -> Iterator[Reading]:
-    """Yield the readings to try, from the default on. ``earlier`` ones were right for other calls."""
+    """Yield the readings to try, the default first. ``earlier`` ones served other calls."""
     return _distinct(_all_readings(arguments, dim, earlier), MAX_READINGS)
 
 

@@ -79,7 +79,7 @@ class Evidence:
         decisions: How each output is merged, by its path and its number of dimensions.
         differences: By path, how an output differs that no merge makes right.
         misshapen: Those of these paths that differ in their shape, and not only their values.
-        reduced: By path, each value that the chunks have reduced over their rows, whole and stacked.
+        reduced: By path, each value that is reduced over the rows: whole, and the chunks' stacked.
         error: The largest error of the outputs that agree.
         is_weak: Whether some output only may be right, such as a mean with unknown weights.
         follows_rows: Whether any output depends on what was cut.

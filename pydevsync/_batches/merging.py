@@ -45,7 +45,7 @@ def _fit_together(values: Sequence[Any], dim: int) -> bool:
 
 
 def _weighted_mean(terms: Tensor, weights: Sequence[Any]) -> Tensor:
-    """Return the mean over the first dimension. A term of weight 0 may be NaN, and has no effect."""
+    """Return the mean over the first dimension. A term of weight 0 may even be NaN."""
     placed = migrate_tensors(list(weights), terms.device)
     numbers = [torch.as_tensor(weight, device=terms.device).reshape(()) for weight in placed]
     column = torch.stack([number.to(terms.dtype) for number in numbers])

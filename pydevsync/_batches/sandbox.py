@@ -63,7 +63,7 @@ class Sandbox:
     """It must be made and used inside ``isolated``.
 
     Attributes:
-        is_simplified: Whether runs go without gradients, and in float32 where the model has 16 bits.
+        is_simplified: Whether runs go without gradients, and with float32 in place of 16 bits.
         tolerance: The largest error that the rounding of the runs so far explains.
     """
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,8 @@ from pydevsync._batches.sandbox import Sandbox
 from pydevsync._batches.splitting import split
 
 # The samples of two chunks that are tried before the whole batch. Batch norm needs two in each.
-_FEW = [2, 2]
+# With 2 and 2, an untrained in-batch loss would pass for a sum, since log 4 is log 2 + log 2.
+_FEW = [2, 3]
 _IGNORE_INDEX = -100
 
 
@@ -144,7 +145,7 @@ class Trial:
         chunks = split(self.arguments, reading, samples)
         found: Any = self._run_chunks(chunks)
         if not isinstance(found, Exception):
-            weightings = [samples, *_label_weightings(chunks)]
+            weightings: list[Sequence[float]] = [samples, *_label_weightings(chunks)]
             if callable(self.scalars):
                 weightings.append(self._weights(reading, chunks) or samples)
             tolerance = self.sandbox.tolerance
@@ -185,24 +186,34 @@ class Trial:
         is_torchs = dims == cut_rules.dims_of(self._torchs)
         return not found.is_weak or is_torchs or not replicates_more
 
-    def _search(self) -> Outcome:
-        verdict = self._judge(self._default, on_few=True)
-        if self._agrees(verdict):
-            return self._settle(verdict, on_few=True)
-        readings = list(alternatives.readings(self.arguments, self.dim, self.earlier))
-        # One chunk is always right, and leaves the other devices idle.
-        readings.sort(key=lambda reading: cut_rules.sample_count(reading) == 1)
-        undecided = [self._default, self._torchs]
+    def _first_that_agrees(self, readings: Iterable[Reading], *, on_few: bool) -> _Verdict | None:
+        """Return the first verdict that agrees exactly, or else the first that may be right."""
+        weak = None
         for reading in readings:
-            verdict = self._judge(reading, on_few=True)
-            if self._agrees(verdict):
-                return self._settle(verdict, on_few=True)
-            if not verdict.chunks:
-                undecided.append(reading)
-        for reading in undecided:
-            verdict = self._judge(reading, on_few=False)
-            if self._agrees(verdict):
-                return self._settle(verdict, on_few=False)
+            if weak is not None and cut_rules.sample_count(reading) == 1:
+                continue
+            verdict = self._judge(reading, on_few=on_few)
+            if isinstance(verdict.found, Evidence) and self._agrees(verdict):
+                if not verdict.found.is_weak:
+                    return verdict
+                weak = weak or verdict
+        return weak
+
+    def _readings(self) -> Iterator[Reading]:
+        yield self._default
+        readings = alternatives.readings(self.arguments, self.dim, self.earlier)
+        # One chunk is always right, and leaves the other devices idle.
+        yield from sorted(readings, key=lambda reading: cut_rules.sample_count(reading) == 1)
+
+    def _search(self) -> Outcome:
+        verdict = self._first_that_agrees(self._readings(), on_few=True)
+        if verdict is not None:
+            return self._settle(verdict, on_few=True)
+        # A few rows may not make a valid call, as where one must be the longest.
+        untried = [each for each in self._readings() if not self._judge(each, on_few=True).chunks]
+        verdict = self._first_that_agrees([self._default, self._torchs, *untried], on_few=False)
+        if verdict is not None:
+            return self._settle(verdict, on_few=False)
         return self._without_a_reading()
 
     def _settle(self, first: _Verdict, *, on_few: bool) -> Outcome:
@@ -260,8 +271,7 @@ class Trial:
             return Outcome(self._default, {}, is_proved=False, is_final=True, warning=warning)
         as_torch = self._judge(self._torchs, on_few=False)
         if isinstance(verdict.found, Exception) and isinstance(as_torch.found, Evidence):
-            if as_torch.found.differences:
-                verdict = as_torch
+            verdict = as_torch
         warning = advice.for_no_reading(verdict.found, better_dim=self._better_dim())
         return Outcome(
             verdict.reading, verdict.known, is_proved=False, is_final=True, warning=warning

@@ -52,6 +52,10 @@ def _address(tensor: Tensor | None) -> int:
     return tensor.untyped_storage().data_ptr() if _torch_private.has_storage(tensor) else 0
 
 
+def _products_may_use_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 class Run:
     """One pass through the model.
 
@@ -109,7 +113,7 @@ class Run:
             if tensor.dtype in _SIXTEEN_BIT:
                 self.precision = "16-bit"
             elif not tensor.is_cpu and self.precision == "full":
-                is_product = name.endswith("mm") and _torch_private.products_may_use_tf32()
+                is_product = name.endswith("mm") and _products_may_use_tf32()
                 if is_product or name in ("convolution", "cudnn_rnn"):
                     self.precision = "tf32"
 

@@ -98,7 +98,9 @@ def _attribute_restorer(owner: Any, name: str, assign: Callable[..., None]) -> R
 
 
 def _generator_restorer(value: Any) -> Restorer | None:
-    if isinstance(value, (torch.Generator, numpy.random.RandomState)):
+    if isinstance(value, torch.Generator):
+        return functools.partial(value.set_state, value.get_state())
+    if isinstance(value, numpy.random.RandomState):
         return functools.partial(value.set_state, value.get_state())
     if type(value) is random.Random:
         return functools.partial(value.setstate, value.getstate())
@@ -162,9 +164,9 @@ class Snapshot:
         if (restorer := _generator_restorer(value)) is not None:
             self._restorers.append(restorer)
         elif isinstance(value, Tensor):
-            if type(value) in (Tensor, nn.Parameter) and _torch_private.has_storage(value):
-                if value.is_leaf and not value.is_nested:
-                    self._restorers.append(_tensor_restorer(value))
+            is_dense = type(value) in (Tensor, nn.Parameter) and _torch_private.has_storage(value)
+            if is_dense and value.is_leaf and not value.is_nested:
+                self._restorers.append(_tensor_restorer(value))
         elif isinstance(value, numpy.ndarray):
             if value.flags.writeable and value.nbytes <= MAX_ARRAY_BYTES:
                 self._restorers.append(functools.partial(numpy.copyto, value, value.copy()))

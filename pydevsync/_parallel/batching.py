@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ class Chunks(NamedTuple):
     rows: list[int]
     hinted_dims: frozenset[int] = frozenset()
     left_on_host: bool = False  # whether some tensor was not sent to its device
-    known: Known = {}
+    known: Known = types.MappingProxyType({})
 
 
 def check_dims(in_dims: object, out_dims: object) -> None:
@@ -95,7 +96,7 @@ def _samples_for(count: int, devices: int, options: Options) -> list[int]:
 
 
 def _can_try(step: Step) -> bool:
-    # Only some ranks might run a trial, and their collectives would then meet the others' real ones.
+    # If only some ranks ran a trial, its collectives would meet the real ones of the others.
     may_call_collectives = dist.is_available() and dist.is_initialized()
     is_recorded = step.is_compiled or _torch_private.is_traced() or is_capturing()
     return not (may_call_collectives or is_recorded or step.method == "generate")
@@ -201,7 +202,7 @@ class Batching:
         target = model if step is None else step.target
         if len(kwargs) > 1 and not any(isinstance(value, Tensor) for value in args):
             kwargs = in_declared_order(kwargs, target)
-        per_device = kwargs.get(_PER_DEVICE_KEYWORD)
+        per_device: Any = kwargs.get(_PER_DEVICE_KEYWORD)
         has_per_device = isinstance(per_device, Tensor) and length_of(per_device, 0) == len(devices)
         if has_per_device:
             kwargs = {**kwargs, _PER_DEVICE_KEYWORD: Replicated(per_device[:1])}

@@ -1,4 +1,4 @@
-"""Private names of torch's stack of function modes."""
+"""Private names of torch's function modes and dispatch modes."""
 
 import contextlib
 import functools
@@ -70,3 +70,24 @@ def _decorate_call(context: Any, function: Callable[..., Any]) -> Callable[..., 
 def decorate(context: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate as ``torch.no_grad()`` does, so a generator is inside the context at each step."""
     return torch.utils._contextlib.context_decorator(context, function)
+
+
+@uses("torch.utils._python_dispatch.TorchDispatchMode", disables=Feature.TRIAL)
+def dispatching_to(handler: Callable[[Any, Any, Any], Any]) -> Any:
+    """Return a context in which every operator goes to ``handler(operator, args, kwargs)``."""
+
+    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handler(func, args, kwargs or {})
+
+    return Mode()
+
+
+@uses("torch.ops.aten.add.Tensor._schema", disables=Feature.TRIAL)
+def schema_of(operator: object) -> Any:
+    """Return an operator's schema, or None for one that takes functions, as ``torch.cond`` does."""
+    return getattr(operator, "_schema", None)

@@ -81,3 +81,15 @@ def _reduction_of_flags(size_average: bool | None, reduce: bool | None) -> str:
 def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
     """Return the reduction that a loss's two deprecated flags stand for, with torch's warning."""
     return torch.nn._reduction.legacy_get_string(size_average, reduce)
+
+
+@uses(
+    "torch.nn.modules.module._global_forward_hooks",
+    "torch.nn.modules.module._global_forward_pre_hooks",
+    fallback=always(()),
+    effect="What a hook for all modules collects in DataParallel's check is not taken back.",
+)
+def global_module_hooks() -> tuple[object, ...]:
+    """Return the dicts of the forward hooks that are registered for all modules."""
+    module = torch.nn.modules.module
+    return module._global_forward_hooks, module._global_forward_pre_hooks
