@@ -108,7 +108,7 @@ def test_hints_and_another_dimension(devices):
     for ids in (devices[:2], devices[:1], []):
         output = DataParallel(Function(forward), ids, dim=1)(x, Replicated(table), Split(images, 0))
         torch.testing.assert_close(output, expected, **NEAR)
-    with pytest.raises(ValueError, match="but the batch has 4"):
+    with pytest.raises(ValueError, match="but the batch has 3"):
         DataParallel(Function(forward), devices[:2])(Split(x, 1), Split(x, 0), images)
 
 
@@ -418,9 +418,11 @@ def test_samples_in_a_sequence(devices, kind, ragged):
     )
 
 
-def test_a_batch_in_another_dimension_of_equal_chunks_is_not_guessed(devices):
+def test_a_batch_in_another_dimension_of_equal_chunks_is_found_and_not_guessed(devices):
+    x = torch.randn(4, 6)
+    assert_same(DataParallel(Function(torch.t), devices[:2])(x), x.t())
     with pytest.raises(ValueError, match="may be in dimension 1"):
-        DataParallel(Function(torch.t), devices[:2])(torch.randn(4, 6))
+        DataParallel(Function(torch.t), devices[:2], check=False)(x)
 
 
 def test_a_subclass_that_scatters_for_itself(devices):

@@ -234,7 +234,7 @@ WRONG_PROGRAMS = {
         "a chunk raises RuntimeError.* the longest row",
     ),
     "padding to the longest row": (
-        lambda layer, x, lengths: layer(x)[:, : int(lengths.max())],
+        lambda layer, x, lengths: layer(x)[:, : int(lengths.max())] * lengths[:, None],
         lambda: (torch.randn(6, 4), torch.tensor([2, 1, 3, 1, 4, 3])),
         r"output is \(6, 4\), but in the chunks \(3, 3\) and \(3, 4\).* total_length",
     ),

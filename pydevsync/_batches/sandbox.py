@@ -80,17 +80,22 @@ class Sandbox:
         self._has_gradients = has_gradients
         self._snapshot = Snapshot([*roots, *_torch_private.global_module_hooks()])
         self._statistics: trial_mode.Statistics = {}
+        self._next_draws: set[tuple[float, float]] = set()
         self.is_simplified = True
         self.tolerance = _TOLERANCES["full"]
 
-    def run(self, arguments: Arguments, *, with_other_seeds: bool = False) -> Any:
-        """Return a record of the model's output for these arguments."""
+    def run(self, arguments: Arguments, *, shows_chance: bool = False) -> Any:
+        """Return a record of the model's output for these arguments.
+
+        Python's and numpy's generators start each run in one state, which fixes a number that is
+        drawn once for each call. With ``shows_chance`` they do not, if runs have drawn unequally.
+        """
         run = trial_mode.Run(widens=self.is_simplified, statistics=self._statistics)
         with contextlib.ExitStack() as stack:
             stack.enter_context(_host_generators_kept())
             stack.callback(self._snapshot.restore)
             stack.callback(run.undo_writes)
-            if with_other_seeds:
+            if shows_chance and len(self._next_draws) > 1:
                 random.seed(random.getrandbits(32))
                 numpy.random.seed(random.getrandbits(32))
             stack.enter_context(
@@ -99,5 +104,6 @@ class Sandbox:
             placed = self._place(arguments)
             with _torch_private.dispatching_to(run.dispatch):
                 output = self._call(_copied(placed))
+            self._next_draws.add((random.random(), numpy.random.rand()))
             self.tolerance = max(self.tolerance, _TOLERANCES[run.precision])
             return evidence.record(output)

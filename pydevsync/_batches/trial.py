@@ -159,7 +159,7 @@ class Trial:
         if not found.differences:
             return
         if self._random_paths is None:
-            again = self.sandbox.run(call, with_other_seeds=True)
+            again = self.sandbox.run(call, shows_chance=True)
             noise = evidence.compare(
                 whole, [again], weightings=[], tolerance=self.sandbox.tolerance
             )
@@ -190,7 +190,8 @@ class Trial:
         """Return the first verdict that agrees exactly, or else the first that may be right."""
         weak = None
         for reading in readings:
-            if weak is not None and cut_rules.sample_count(reading) == 1:
+            is_new = cut_rules.dims_of(reading) not in self.earlier
+            if weak is not None and is_new and cut_rules.sample_count(reading) == 1:
                 continue
             verdict = self._judge(reading, on_few=on_few)
             if isinstance(verdict.found, Evidence) and self._agrees(verdict):

@@ -16,7 +16,7 @@ from pydevsync._align.mode import is_aligning
 from pydevsync._backends import is_capturing
 from pydevsync._batches import advice, cut_rules, sandbox, stated
 from pydevsync._batches.cut_rules import Arguments, Reading
-from pydevsync._batches.hints import Replicated, without_hints
+from pydevsync._batches.hints import Replicated, Split, without_hints
 from pydevsync._batches.memory import Memory
 from pydevsync._batches.merge_rules import Chunking
 from pydevsync._batches.merging import Known, Merger
@@ -24,9 +24,9 @@ from pydevsync._batches.shapes import length_of
 from pydevsync._batches.splitting import split
 from pydevsync._batches.trial import Outcome, Trial
 from pydevsync._parallel.calls import WHO, Call, in_declared_order
-from pydevsync._parallel.placement import Placer, is_integer_vector_on_cpu
+from pydevsync._parallel.sending import Placer, is_integer_vector_on_cpu
 
-__all__ = ["WHO", "Chunks", "without_hints"]
+__all__ = ["WHO", "Chunks", "Replicated", "Split", "without_hints"]
 
 # transformers' Trainer passes this with one row for each device.
 _PER_DEVICE_KEYWORD = "num_items_in_batch"
