@@ -21,7 +21,7 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-@uses("torch.Tensor._backward_hooks", disables=Feature.INPLACE_LOSS)
+@uses("torch.Tensor._backward_hooks", disables=(Feature.INPLACE_LOSS, Feature.OUTPUT_GRADIENTS))
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     """Return whether ``register_hook`` was called on a tensor."""
     return bool(tensor._backward_hooks)
@@ -65,10 +65,16 @@ def set_sequence_number(node: Any, number: int) -> None:
     node._set_sequence_nr(number)
 
 
-@uses("torch._C._current_graph_task_id", disables=Feature.INPLACE_LOSS)
+@uses("torch._C._current_graph_task_id", disables=(Feature.INPLACE_LOSS, Feature.OUTPUT_GRADIENTS))
 def backward_pass_id() -> int:
     """Return a number that is the same throughout one backward pass, and differs in the next."""
     return torch._C._current_graph_task_id()
+
+
+@uses("torch._C._will_engine_execute_node", disables=Feature.OUTPUT_GRADIENTS)
+def will_execute_node(node: Node) -> bool:
+    """Return whether the present backward pass will run a node, or take its gradient."""
+    return torch._C._will_engine_execute_node(node)
 
 
 @uses(
@@ -80,7 +86,10 @@ def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-@uses("torch.autograd.Variable._execution_engine.queue_callback", disables=Feature.DDP_LIFETIME)
+@uses(
+    "torch.autograd.Variable._execution_engine.queue_callback",
+    disables=(Feature.DDP_LIFETIME, Feature.OUTPUT_GRADIENTS),
+)
 def keep_until_backward_ends(value: object) -> None:
     """Keep a value alive until the present backward pass has run all of its last callbacks."""
     engine: Any = torch.autograd.Variable._execution_engine

@@ -25,6 +25,7 @@ class Feature(enum.Enum):
     DDP_LIFETIME = "the repair of a DDP wrapper that is freed early"
     INPLACE_LOSS = "the loss's reuse of the logits' memory"
     NCCL_RULES = "gloo in the place of NCCL"
+    OUTPUT_GRADIENTS = "the gradient of one output of DataParallel by another"
     SCRIPT_REPLICAS = "the replication of TorchScript modules"
     TRIAL = "the check of DataParallel's first call"
     TRANSFORMERS = "patch_transformers"
