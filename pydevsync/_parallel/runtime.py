@@ -19,6 +19,7 @@ from pydevsync._errors import DeviceWarning
 from pydevsync._migration import migrate_tensors
 from pydevsync._parallel import batching, generation, hooks, lost_writes, placement, workers
 from pydevsync._parallel.batching import WHO, Chunks, without_hints
+from pydevsync._parallel.output_gradients import OutputLinks
 from pydevsync._parallel.replicas import Replicas
 from pydevsync._parallel.survey import Opaque
 
@@ -53,6 +54,7 @@ class Runtime(Opaque):
         self.deleted_attributes: set[str] = set()  # of the model, through the wrapper
         self._warned: set[str] = set()
         self._lost_writes = lost_writes.LostWrites()
+        self._output_links = OutputLinks()
         self._recording_hooks: set[str] = set()
         self._start_in_process()
 
@@ -224,7 +226,10 @@ class Runtime(Opaque):
             return migrate_tensors(without_hints(outputs[0]), wrapper.output_device)
         if call.method == "generate":
             outputs = generation.padded_sequences(outputs, wrapper.module, kwargs)
-        return wrapper.gather(outputs, wrapper.output_device)
+        merged = wrapper.gather(outputs, wrapper.output_device)
+        if wrapper._overrides("gather"):
+            return merged
+        return self._output_links.linked(merged, outputs)
 
     @contextlib.contextmanager
     def _watching(self, wrapper: "DataParallel", call: Call, chunks: Chunks) -> Iterator[None]:
