@@ -20,6 +20,9 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use real GPUs, not virtual devices")
     parser.addoption("--huge", action="store_true", help="also test past 2^31 elements (10 GB)")
     parser.addoption(
+        "--architectures", action="store_true", help="also test every model of transformers"
+    )
+    parser.addoption(
         "--like-one-gpu",
         action="store_true",
         help="run what --gpu runs on one GPU, with a virtual device in its place",
@@ -59,6 +62,8 @@ def backend_of(item):
 def is_left_out(item):
     config = item.config
     if item.get_closest_marker("huge") and not config.getoption("--huge"):
+        return True
+    if item.get_closest_marker("architectures") and not config.getoption("--architectures"):
         return True
     if item.get_closest_marker("virtual_gpus"):
         return not ON_VIRTUAL_GPUS

@@ -1,0 +1,56 @@
+"""Every language model of transformers gives under DataParallel what it gives on one device.
+
+It runs only with --architectures. One that cannot be built tiny, or run on one device, is skipped.
+"""
+
+import copy
+
+import pytest
+import torch
+from architectures import FAMILIES, CannotBuild, tiny_architecture
+
+import pydevsync
+from pydevsync import _tree
+
+pytestmark = [
+    pytest.mark.architectures,
+    pytest.mark.filterwarnings("ignore", "error:DataParallel"),
+]
+CASES = [(family, name, "text") for family, names in FAMILIES.items() for name in names]
+CASES += [("image_text", name, "images") for name in FAMILIES["image_text"]]
+
+
+def step(model, batch):
+    """Return the tensors of the output by their paths, and the gradients of the weights."""
+    model.zero_grad()
+    output = model(**batch, output_hidden_states=True, output_attentions=True)
+    output.logits.float().sin().mean().backward()
+    leaves, shape = _tree.flatten(output, "test", "output")
+    tensors = {
+        _tree.path_of(shape, index): leaf.detach().cpu()
+        for index, leaf in enumerate(leaves)
+        if isinstance(leaf, torch.Tensor)
+    }
+    gradients = [None if p.grad is None else p.grad.cpu() for p in model.parameters()]
+    return tensors, gradients
+
+
+@pytest.mark.parametrize(("family", "model_type", "inputs"), CASES)
+def test_an_architecture_matches_one_device(devices, family, model_type, inputs):
+    try:
+        model, make_batch = tiny_architecture(family, model_type, inputs == "images")
+    except CannotBuild as error:
+        pytest.skip(f"cannot be built tiny: {error}")
+    # Equal chunks, and then unequal ones.
+    batches = [pydevsync.migrate(make_batch(rows), devices[0]) for rows in (6, 5)]
+    try:
+        reference = copy.deepcopy(model).to(devices[0])
+        expected = [step(reference, batch) for batch in batches]
+    except Exception as error:
+        pytest.skip(f"does not run on one device: {error!r:.200}")
+
+    wrapped = pydevsync.DataParallel(model.to(devices[0]), devices[:2])
+    for batch, on_one_device in zip(batches, expected, strict=True):
+        torch.testing.assert_close(
+            step(wrapped, batch), on_one_device, rtol=1e-3, atol=1e-4, equal_nan=True
+        )
