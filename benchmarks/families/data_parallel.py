@@ -64,6 +64,20 @@ def _host_time(layers: int) -> Case:
     )
 
 
+def _cost_of_the_check() -> Case:
+    """The harness compares the contenders before it times them, which is the first step."""
+    devices = accelerators()[:4]
+    model = nn.Bilinear(8, 8, 8).to(devices[0])
+    x = torch.randn(16, 8).to(devices[0])
+    checked = pydevsync.DataParallel(model, devices)
+    unchecked = pydevsync.DataParallel(model, devices, check=False)
+    return Case(
+        "a forward pass of one tiny layer, after the first",
+        {OURS: lambda: checked(x, x), "check=False": lambda: unchecked(x, x)},
+        targets={"check=False": 0.97},
+    )
+
+
 def _balance() -> Case:
     devices = accelerators()[:4]
     head, x = nn.Linear(16, 4000).to(devices[0]), torch.randn(1024, 16)
@@ -99,6 +113,7 @@ def _balance() -> Case:
 
 def _all(config: Config) -> Iterator[Case]:
     yield from map(_host_time, (200,) if config.quick else (2, 20, 200, 2000))
+    yield _cost_of_the_check()
     yield _balance()
 
 
