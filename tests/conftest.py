@@ -33,6 +33,8 @@ def pytest_configure(config):
     os.environ["PYDEVSYNC_STRICT"] = "1"
     # TF32 errs by more than the tests allow. This variable also reaches child processes.
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    # Tests run side by side, and torch's idle threads would spin on the other's core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     uses_cuda = config.getoption("--gpu") or ON_VIRTUAL_GPUS
     if not uses_cuda:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
