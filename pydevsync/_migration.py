@@ -5,21 +5,27 @@ from typing import Any
 import torch
 
 from pydevsync._backends import memory
+from pydevsync._backends.interface import Tensors
 from pydevsync._collectives.exchange import copy_apart
 from pydevsync._collectives.operands import Operands
 from pydevsync._collectives.plan import Plan
 from pydevsync._devices import DeviceLike, resolve_device
 from pydevsync._transport.copies import pick
+from pydevsync._tree import opaque
+from pydevsync._tree.parts import LEAF_TYPES, tensors_held_by
 
 
 def migrate(
     tree: Any, device: DeviceLike, *, dtype: torch.dtype | None = None, non_blocking: bool = False
 ) -> Any:
-    """``tree`` with every tensor on ``device``. Small tensors travel together.
+    """Return ``tree`` with every tensor on ``device``. Small tensors travel together.
 
-    Containers are rebuilt with their own types, and other leaves are kept. Memory format and
-    autograd are kept too. A tensor that needs no change is returned as it is, and one that is
-    listed twice moves once.
+    Containers are rebuilt with their own types. Memory format and autograd are kept. A tensor that
+    needs no change is returned as it is, and one that is listed twice moves once.
+
+    Any other object that has a method ``to``, except a module, is moved by ``to(device)``, which
+    may work in place. The remaining leaves are kept, with a warning if one holds a tensor that
+    should have changed.
 
     Args:
         dtype: A floating dtype for the floating tensors. Others keep theirs.
@@ -30,7 +36,10 @@ def migrate(
         DeviceMismatch: A tensor is on the meta device.
         ValueError, TypeError: The device, the dtype or the nest is wrong. Nothing has moved.
     """
-    return migrate_tensors(tree, device, dtype=dtype, non_blocking=non_blocking)
+    device = resolve_device(device, "migrate")
+    operands = Operands("migrate", [tree], single=True)
+    tensors = _move_tensors(operands, device, dtype, non_blocking)
+    return operands.tree(tensors, _move_objects(operands, device, dtype))
 
 
 def migrate_tensors(
@@ -42,20 +51,87 @@ def migrate_tensors(
     torch's does, so it must not call a ``to`` that may work in place.
     """
     device = resolve_device(device, "migrate")
+    operands = Operands("migrate", [tree], single=True)
+    return operands.tree(_move_tensors(operands, device, dtype, non_blocking))
+
+
+def _move_tensors(
+    operands: Operands, device: torch.device, dtype: torch.dtype | None, non_blocking: bool
+) -> Tensors:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"migrate: dtype is {dtype!r}, but must be a floating dtype, or None.")
-    operands = Operands("migrate", [tree], single=True)
-    (tensors,), (sources,) = operands.rows, operands.devices
-    present = wanted = memory.dtypes(tensors)
+    (tensors,) = operands.rows
+    (sources,) = operands.devices
+    old_dtypes = memory.dtypes(tensors)
+    new_dtypes = old_dtypes
     if dtype is not None:
-        wanted = [dtype if old.is_floating_point else old for old in present]
-    dtypes = None if dtype is None else wanted
-    plan = Plan([sources], operands.to([device], wanted), dtypes=dtypes, non_blocking=non_blocking)
+        new_dtypes = [dtype if old.is_floating_point else old for old in old_dtypes]
+    plan = Plan(
+        [sources],
+        operands.to([device], new_dtypes),
+        dtypes=None if dtype is None else new_dtypes,
+        non_blocking=non_blocking,
+    )
 
     if dtype is None and device not in sources and len(set(map(id, tensors))) == len(tensors):
-        return operands.tree(copy_apart(tensors, plan)[0])
-    places = {id(tensor): index for index, tensor in enumerate(tensors)}
-    moving = [i for i in sorted(places.values()) if sources[i] != device or wanted[i] != present[i]]
+        return copy_apart(tensors, plan)[0]
+    distinct = {id(tensor): index for index, tensor in enumerate(tensors)}
+    moving = [
+        index
+        for index in sorted(distinct.values())
+        if sources[index] != device or new_dtypes[index] != old_dtypes[index]
+    ]
     (moved,) = copy_apart(pick(tensors, moving), plan.only(moving))
     results = dict(zip(map(id, pick(tensors, moving)), moved, strict=True))
-    return operands.tree(list(map(results.get, map(id, tensors), tensors)))
+    return [results.get(id(tensor), tensor) for tensor in tensors]
+
+
+def _move_objects(
+    operands: Operands, device: torch.device, dtype: torch.dtype | None
+) -> list[tuple[int, object]]:
+    """Return the leaves that are no tensors, moved where they can be, with their positions."""
+    moved: dict[int, object] = {}
+    results = []
+    for position, leaf in operands.others():
+        if type(leaf) in LEAF_TYPES:
+            continue
+        if id(leaf) not in moved:
+            moved[id(leaf)] = _call_to(leaf, device) if _has_to(leaf) else leaf
+            if not torch.compiler.is_compiling():
+                _warn_if_left(operands, position, moved[id(leaf)], device, dtype)
+        results.append((position, moved[id(leaf)]))
+    return results
+
+
+def _has_to(leaf: object) -> bool:
+    """Return whether a leaf moves itself. A module is left out, since the program shares it."""
+    return not isinstance(leaf, torch.nn.Module) and callable(getattr(type(leaf), "to", None))
+
+
+def _call_to(leaf: Any, device: torch.device) -> object:
+    try:
+        result = leaf.to(device)
+    except (TypeError, ValueError, AttributeError, LookupError):
+        # Without a tensor, its method means something else, such as a change of units.
+        if next(tensors_held_by(leaf), None) is None:
+            return leaf
+        raise
+    return leaf if result is None else result
+
+
+def _warn_if_left(
+    operands: Operands, position: int, leaf: object, device: torch.device, dtype: torch.dtype | None
+) -> None:
+    """Warn of a tensor that has not changed. An object's own ``to`` may leave some on purpose."""
+    has_moved = _has_to(leaf)
+    if (has_moved and dtype is None) or opaque.has_warned("migrate", leaf):
+        return
+    for tensor in tensors_held_by(leaf):
+        if not has_moved and tensor.device != device:
+            outcome = f"was not moved to {device}"
+        elif dtype is not None and tensor.is_floating_point() and tensor.dtype != dtype:
+            outcome = "was not cast"
+        else:
+            continue
+        opaque.warn("migrate", operands.path(0, position), leaf, tensor, outcome)
+        return

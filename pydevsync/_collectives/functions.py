@@ -8,6 +8,7 @@ import torch
 from pydevsync import _torch_private
 from pydevsync._backends import memory
 from pydevsync._backends.interface import Tensors
+from pydevsync._collectives import non_tensors
 from pydevsync._collectives.exchange import exchange
 from pydevsync._collectives.operands import Operands, resolve_devices
 from pydevsync._collectives.plan import Places, Plan
@@ -15,20 +16,37 @@ from pydevsync._devices import DeviceLike
 from pydevsync._transport.copies import copy_all
 
 
-def _run(operands: Operands, targets: Places, **how: Any) -> list[Any]:
+def _run(
+    operands: Operands, targets: Places, *, stated_sizes: Sequence[int] | None = None, **how: Any
+) -> list[Any]:
+    """Return a tree for each target. ``how`` holds the fields of the plan."""
+    operands.warn_of_hidden_tensors()
+    others: list[non_tensors.Leaves] = [()] * len(targets)
+    if ("cut" in how or "join" in how) and operands.others():
+        sent = [operands.others(tree) for tree in range(len(operands.rows))]
+        for index in range(len(targets)):
+            others[index] = non_tensors.received_by(
+                index,
+                operands,
+                sent,
+                receivers=len(targets),
+                cut=how.get("cut"),
+                join=how.get("join"),
+                sizes=stated_sizes,
+            )
     outputs = exchange(operands.rows, Plan(operands.devices, targets, **how))
-    return [operands.tree(row) for row in outputs]
+    return [operands.tree(row, leaves) for row, leaves in zip(outputs, others, strict=True)]
 
 
-def _terms(who: str, trees: Sequence[Any], op: str) -> Operands:
-    operands = Operands(who, trees)
+def _terms(who: str, trees: Sequence[Any], op: str, *, batched: bool = False) -> Operands:
+    operands = Operands(who, trees, batched=batched)
     operands.check_alike()
     operands.check_op(op)
     return operands
 
 
 def _pieces(who: str, trees: Sequence[Any], name: str, dim: int) -> Operands:
-    operands = Operands(who, trees)
+    operands = Operands(who, trees, batched=True)
     operands.check_dim(name, dim)
     operands.check_alike(dim)
     return operands
@@ -53,10 +71,11 @@ def scatter(
     Args:
         sizes: One length for each device. By default they differ by at most one, longest first.
     """
-    operands = Operands("scatter", [tree], single=True)
+    operands = Operands("scatter", [tree], single=True, batched=True)
     targets = operands.to(resolve_devices(devices, "scatter"))
     operands.check_dim("dim", dim)
-    return _run(operands, targets, cut=dim, sizes=operands.lengths(dim, len(targets), sizes))
+    lengths = operands.lengths(dim, len(targets), sizes)
+    return _run(operands, targets, stated_sizes=sizes, cut=dim, sizes=lengths)
 
 
 def gather(trees: Sequence[Any], device: DeviceLike | None = None, *, dim: int = 0) -> Any:
@@ -83,10 +102,12 @@ def all_reduce(trees: Sequence[Any], *, op: str = "sum") -> list[Any]:
 
 
 def check_writable(operands: Operands) -> None:
-    learning = torch.is_grad_enabled()
+    """Raise unless the result of a collective can be written over every tensor."""
+    operands.check_stored()
+    grad_enabled = torch.is_grad_enabled()
     for tree, row in enumerate(operands.rows):
         for leaf, tensor in enumerate(row):
-            if learning and tensor.requires_grad:
+            if grad_enabled and tensor.requires_grad:
                 problem = "requires a gradient. Use all_reduce, or call this under torch.no_grad()"
             elif _torch_private.is_traced() or not memory.is_plain(tensor):
                 continue
@@ -116,6 +137,7 @@ def all_reduce_(trees: Sequence[Any], *, op: str = "sum") -> None:
     """
     operands = _terms("all_reduce_", trees, op)
     check_writable(operands)
+    operands.warn_of_hidden_tensors()
     results = exchange(operands.rows, Plan(operands.devices, operands.devices, op=op))
     write_back([t for row in operands.rows for t in row], [t for row in results for t in row])
 
@@ -128,7 +150,7 @@ def all_gather(trees: Sequence[Any], *, dim: int = 0) -> list[Any]:
 
 def reduce_scatter(trees: Sequence[Any], *, dim: int = 0, op: str = "sum") -> list[Any]:
     """Piece i of the result of :func:`reduce`, cut as :func:`scatter` cuts, beside tree i."""
-    operands = _terms("reduce_scatter", trees, op)
+    operands = _terms("reduce_scatter", trees, op, batched=True)
     operands.check_dim("dim", dim)
     return _run(operands, operands.devices, cut=dim, sizes=operands.lengths(dim, len(trees)), op=op)
 

@@ -15,6 +15,8 @@ from pydevsync._collectives.plan import Places
 from pydevsync._devices import DeviceLike, lacked_dtypes, resolve_device
 from pydevsync._errors import DeviceMismatch, describe, dtype_name
 from pydevsync._transport.copies import is_uniform, pick
+from pydevsync._tree import opaque, tensordicts
+from pydevsync._tree.parts import LEAF_TYPES, NonTensorArray, tensors_held_by
 
 _META = torch.device("meta")
 
@@ -46,12 +48,22 @@ def without(shape: Sequence[int], dim: int) -> list[int]:
 
 
 class Operands:
-    """``rows[i]`` are the tensors of tree i, and ``devices[i]`` is where they are."""
+    """``rows[i]`` are the tensors of tree i, and ``devices[i]`` is where they are.
 
-    def __init__(self, who: str, trees: Sequence[Any], *, single: bool = False) -> None:
-        self.who, self._single = who, single
+    Args:
+        single: The caller has one tree, and not one for each device.
+        batched: The trees will be cut or joined.
+    """
+
+    def __init__(
+        self, who: str, trees: Sequence[Any], *, single: bool = False, batched: bool = False
+    ) -> None:
+        self.who = who
+        self._trees = trees
+        self._single = single
+        self._batched = batched
         if single:
-            self._leaves, self.shape = _tree.flatten(trees[0], who, "tree")
+            self._leaves, self.shape = _tree.flatten(trees[0], who, "tree", batched=batched)
             rows = [self._leaves]
         else:
             if not isinstance(trees, (list, tuple)):
@@ -61,8 +73,9 @@ class Operands:
                 )
             if not trees:
                 raise ValueError(f"{who}: trees is empty, but must hold at least one tree.")
-            rows, self.shape = _tree.flatten_alike(trees, who, "trees")
+            rows, self.shape = _tree.flatten_alike(trees, who, "trees", batched=batched)
             self._leaves = rows[0]
+        self._all_leaves = rows
         self._positions: Sequence[int] = range(len(self._leaves))
         rows = rows if torch.compiler.is_compiling() else list(map(memory.Row, rows))
         if not all(map(memory.are_plain_types, rows)):
@@ -77,11 +90,11 @@ class Operands:
                     "it has no values to send. Load or create it on a real device."
                 )
 
-    def _path(self, tree: int, position: int) -> str:
+    def path(self, tree: int, position: int) -> str:
         return ("tree" if self._single else f"trees[{tree}]") + _tree.path_of(self.shape, position)
 
     def name(self, tree: int, leaf: int) -> str:
-        return self._path(tree, self._positions[leaf])
+        return self.path(tree, self._positions[leaf])
 
     def about(self, tree: int, leaf: int) -> str:
         return f"{self.name(tree, leaf)} is {describe(self.rows[tree][leaf])}"
@@ -89,11 +102,15 @@ class Operands:
     def _check_other_leaves(self, rows: list[list[Any]]) -> None:
         for tree in range(1, len(rows)):
             for position, (a, b) in enumerate(zip(rows[0], rows[tree], strict=True)):
-                if not (isinstance(a, Tensor) and isinstance(b, Tensor)) and not _tree.equal(a, b):
+                if isinstance(a, Tensor) and isinstance(b, Tensor):
+                    continue
+                if self._batched and type(a) is type(b) is NonTensorArray:
+                    continue
+                if not _tree.equal(a, b):
                     shown = [describe(v) if isinstance(v, Tensor) else f"{v!r:.60}" for v in (a, b)]
                     raise ValueError(
-                        f"{self.who}: {self._path(tree, position)} is {shown[1]}, but "
-                        f"{self._path(0, position)} is {shown[0]}. Only tensors are combined; "
+                        f"{self.who}: {self.path(tree, position)} is {shown[1]}, but "
+                        f"{self.path(0, position)} is {shown[0]}. Only tensors are combined; "
                         "any other leaf must be the same in every tree."
                     )
 
@@ -117,11 +134,18 @@ class Operands:
     def check_dim(self, name: str, dim: int) -> None:
         if type(dim) is not int:
             raise TypeError(f"{self.who}: {name} is {dim!r}, but must be an integer.")
-        if any(type(node.value) is PackedSequence for node in _tree.nodes_of(self.shape)):
-            raise TypeError(
-                f"{self.who}: a PackedSequence cannot be cut or joined, since its rows are "
-                "interleaved. Pad it first, with pad_packed_sequence."
-            )
+        for node in _tree.nodes_of(self.shape):
+            if type(node.value) is PackedSequence:
+                raise TypeError(
+                    f"{self.who}: a PackedSequence cannot be cut or joined, since its rows are "
+                    "interleaved. Pad it first, with pad_packed_sequence."
+                )
+            if node.keys and node.keys[0] is tensordicts.MEMBERS:
+                raise TypeError(
+                    f"{self.who}: a lazy stack of TensorDicts cannot be cut or joined, since its "
+                    "members differ in their keys, shapes or devices. Pad them first, or index "
+                    "the stack and migrate each part."
+                )
         for leaf, tensor in enumerate(self.rows[0]):
             if not -tensor.dim() <= dim < tensor.dim():
                 fix = "" if tensor.dim() else " Give it one with unsqueeze(0)."
@@ -130,10 +154,42 @@ class Operands:
                     f"dimension.{fix}"
                 )
 
+    def check_stored(self) -> None:
+        """Refuse a container that hands out copies of its tensors, since a write would be lost."""
+        if not any(node.kind.may_copy for node in _tree.nodes_of(self.shape)):
+            return
+        again = Operands(self.who, self._trees, single=self._single)
+        for tree, (row, other_row) in enumerate(zip(self.rows, again.rows, strict=True)):
+            for leaf, (tensor, other) in enumerate(zip(row, other_row, strict=True)):
+                if (
+                    tensor is other
+                    or not tensor.numel()
+                    or not memory.are_ordinary([tensor, other])
+                ):
+                    continue
+                if not memory.share_storage([tensor, other]):
+                    raise ValueError(
+                        f"{self.who}: {self.name(tree, leaf)} is a copy that its container makes "
+                        "at each reading, so a write to it would be lost. Use all_reduce."
+                    )
+
+    def warn_of_hidden_tensors(self) -> None:
+        """Warn, once for each class, of a leaf whose tensors the collective passes over."""
+        if torch.compiler.is_compiling():
+            return
+        for position, leaf in self.others():
+            if type(leaf) in LEAF_TYPES or opaque.has_warned(self.who, leaf):
+                continue
+            tensor = next(tensors_held_by(leaf), None)
+            if tensor is not None:
+                opaque.warn(self.who, self.path(0, position), leaf, tensor, "is passed on as it is")
+
     def check_op(self, op: str) -> None:
         if not isinstance(op, str) or op not in OPS:
             raise ValueError(f"{self.who}: op is {op!r}, but must be one of {', '.join(OPS)}.")
-        for leaf, dtype in enumerate(memory.dtypes(self.rows[0]) if op != "sum" else ()):
+        if op == "sum":
+            return
+        for leaf, dtype in enumerate(memory.dtypes(self.rows[0])):
             if op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
                 problem = "cannot hold a mean. Convert it to a floating dtype, or use op='sum'"
             elif op in ("max", "min") and dtype.is_complex:
@@ -171,21 +227,24 @@ class Operands:
     def to_one(self, device: DeviceLike | None) -> Places:
         return self.devices[:1] if device is None else self.to([resolve_device(device, self.who)])
 
-    def others(self) -> list[tuple[int, Any]]:
-        """The leaves of the first tree that are not tensors, each with its position."""
+    def others(self, tree: int = 0) -> list[tuple[int, Any]]:
+        """Return the leaves of a tree that are not tensors, each with its position."""
         if len(self._positions) == len(self._leaves):
             return []
-        return [(i, leaf) for i, leaf in enumerate(self._leaves) if not isinstance(leaf, Tensor)]
+        leaves = self._all_leaves[tree]
+        return [(i, leaf) for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)]
 
     def set_others(self, others: Sequence[tuple[int, Any]]) -> None:
         for position, leaf in others:
             self._leaves[position] = leaf
 
-    def tree(self, tensors: Tensors) -> Any:
-        """The first tree, with these in place of its tensors."""
+    def tree(self, tensors: Tensors, others: Sequence[tuple[int, Any]] = ()) -> Any:
+        """Return the first tree with new tensors, and new leaves at the positions in ``others``."""
         if len(tensors) == len(self._leaves):
             return _tree.unflatten(self.shape, tensors)
         leaves = list(self._leaves)
         for position, tensor in zip(self._positions, tensors, strict=True):
             leaves[position] = tensor
+        for position, leaf in others:
+            leaves[position] = leaf
         return _tree.unflatten(self.shape, leaves)

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy
 from torch import Tensor
 
 from pydevsync._errors import describe
-from pydevsync._tree.kinds import LEAF_TYPES, Attribute, Keys, Kind, kind_of
+from pydevsync._tree.kinds import kind_of
+from pydevsync._tree.parts import LEAF_TYPES, Attribute, Keys, Kind
+from pydevsync._tree.parts import equal as equal
 
 MAX_DEPTH = 100
 MAX_ITEMS = 10_000_000
@@ -35,8 +36,10 @@ def step_of(keys: Keys, index: int) -> str:
 
 
 class _Flattening:
-    def __init__(self, who: str, name: str) -> None:
-        self.who, self.name = who, name
+    def __init__(self, who: str, name: str, batched: bool) -> None:
+        self.who = who
+        self.name = name
+        self.batched = batched
         self.leaves: list[Any] = []
         self.trail: list[tuple[Any, Keys, int]] = []
         # Containers that were met before, and their first leaf. With it a nest that doubles at
@@ -61,18 +64,24 @@ class _Flattening:
             raise self.refuse("is a container that holds itself")
         if len(self.trail) == MAX_DEPTH:
             raise self.refuse(f"is nested more than {MAX_DEPTH} deep")
+        if kind.as_stored is not None and not self.batched:
+            kind = kind.as_stored
         children, keys = kind.open(value)
-        first, items = len(self.leaves), 1 + len(children)
+        first = len(self.leaves)
+        items = 1 + len(children)
         shapes: list[Shape] = [None] * len(children)
-        if flat := LEAF_TYPES.issuperset(map(type, children)):
+        flat = LEAF_TYPES.issuperset(map(type, children))
+        if flat:
             self.leaves += children
-        for index, child in () if flat else enumerate(children):
-            if items > MAX_ITEMS:
-                break
-            self.trail.append((value, keys, index))
-            shape = shapes[index] = self.visit(child)
-            self.trail.pop()
-            items += shape.items if shape else 0
+        else:
+            for index, child in enumerate(children):
+                if items > MAX_ITEMS:
+                    break
+                self.trail.append((value, keys, index))
+                shape = shapes[index] = self.visit(child)
+                self.trail.pop()
+                if shape is not None:
+                    items += shape.items
         if items > MAX_ITEMS:
             raise self.refuse(f"holds more than {MAX_ITEMS:,} items")
         node = Node(value, kind, keys, shapes, flat, len(self.leaves) - first, items)
@@ -80,11 +89,16 @@ class _Flattening:
         return node
 
 
-def flatten(tree: Any, who: str, name: str) -> tuple[list[Any], Shape]:
-    """``who`` and ``name`` are the function and its argument, for errors."""
+def flatten(tree: Any, who: str, name: str, *, batched: bool = False) -> tuple[list[Any], Shape]:
+    """Return the leaves of a tree, and its shape.
+
+    Args:
+        who: The function that errors name, and ``name`` its argument.
+        batched: The leaves will be cut or joined, so each must show its batch dimensions.
+    """
     if isinstance(tree, Tensor):
         return [tree], None
-    flattening = _Flattening(who, name)
+    flattening = _Flattening(who, name, batched)
     shape = flattening.visit(tree)
     return flattening.leaves, shape
 
@@ -100,12 +114,12 @@ def _build(shape: Shape, leaves: Iterator[Any]) -> Any:
 
 
 def unflatten(shape: Shape, leaves: Sequence[Any]) -> Any:
-    """New containers throughout."""
+    """Return a tree of this shape with these leaves, in new containers."""
     return _build(shape, iter(leaves))
 
 
 def path_of(shape: Shape, leaf: int) -> str:
-    """Such as ``['inputs'][0].mask``, for the leaf with this index."""
+    """Return the path of the leaf with this index, such as ``['inputs'][0].mask``."""
     path = ""
     while shape is not None:
         for index, child in enumerate(shape.children):
@@ -120,8 +134,9 @@ def path_of(shape: Shape, leaf: int) -> str:
 def nodes_of(shape: Shape) -> Iterator[Node]:
     if shape is not None:
         yield shape
-        for child in () if shape.flat else shape.children:
-            yield from nodes_of(child)
+        if not shape.flat:
+            for child in shape.children:
+                yield from nodes_of(child)
 
 
 class Mismatch(Exception):
@@ -162,9 +177,11 @@ def _gather_like(shape: Shape, value: Any, leaves: list[Any]) -> None:
             raise
 
 
-def flatten_alike(trees: Sequence[Any], who: str, name: str) -> tuple[list[list[Any]], Shape]:
-    """The leaves of each tree, in the order of the first, whose shape all must have."""
-    first, shape = flatten(trees[0], who, f"{name}[0]")
+def flatten_alike(
+    trees: Sequence[Any], who: str, name: str, *, batched: bool = False
+) -> tuple[list[list[Any]], Shape]:
+    """Return the leaves of each tree, in the order of the first, whose shape all must have."""
+    first, shape = flatten(trees[0], who, f"{name}[0]", batched=batched)
     rows = [first]
     for index in range(1, len(trees)):
         rows.append([])
@@ -176,14 +193,3 @@ def flatten_alike(trees: Sequence[Any], who: str, name: str) -> tuple[list[list[
                 f"{at.wanted}. All must have one structure."
             ) from None
     return rows, shape
-
-
-def equal(a: Any, b: Any) -> bool:
-    """Whether two leaves that are not tensors are the same value."""
-    if a is b:
-        return True
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return False
-    if isinstance(a, numpy.ndarray) or isinstance(b, numpy.ndarray):
-        return numpy.array_equal(a, b)
-    return bool(a == b or (a != a and b != b))

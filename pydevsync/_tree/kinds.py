@@ -5,24 +5,24 @@ import dataclasses
 import enum
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-Keys = Sequence[Any] | None  # None where the children are only numbered
+from pydevsync import _torch_private
+from pydevsync._tree import subclasses, tensordicts
+from pydevsync._tree.parts import LEAF_TYPES, Attribute, Keys, Kind, attributes_of
 
-
-class Attribute(str):
-    """A key that is written ``.name`` in a path."""
-
-
-class Kind(NamedTuple):
-    open: Callable[[Any], tuple[Sequence[Any], Keys]]
-    # From the container that was opened, its keys, and new children.
-    close: Callable[[Any, Keys, list[Any]], Any]
-    # What else two containers of this kind must agree in.
-    context: Callable[[Any], Any] | None = None
+__all__ = [
+    "LEAF_TYPES",
+    "Attribute",
+    "Keys",
+    "Kind",
+    "attributes_of",
+    "kind_of",
+    "register_tree_type",
+]
 
 
 def _numbered(value: Any) -> tuple[Sequence[Any], Keys]:
@@ -37,16 +37,6 @@ def _as_dict(keys: Keys, children: list[Any]) -> dict[Any, Any]:
     return dict(zip(keys or (), children, strict=True))
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
-    """Those in ``__dict__`` and those in slots."""
-    found = dict(getattr(value, "__dict__", ()))
-    for cls in type(value).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                found[name] = getattr(value, name)
-    return found
-
-
 def _open_object(value: Any) -> tuple[Sequence[Any], Keys]:
     attributes = attributes_of(value)
     return list(attributes.values()), list(map(Attribute, attributes))
@@ -54,63 +44,10 @@ def _open_object(value: Any) -> tuple[Sequence[Any], Keys]:
 
 def _close_object(old: Any, keys: Keys, children: list[Any]) -> Any:
     """No constructor runs, so a frozen class, or one that converts its arguments, is safe."""
-    new = (
-        types.SimpleNamespace.__new__(type(old))
-        if _is_namespace(old)
-        else object.__new__(type(old))
-    )
+    base: Any = types.SimpleNamespace if isinstance(old, types.SimpleNamespace) else object
+    new = base.__new__(type(old))
     for name, child in _as_dict(keys, children).items():
         object.__setattr__(new, str(name), child)
-    return new
-
-
-def _is_namespace(value: Any) -> bool:
-    return isinstance(value, types.SimpleNamespace)
-
-
-def _with_attributes(new: Any, old: Any, before: Iterable[Any], after: list[Any]) -> Any:
-    """An attribute that was one of the children, as in a ModelOutput, becomes the new child."""
-    if getattr(old, "__dict__", None) is old:
-        object.__setattr__(new, "__dict__", new)
-    elif attributes := attributes_of(old):
-        renewed = {id(a): b for a, b in zip(before, after, strict=False) if a is not None}
-        for name, value in attributes.items():
-            object.__setattr__(new, name, renewed.get(id(value), value))
-    return new
-
-
-def _items_of(value: Any) -> Any:
-    """As they are stored, whatever a subclass makes of them."""
-    return value.data if isinstance(value, collections.UserDict) else value
-
-
-def _open_subclass(value: Any) -> tuple[Sequence[Any], Keys]:
-    """Of dict or UserDict. A tensor in an attribute is a child too."""
-    items = _items_of(value)
-    keys = list(items.keys())
-    read = dict.__getitem__ if isinstance(items, dict) else type(items).__getitem__
-    children = [read(items, key) for key in keys]
-    known = set(map(id, children))
-    extras = {
-        n: v
-        for n, v in attributes_of(value).items()
-        if isinstance(v, torch.Tensor) and id(v) not in known
-    }
-    return [*children, *extras.values()], [*keys, *map(Attribute, extras)]
-
-
-def _close_subclass(old: Any, keys: Keys, children: list[Any]) -> Any:
-    items = list(zip(keys or (), children, strict=True))[: len(_items_of(old))]
-    bases = collections.OrderedDict, dict, object
-    base: Any = next(base for base in bases if isinstance(old, base))
-    new = _with_attributes(base.__new__(type(old)), old, _open_subclass(old)[0], children)
-    if isinstance(old, collections.UserDict):
-        vars(new)["data"] = dict(items)
-        return new
-    for key, child in items:
-        base.__setitem__(new, key, child)
-    if isinstance(old, collections.defaultdict):
-        new.default_factory = old.default_factory
     return new
 
 
@@ -138,27 +75,37 @@ def _close_cache(old: Any, keys: Keys, children: list[Any]) -> Any:
     return new
 
 
-def _close_list(old: Any, keys: Keys, children: list[Any]) -> Any:
-    new = list.__new__(type(old))
-    list.extend(new, children)
-    return _with_attributes(new, old, old, children)
+def _is_unchanged(before: Any, after: Any) -> bool:
+    """Return whether a tree was rebuilt from the very leaves that it had."""
+    if before is after:
+        return True
+    kind = kind_of(type(before))
+    if kind is None or type(after) is not type(before):
+        return False
+    old_children, _ = kind.open(before)
+    new_children, _ = kind.open(after)
+    if len(old_children) != len(new_children):
+        return False
+    return all(map(_is_unchanged, old_children, new_children))
 
 
-def _open_tuple(value: Any) -> tuple[Sequence[Any], Keys]:
-    fields = getattr(value, "_fields", None)
-    return list(value), fields and list(map(Attribute, fields))
+def _open_pytree(value: Any) -> tuple[Sequence[Any], Keys]:
+    children, _ = _torch_private.pytree_node(type(value)).flatten_fn(value)
+    return list(children), None
 
 
-def _close_tuple(old: Any, keys: Keys, children: list[Any]) -> Any:
-    if hasattr(old, "n_sequence_fields"):  # defined in C, as the result of torch.max is
-        return type(old)(children)
-    return _with_attributes(tuple.__new__(type(old), children), old, old, children)
+def _pytree_context(value: Any) -> Any:
+    _, context = _torch_private.pytree_node(type(value)).flatten_fn(value)
+    return context
 
 
-def _close_tensordict(old: Any, keys: Keys, children: list[Any]) -> Any:
-    shape = children[0].shape[: old.batch_dims] if children else old.batch_size
-    device = children[0].device if children and old.device else None
-    return type(old)(_as_dict(keys, children), batch_size=shape, device=device)
+def _close_pytree(old: Any, keys: Keys, children: list[Any]) -> Any:
+    """An object in which nothing changes stays itself, since it was not registered for our sake."""
+    node = _torch_private.pytree_node(type(old))
+    old_children, context = node.flatten_fn(old)
+    if _is_unchanged(list(old_children), list(children)):
+        return old
+    return node.unflatten_fn(children, context)
 
 
 _PACKED_FIELDS = [Attribute(name) for name in ("data", "sorted_indices", "unsorted_indices")]
@@ -176,12 +123,10 @@ _exact: dict[type, Kind] = {
     ),
 }
 _registered: dict[type, Kind] = {}
-# Types that are known to be leaves, to recognise a flat container without looking at each child.
-LEAF_TYPES: set[type] = {torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str}
 
 
 def kind_of(cls: type) -> Kind | None:
-    """None for a leaf."""
+    """Return how a class is opened, or None if its instances are leaves."""
     if cls in LEAF_TYPES:
         return None
     if cls in _exact:
@@ -192,13 +137,15 @@ def kind_of(cls: type) -> Kind | None:
     if issubclass(cls, (torch.Tensor, torch.Size, torch.nn.Module, enum.Enum)):
         return None
     if issubclass(cls, (dict, collections.UserDict)):
-        return Kind(_open_subclass, _close_subclass)
+        return subclasses.DICT
     if issubclass(cls, list):
-        return Kind(_numbered, _close_list)
+        return subclasses.LIST
     if issubclass(cls, tuple):
-        return Kind(_open_tuple, _close_tuple)
-    if cls.__name__ == "TensorDict":
-        return Kind(_open_mapping, _close_tensordict)
+        return subclasses.TUPLE
+    if issubclass(cls, collections.deque):
+        return subclasses.DEQUE
+    if (kind := tensordicts.kind_of(cls)) is not None:
+        return kind
     if issubclass(cls, Mapping):
         return Kind(_open_other_mapping, _close_other_mapping)
     if any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__):
@@ -207,6 +154,8 @@ def kind_of(cls: type) -> Kind | None:
         cls, (collections.UserList, types.SimpleNamespace)
     ):
         return Kind(_open_object, _close_object)
+    if _torch_private.pytree_node(cls) is not None:
+        return Kind(_open_pytree, _close_pytree, _pytree_context, may_copy=True)
     return None
 
 
@@ -240,4 +189,5 @@ def register_tree_type(
         lambda value: _numbered(parts(value)[0]),
         lambda old, keys, children: unflatten(children, parts(old)[1]),
         lambda value: parts(value)[1],
+        may_copy=True,
     )

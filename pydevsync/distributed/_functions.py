@@ -11,6 +11,7 @@ import torch
 from pydevsync import _tree
 from pydevsync._backends import CPU
 from pydevsync._backends.interface import Tensors
+from pydevsync._collectives import non_tensors
 from pydevsync._collectives.functions import check_writable, write_back
 from pydevsync._collectives.operands import Operands, even_sizes
 from pydevsync._devices import current_device
@@ -20,7 +21,9 @@ from pydevsync.distributed._route import Outline, Route, check_agreement, outlin
 from pydevsync.distributed._team import Team
 
 
-def _stand_in(team: Team, source: int, operands: Operands, outline: Outline) -> Operands:
+def _stand_in(
+    team: Team, source: int, operands: Operands, outline: Outline, *, batched: bool
+) -> Operands:
     """For ranks that passed None: the sender's tree, with empty tensors."""
 
     def template() -> Any:
@@ -30,7 +33,8 @@ def _stand_in(team: Team, source: int, operands: Operands, outline: Outline) -> 
             [torch.empty(t.shape, dtype=t.dtype, device="meta") for t in operands.rows[0]]
         )
 
-    leaves, shape = _tree.flatten(team.share("the structure", template)[source], team.who, "tree")
+    received = team.share("the structure", template)[source]
+    leaves, shape = _tree.flatten(received, team.who, "tree")
     if operands.shape is not None or operands.rows[0]:
         return operands
     device = (team.memory.device or current_device()) if outline.accelerated else CPU
@@ -40,19 +44,22 @@ def _stand_in(team: Team, source: int, operands: Operands, outline: Outline) -> 
         else v
         for v in leaves
     ]
-    return Operands(team.who, [_tree.unflatten(shape, leaves)], single=True)
+    return Operands(team.who, [_tree.unflatten(shape, leaves)], single=True, batched=batched)
 
 
 def _collective(name: str, tree: Any, group: Any, **options: Any) -> tuple[Operands, Tensors]:
     """``options`` are the fields of ``Route`` that apply, with global ranks, and ``sizes``."""
     team = Team(f"distributed.{name}", group)
     sizes, made = options.pop("sizes", None), []
+    batched = "cut" in options or "join" in options
 
     def prepare() -> tuple[Outline | None, Any]:
         ends: dict[str, Any] = {
             key: team.member(key, options[key]) for key in ("src", "dst") if key in options
         }
-        route, operands = Route(**options | ends), Operands(team.who, [tree], single=True)
+        route = Route(**options | ends)
+        operands = Operands(team.who, [tree], single=True, batched=batched)
+        operands.warn_of_hidden_tensors()
         team.adopt(set(operands.devices[0]))
         made.append((route, operands))
         if tree is None and route.src not in (None, team.rank):
@@ -76,16 +83,29 @@ def _collective(name: str, tree: Any, group: Any, **options: Any) -> tuple[Opera
     assert lead is not None
     outlines = [outline or lead for outline, _ in notes]
     if any(outline is None for outline, _ in notes):
-        operands = _stand_in(team, route.src or 0, operands, lead)
+        operands = _stand_in(team, route.src or 0, operands, lead, batched=batched)
     for index, (_, own) in enumerate(notes):
         if own is not None and list(own) != list(lead_sizes or ()):
             raise team.disagreement("sizes", index, notes[0][1], own)
     free_dim = route.join if route.src is None else route.cut
-    check_agreement(team, outlines, operands, free_dim, others=route.src is None)
+    check_agreement(team, outlines, operands, free_dim, others=route.src is None, batched=batched)
 
     if route.src is not None:
         outlines = [lead._replace(accelerated=any(o.accelerated for o in outlines))] * team.size
         operands.set_others(lead.others)
+    if batched:
+        senders = outlines if route.src is None else [lead]
+        operands.set_others(
+            non_tensors.received_by(
+                team.rank,
+                operands,
+                [outline.others for outline in senders],
+                receivers=team.size,
+                cut=route.cut,
+                join=route.join,
+                sizes=lead_sizes,
+            )
+        )
     shapes = [outline.shapes for outline in outlines]
     cuts = []
     if (dim := route.cut) is not None:

@@ -9,6 +9,7 @@ from pydevsync import _tree
 from pydevsync._backends import memory
 from pydevsync._collectives.operands import Operands, without
 from pydevsync._errors import dtype_name
+from pydevsync._tree.parts import NonTensorArray
 from pydevsync.distributed._team import Team
 
 Shape = tuple[int, ...]
@@ -69,8 +70,12 @@ def check_agreement(
     free_dim: int | None,
     *,
     others: bool,
+    batched: bool,
 ) -> None:
-    """Tensors may differ along ``free_dim``, and the other leaves unless ``others``."""
+    """Tensors may differ along ``free_dim``, and the other leaves unless ``others``.
+
+    If the trees are ``batched``, a TensorDict's arrays of objects are checked when they are joined.
+    """
     first = outlines[0]
     for index, outline in enumerate(outlines):
         if outline.structure != first.structure or len(outline.others) != len(first.others):
@@ -78,6 +83,8 @@ def check_agreement(
             raise team.disagreement("the structure of the tree", index, *found)
     for index, outline in enumerate(outlines):
         for (place, a), (other_place, b) in zip(first.others, outline.others, strict=True):
+            if batched and place == other_place and type(a) is type(b) is NonTensorArray:
+                continue
             if place != other_place or (others and not _tree.equal(a, b)):
                 subject = f"tree{_tree.path_of(operands.shape, min(place, other_place))}"
                 raise team.disagreement(f"{subject}, which is no tensor", index, repr(a), repr(b))
