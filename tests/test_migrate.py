@@ -114,6 +114,12 @@ def test_containers_keep_their_type(devices, kind):
     assert_same(read(after), x)
 
 
+def test_caches_on_different_devices_are_joined(devices):
+    caches = pydevsync.broadcast(cache_of(torch.ones(3)), devices[:2])
+    (layer,) = pydevsync.gather(caches, devices[2]).layers
+    assert (layer.keys.shape[0], layer.device) == (2, devices[2])
+
+
 def test_identity(devices):
     x, there, other = torch.randn(3), torch.ones(2, device=devices[0]), object()
     moved = pydevsync.migrate([x, {"again": x}, there, other, torch.Size([2])], devices[0])

@@ -67,11 +67,23 @@ def _close_other_mapping(old: Any, keys: Keys, children: list[Any]) -> Any:
     return type(old)(_as_dict(keys, children))
 
 
+def _open_cache(value: Any) -> tuple[Sequence[Any], Keys]:
+    """Open a part of a transformers cache, without its note of the device, which may differ."""
+    attributes = attributes_of(value)
+    attributes.pop("device", None)
+    return list(attributes.values()), list(map(Attribute, attributes))
+
+
 def _close_cache(old: Any, keys: Keys, children: list[Any]) -> Any:
-    """A layer of a transformers cache notes the device and dtype of its tensors."""
     new = _close_object(old, keys, children)
-    if isinstance(stored := vars(new).get("keys"), torch.Tensor):
-        vars(new).update({n: getattr(stored, n) for n in ("device", "dtype") if n in vars(new)})
+    attributes = vars(new)
+    tensors = [
+        child for child in (attributes.get("keys"), *children) if isinstance(child, torch.Tensor)
+    ]
+    if "device" in vars(old):
+        attributes["device"] = tensors[0].device if tensors else old.device
+    if "dtype" in attributes and isinstance(attributes.get("keys"), torch.Tensor):
+        attributes["dtype"] = attributes["keys"].dtype
     return new
 
 
@@ -100,7 +112,7 @@ def _pytree_context(value: Any) -> Any:
 
 
 def _close_pytree(old: Any, keys: Keys, children: list[Any]) -> Any:
-    """An object in which nothing changes stays itself, since it was not registered for our sake."""
+    """Rebuild an object only if something changes, since it was not registered for our sake."""
     node = _torch_private.pytree_node(type(old))
     old_children, context = node.flatten_fn(old)
     if _is_unchanged(list(old_children), list(children)):
@@ -149,7 +161,7 @@ def kind_of(cls: type) -> Kind | None:
     if issubclass(cls, Mapping):
         return Kind(_open_other_mapping, _close_other_mapping)
     if any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__):
-        return Kind(_open_object, _close_cache)
+        return Kind(_open_cache, _close_cache)
     if dataclasses.is_dataclass(cls) or issubclass(
         cls, (collections.UserList, types.SimpleNamespace)
     ):

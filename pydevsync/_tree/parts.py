@@ -45,7 +45,7 @@ def attributes_of(value: object) -> dict[str, Any]:
     """Return the attributes in an object's ``__dict__``, and those in its slots."""
     found = dict(getattr(value, "__dict__", ()))
     for cls in type(value).__mro__:
-        if "__slots__" not in vars(cls):
+        if not getattr(cls, "__slots__", None):
             continue
         for name, slot in vars(cls).items():
             if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):

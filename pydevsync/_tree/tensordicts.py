@@ -41,13 +41,15 @@ def _is_stack(value: object) -> bool:
 
 
 def _is_unbatched(value: object) -> bool:
-    return _derives_from(type(value), "UnbatchedTensor")
+    return type(value) is not Tensor and _derives_from(type(value), "UnbatchedTensor")
 
 
 def _is_non_tensor(entry: object) -> bool:
+    if isinstance(entry, Tensor):
+        return False
     import tensordict
 
-    return not isinstance(entry, Tensor) and tensordict.utils.is_non_tensor(entry)
+    return tensordict.utils.is_non_tensor(entry)
 
 
 def _repeated(value: object, shape: Sequence[int]) -> NonTensorArray:
@@ -210,6 +212,9 @@ def _build(old: Any, keys: Keys, children: list[Any], *, as_stored: bool = False
         if isinstance(key, Attribute):
             if key == _BATCH_SIZE:
                 arrays.append(child)
+            continue
+        if type(child) is Tensor and not as_stored:  # a lazy stack would copy it to show it
+            entries[key] = child
             continue
         before = old.get(key)
         if not _is_non_tensor(before):
