@@ -1,12 +1,12 @@
 """The containers of the tensordict package, which is imported only once one has been met.
 
 A TensorDict's batch size is not a child: it is read from the new children. Its entries that are no
-tensors become arrays of objects, so that whatever cuts the tensors can cut them too. A tensorclass
-needs nothing here, since it is a dataclass around a TensorDict.
+tensors become arrays of objects, so that whatever cuts the tensors can cut them too.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +18,7 @@ from pydevsync._tree.parts import Attribute, Keys, Kind, NonTensorArray, equal
 
 _BATCH_SIZE = Attribute("batch_size")
 MEMBERS = Attribute("tensordicts")
+_TENSORCLASS_PARTS = [Attribute("_tensordict"), Attribute("_non_tensordict")]
 
 
 @dataclasses.dataclass(eq=False)
@@ -126,7 +127,7 @@ def _open(value: Any, *, as_stored: bool = False) -> tuple[Sequence[Any], Keys]:
     keys: list[Any] = []
     for key, entry in value.items():
         keys.append(key)
-        if not _is_non_tensor(entry):
+        if isinstance(entry, Tensor) or not _is_non_tensor(entry):
             children.append(entry)
         elif _is_stack(entry):
             children.append(_to_array(entry))
@@ -162,10 +163,10 @@ def _first_tensor(entry: Any) -> Tensor | None:
 
 def _batch_size_of(old: Any, entries: Sequence[Any], arrays: Sequence[Any]) -> tuple[int, ...]:
     """Read the new batch size from the tensors, or else from whatever has a shape."""
-    batched = [entry for entry in entries if not _is_unbatched(entry)]
-    tensors = [entry for entry in batched if isinstance(entry, Tensor)]
-    with_tensors = [entry for entry in batched if _first_tensor(entry) is not None]
-    source = [*tensors, *with_tensors, *arrays, *batched, old][0]
+    tensors = (entry for entry in entries if isinstance(entry, Tensor))
+    with_tensors = (entry for entry in entries if _first_tensor(entry) is not None)
+    candidates = itertools.chain(tensors, with_tensors, arrays, entries, [old])
+    source = next(candidate for candidate in candidates if not _is_unbatched(candidate))
     if isinstance(source, Tensor):  # a nested tensor has sizes, but no shape
         return tuple(source.size(dim) for dim in range(min(old.batch_dims, source.dim())))
     return tuple(source.shape[: old.batch_dims])
@@ -205,6 +206,7 @@ def _build(old: Any, keys: Keys, children: list[Any], *, as_stored: bool = False
     """Return a plain, unlocked TensorDict with the new entries."""
     import tensordict
 
+    stored = dict(old.items()) if as_stored else {}
     entries = {}
     non_tensors = {}
     arrays = []
@@ -213,7 +215,8 @@ def _build(old: Any, keys: Keys, children: list[Any], *, as_stored: bool = False
             if key == _BATCH_SIZE:
                 arrays.append(child)
             continue
-        if type(child) is Tensor and not as_stored:  # a lazy stack would copy it to show it
+        # A lazy stack would have to copy a tensor to show it.
+        if type(child) is Tensor and type(stored.get(key, child)) is Tensor:
             entries[key] = child
             continue
         before = old.get(key)
@@ -314,6 +317,19 @@ def _close_non_tensor_stack(old: Any, keys: Keys, children: list[Any]) -> Any:
     return _to_entry(old, array, array.shape, "data")
 
 
+def _open_tensorclass(value: Any) -> tuple[Sequence[Any], Keys]:
+    return [vars(value)[name] for name in _TENSORCLASS_PARTS], _TENSORCLASS_PARTS
+
+
+def _close_tensorclass(old: Any, keys: Keys, children: list[Any]) -> Any:
+    """Return a tensorclass around new parts. Its ``__post_init__`` does not run again."""
+    new = object.__new__(type(old))
+    vars(new).update(vars(old))
+    vars(new).update(zip(map(str, _TENSORCLASS_PARTS), children, strict=True))
+    return new
+
+
+_TENSORCLASS = Kind(_open_tensorclass, _close_tensorclass)
 _STORED = Kind(
     functools.partial(_open, as_stored=True),
     functools.partial(_close, as_stored=True),
@@ -328,7 +344,7 @@ _NON_TENSOR_STACK = Kind(_open_non_tensor_stack, _close_non_tensor_stack)
 def kind_of(cls: type) -> Kind | None:
     """Return how a class of the tensordict package is opened, or None for any other class."""
     if not _derives_from(cls, "TensorDictBase"):
-        return None
+        return _TENSORCLASS if getattr(cls, "_is_tensorclass", False) else None
     if _derives_from(cls, "NonTensorStack"):
         return _NON_TENSOR_STACK
     return _STACK if _derives_from(cls, "LazyStackedTensorDict") else _TENSORDICT
