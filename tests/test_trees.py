@@ -41,11 +41,10 @@ def test_a_registered_object_in_which_nothing_changes_stays_itself(devices):
 
 
 def test_a_registered_type_is_traced():
-    def double(tensor):
-        moved = pydevsync.migrate([Box(tensor, "a"), torch.int8], "cpu", dtype=torch.float64)
-        return moved[0].parts * 2
+    def double(box):
+        return pydevsync.migrate(box, "cpu", dtype=torch.float64).parts * 2
 
-    result = torch.compile(double, backend="eager", fullgraph=True)(torch.ones(1))
+    result = torch.compile(double, backend="eager", fullgraph=True)(Box(torch.ones(1), "a"))
     assert result.dtype == torch.float64
 
 

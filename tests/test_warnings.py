@@ -10,7 +10,6 @@ import torch
 import pydevsync
 
 PACKAGE = Path(pydevsync.__file__).parent
-NOT_YET = ("_align", "_integrations", "_cli", "_parallel")
 
 
 def other_warnings(source):
@@ -30,8 +29,7 @@ def other_warnings(source):
 def test_no_other_class_is_used():
     found = []
     for file in PACKAGE.rglob("*.py"):
-        if file.relative_to(PACKAGE).parts[0] not in NOT_YET:
-            found += [f"{file}:{line}" for line in other_warnings(file.read_text())]
+        found += [f"{file}:{line}" for line in other_warnings(file.read_text())]
     assert found == []
 
 
