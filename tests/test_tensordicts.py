@@ -9,6 +9,7 @@ from torch import nn
 
 import pydevsync
 
+pytestmark = pytest.mark.filterwarnings("error::pydevsync.DeviceWarning")
 each_form = pytest.mark.parametrize("make", FORMS.values(), ids=FORMS)
 
 
@@ -59,20 +60,24 @@ def test_reductions_and_exchanges(devices, make):
     assert_same_batch(pydevsync.all_to_all(copies)[1][2:], batch[2:])
 
 
-class Echo(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(()))
+def through_data_parallel(batch, devices):
+    """Return the merged batch, and the rows that each device's replica was last given."""
+    rows = {}
 
-    def forward(self, batch):
-        rows = torch.full((len(batch),), len(batch), device=self.weight.device)
-        return batch, rows * self.weight
+    class Echo(nn.Linear):
+        def forward(self, batch):
+            rows[self.weight.device] = len(batch)
+            return batch
+
+    merged = pydevsync.DataParallel(Echo(1, 1).to(devices[0]), devices[:2])(batch)
+    return merged, list(rows.values())
 
 
 @each_form
+@pytest.mark.distinct_devices(2)
 def test_data_parallel_cuts_and_merges(devices, make):
-    merged, rows = pydevsync.DataParallel(Echo().to(devices[0]), devices[:2])(make())
-    assert rows.tolist() == [2, 2, 2, 2]
+    merged, rows = through_data_parallel(make(), devices)
+    assert rows == [2, 2]
     assert_same_batch(merged, make())
 
 
@@ -130,9 +135,10 @@ def test_a_ragged_stack_is_moved_and_reduced_but_not_cut_by_a_collective(devices
         pydevsync.scatter(ragged(), devices[:2])
 
 
+@pytest.mark.distinct_devices(2)
 def test_data_parallel_deals_out_the_members_of_a_ragged_stack(devices):
-    merged, rows = pydevsync.DataParallel(Echo().to(devices[0]), devices[:2])(ragged())
-    assert rows.tolist() == [2, 2, 2, 2]
+    merged, rows = through_data_parallel(ragged(), devices)
+    assert rows == [2, 2]
     assert [member["x"].tolist() for member in merged] == [m["x"].tolist() for m in ragged()]
 
 

@@ -89,11 +89,11 @@ def _close_cache(old: Any, keys: Keys, children: list[Any]) -> Any:
 
 def _is_unchanged(before: Any, after: Any) -> bool:
     """Return whether a tree was rebuilt from the very leaves that it had."""
-    if before is after:
-        return True
-    kind = kind_of(type(before))
-    if kind is None or type(after) is not type(before):
+    if type(after) is not type(before):
         return False
+    kind = kind_of(type(before))
+    if kind is None:
+        return before is after
     old_children, _ = kind.open(before)
     new_children, _ = kind.open(after)
     if len(old_children) != len(new_children):
