@@ -69,8 +69,8 @@ def through_data_parallel(batch, devices):
             rows[self.weight.device] = len(batch)
             return batch
 
-    merged = pydevsync.DataParallel(Echo(1, 1).to(devices[0]), devices[:2])(batch)
-    return merged, list(rows.values())
+    wrapper = pydevsync.DataParallel(Echo(1, 1).to(devices[0]), devices[:2], check=False)
+    return wrapper(batch), list(rows.values())
 
 
 @each_form
