@@ -563,3 +563,43 @@ def test_under_torchs_name_an_unclear_output_is_merged_as_torch_would(devices, c
         pydevsync.uninstall()
     actual = vector.view(2, 3).mean(0), [term.mean() for term in terms]
     torch.testing.assert_close(actual, in_float64(model, x), **NEAR)
+
+
+@pytest.mark.parametrize(
+    ("work", "shared"),
+    [
+        (lambda layer, x, table: layer(x) @ table.T, lambda: torch.randn(5, 4)),
+        (lambda layer, x, factor: layer(x) * factor.item(), lambda: torch.tensor([0.5])),
+    ],
+    ids=["a table", "a number"],
+)
+def test_under_torchs_name_what_is_repeated_for_each_device_is_shared(devices, work, shared):
+    model = Model(work).to(devices[0])
+    pydevsync.install()
+    try:
+        wrapped = nn.DataParallel(model, devices[:4])
+        for rows in (6, 7):
+            x, value = torch.randn(rows, 4), shared()
+            actual = wrapped(x, torch.cat([value] * 4))
+            torch.testing.assert_close(actual, in_float64(model, x, value), **NEAR)
+    finally:
+        pydevsync.uninstall()
+
+
+@pytest.mark.parametrize(
+    ("work", "value"),
+    [
+        (lambda layer, x, angles: layer(x) * angles, lambda: torch.randn(2).repeat(2)),
+        (lambda layer, x, weights: layer(x) * weights.sum(), lambda: torch.ones(2)),
+    ],
+    ids=["one piece does not run", "equal numbers"],
+)
+def test_what_repeats_by_chance_stays_whole(devices, work, value):
+    pydevsync.install()
+    try:
+        wrapped = nn.DataParallel(Model(work).to(devices[0]), devices[:2])
+        x, shared = torch.randn(6, 4), value()
+        actual = wrapped(x, shared)
+    finally:
+        pydevsync.uninstall()
+    torch.testing.assert_close(actual, in_float64(wrapped.module, x, shared), **NEAR)

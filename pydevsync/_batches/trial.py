@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
     Attributes:
         is_proved: Whether the reading has agreed with one device, and no other has.
         is_final: Whether another call of this layout could show no more.
+        agrees: Whether the reading has agreed, alone or not.
     """
 
     reading: Reading
@@ -35,6 +36,7 @@ class Outcome(NamedTuple):
     is_proved: bool
     is_final: bool
     warning: str | None = None
+    agrees: bool = False
 
 
 class _Verdict(NamedTuple):
@@ -232,7 +234,14 @@ class Trial:
         noise = 10 * min(found.error for _, found in best) + self.sandbox.tolerance / 100
         (verdict, found), *rivals = [pair for pair in best if pair[1].error <= noise]
         warning = self._check_scalars(verdict, found)
-        return Outcome(verdict.reading, verdict.known, not rivals, not rivals, warning)
+        return Outcome(
+            verdict.reading,
+            verdict.known,
+            is_proved=not rivals,
+            is_final=not rivals,
+            warning=warning,
+            agrees=True,
+        )
 
     def _weights(self, reading: Reading, chunks: Sequence[Arguments]) -> list[float] | None:
         """Return the weights that ``scalars`` gives to the chunks, or None for a sum."""

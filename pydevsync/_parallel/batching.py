@@ -1,9 +1,10 @@
 """DataParallel's policy for cutting a call into chunks, and for merging their outputs."""
 
 import contextlib
+import copy
 import dataclasses
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,16 +21,13 @@ from pydevsync._batches.hints import Replicated, Split, without_hints
 from pydevsync._batches.memory import Memory
 from pydevsync._batches.merge_rules import Chunking
 from pydevsync._batches.merging import Known, Merger
-from pydevsync._batches.shapes import length_of
 from pydevsync._batches.splitting import split
 from pydevsync._batches.trial import Outcome, Trial
+from pydevsync._parallel import per_device
 from pydevsync._parallel.calls import WHO, Call, in_declared_order
 from pydevsync._parallel.sending import Placer, is_integer_vector_on_cpu
 
 __all__ = ["WHO", "Chunks", "Replicated", "Split", "without_hints"]
-
-# transformers' Trainer passes this with one row for each device.
-_PER_DEVICE_KEYWORD = "num_items_in_batch"
 
 checks_allowed = True  # install(check=False) turns it off, for the whole process
 
@@ -111,10 +109,21 @@ class _Cut:
     options: Options
     placer: Placer
     leaves_tensors_on_host: bool
+    per_device_pieces: dict[str, Sequence[Tensor]] = dataclasses.field(default_factory=dict)
 
-    def run_trial(self, step: Step, memory: Memory) -> Outcome | None:
-        if not _can_try(step):
-            return None
+    def with_pieces(self, paths: Collection[str]) -> "_Cut":
+        """Return a cut that gives each device its own piece of these arguments."""
+        pieces = per_device.pieces_of(
+            self.call.arguments, paths, devices=len(self.devices), dim=self.options.dim
+        )
+        call = copy.copy(self.call)
+        # The rules and the trial see only the first piece, as one device would.
+        call.arguments = call.arguments | {
+            path: Replicated(each[0]) for path, each in pieces.items()
+        }
+        return dataclasses.replace(self, call=call, per_device_pieces=pieces)
+
+    def run_trial(self, step: Step, memory: Memory) -> Outcome:
         device = self.devices[0]
         scalars: Any = self.options.scalars if self.options.gather_outputs else "stack"
         needs_alignment = step.has_off_device_tensors or self.leaves_tensors_on_host
@@ -147,15 +156,12 @@ class _Cut:
                     scalars=weigh if callable(scalars) else scalars,
                     earlier=memory.earlier_dims(),
                 )
-                outcome = trial.run()
+                return trial.run()
         except Exception as error:
             # The trial is an extra, so none of its own failures may end a program that would run.
             default = cut_rules.default_reading(self.call.arguments, self.options.dim)
             warning = advice.for_no_trial(advice.describe_error(error))
-            outcome = Outcome(default, {}, is_proved=False, is_final=True, warning=warning)
-        if outcome.warning is not None:
-            step.warn(outcome.warning)
-        return outcome
+            return Outcome(default, {}, is_proved=False, is_final=True, warning=warning)
 
     def chunks(self, reading: Reading, known: Known) -> Chunks:
         samples = _samples_for(cut_rules.sample_count(reading), len(self.devices), self.options)
@@ -165,6 +171,7 @@ class _Cut:
         chunks = Chunks([], [], rows, frozenset(hinted), self.leaves_tensors_on_host, known)
         for index, chunk in enumerate(split(self.call.arguments, reading, samples)):
             device = self.devices[index]
+            chunk.update({path: pieces[index] for path, pieces in self.per_device_pieces.items()})
             placed = self.placer.place(chunk, device, copies=device in self.devices[:index])
             args, kwargs = self.call.unpack(placed)
             chunks.args.append(args)
@@ -187,6 +194,8 @@ class Batching:
 
     def __init__(self) -> None:
         self._memory = Memory()
+        self._seen_paths: set[str] = set()
+        self._per_device_paths: set[str] = set()
 
     def split(
         self,
@@ -202,10 +211,6 @@ class Batching:
         target = model if step is None else step.target
         if len(kwargs) > 1 and not any(isinstance(value, Tensor) for value in args):
             kwargs = in_declared_order(kwargs, target)
-        per_device: Any = kwargs.get(_PER_DEVICE_KEYWORD)
-        has_per_device = isinstance(per_device, Tensor) and length_of(per_device, 0) == len(devices)
-        if has_per_device:
-            kwargs = {**kwargs, _PER_DEVICE_KEYWORD: Replicated(per_device[:1])}
         call = Call(args, kwargs)
         tensors = call.tensors()
         if options.in_dims is not None and (step is None or step.method is None):
@@ -214,28 +219,58 @@ class Batching:
         stays = placer.keeps_integer_vectors and any(map(is_integer_vector_on_cpu, tensors))
         cut = _Cut(call, devices, options, placer, leaves_tensors_on_host=stays)
         try:
-            chunks = cut.chunks(*self._reading(cut, step))
+            if step is None or len(devices) < 2:
+                cut = cut.with_pieces(())
+                return cut.chunks(cut_rules.default_reading(cut.call.arguments, options.dim), {})
+            return self._split_in_step(cut, step)
         except cut_rules.Misfit as misfit:
             raise ValueError(f"{WHO}: {misfit}") from None
-        if has_per_device:
-            for keywords, row, device in zip(
-                chunks.kwargs, per_device.split(1), devices, strict=False
-            ):
-                keywords.update(placer.place({_PER_DEVICE_KEYWORD: row}, device))
-        return chunks
 
-    def _reading(self, cut: _Cut, step: Step | None) -> tuple[Reading, Known]:
-        arguments = cut.call.arguments
+    def _split_in_step(self, cut: _Cut, step: Step) -> Chunks:
         options = cut.options
-        if step is None or len(cut.devices) < 2:
-            return cut_rules.default_reading(arguments, options.dim), {}
-        is_checked = options.check and checks_allowed
-        return self._memory.reading_for(
-            arguments,
+        can_try = options.check and checks_allowed and _can_try(step)
+        if can_try and options.has_torchs_name:
+            self._find_per_device_paths(cut, step)
+        cut = cut.with_pieces(self._per_device_paths)
+
+        def run_trial() -> Outcome | None:
+            if not can_try:
+                return None
+            outcome = cut.run_trial(step, self._memory)
+            if outcome.warning is not None:
+                step.warn(outcome.warning)
+            return outcome
+
+        reading, known = self._memory.reading_for(
+            cut.call.arguments,
             dim=options.dim,
             state=(step.method, step.model.training),
-            run_trial=lambda: cut.run_trial(step, self._memory) if is_checked else None,
+            run_trial=run_trial,
         )
+        return cut.chunks(reading, known)
+
+    def _find_per_device_paths(self, cut: _Cut, step: Step) -> None:
+        """Look once at each argument, and keep those of which one piece makes a right call."""
+        arguments = cut.call.arguments
+        new_paths = arguments.keys() - self._seen_paths
+        if not new_paths:
+            return
+        self._seen_paths |= new_paths
+        repeated = per_device.repeated_paths(
+            arguments, new_paths, devices=len(cut.devices), dim=cut.options.dim
+        )
+        if not repeated:
+            return
+
+        def agrees(paths: set[str]) -> bool:
+            return cut.with_pieces(paths).run_trial(step, self._memory).agrees
+
+        # Equal numbers may be equal by chance, as the weights of two classes are.
+        are_constants = all(per_device.is_constant(arguments[path]) for path in repeated)
+        if are_constants and agrees(self._per_device_paths):
+            return
+        if agrees(self._per_device_paths | repeated):
+            self._per_device_paths |= repeated
 
     def merge(
         self,
