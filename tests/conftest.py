@@ -23,6 +23,9 @@ def pytest_addoption(parser):
         "--architectures", action="store_true", help="also test every model of transformers"
     )
     parser.addoption(
+        "--catalogue", action="store_true", help="also compare install on all of torch's modules"
+    )
+    parser.addoption(
         "--like-one-gpu",
         action="store_true",
         help="run what --gpu runs on one GPU, with a virtual device in its place",
@@ -66,6 +69,8 @@ def is_left_out(item):
     if item.get_closest_marker("huge") and not config.getoption("--huge"):
         return True
     if item.get_closest_marker("architectures") and not config.getoption("--architectures"):
+        return True
+    if item.get_closest_marker("catalogue") and not config.getoption("--catalogue"):
         return True
     if item.get_closest_marker("virtual_gpus"):
         return not ON_VIRTUAL_GPUS

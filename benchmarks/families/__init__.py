@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from case import Config, Work
 
+import pydevsync
 from pydevsync.testing import traffic
 
 
@@ -55,6 +56,19 @@ def with_gradients(loss_of: Callable[[], torch.Tensor], *inputs: torch.Tensor) -
         return loss, *torch.autograd.grad(loss, inputs)
 
     return work
+
+
+def installed(work: Work) -> Work:
+    """Return ``work`` under ``install``. The time of installing counts against us."""
+
+    def run() -> object:
+        pydevsync.install()
+        try:
+            return work()
+        finally:
+            pydevsync.uninstall()
+
+    return run
 
 
 def gpt2_step(config: Config, tokens: int) -> tuple[Any, Work]:

@@ -10,7 +10,7 @@ from case import OURS, Case, Config, Work
 from torch.overrides import TorchFunctionMode
 
 import pydevsync
-from families import gpt2_step, missing, transfers
+from families import gpt2_step, installed, missing, transfers
 from pydevsync._devices import accelerators
 
 PLAIN, EMPTY = "plain torch", "an empty TorchFunctionMode"
@@ -56,6 +56,12 @@ def cases(config: Config) -> Iterator[Case]:
             f"a {'tiny GPT-2' if config.quick else 'distilgpt2'} step with nothing to repair",
             {OURS: _under(pydevsync.auto_align(), step), PLAIN: step},
             targets={} if config.quick else {PLAIN: 0.97},
+            reset=model.zero_grad,
+        )
+        yield Case(
+            f"a {'tiny GPT-2' if config.quick else 'distilgpt2'} step under install()",
+            {OURS: installed(step), PLAIN: step},
+            targets={} if config.quick else {PLAIN: 0.98},
             reset=model.zero_grad,
         )
 

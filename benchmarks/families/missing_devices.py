@@ -6,23 +6,9 @@ from typing import Any
 import torch
 from case import OURS, Case, Comparison, Config, Work
 
-import pydevsync
-from families import gpt2_step, missing
+from families import gpt2_step, installed, missing
 
 PLAIN = "plain torch on the CPU"
-
-
-def _installed(work: Work) -> Work:
-    """Return ``work`` under ``install``. The time of installing counts against us."""
-
-    def run() -> object:
-        pydevsync.install()
-        try:
-            return work()
-        finally:
-            pydevsync.uninstall()
-
-    return run
 
 
 def _additions(device: str) -> Work:
@@ -37,7 +23,7 @@ def _additions(device: str) -> Work:
 
 def _step_on_cuda(model: torch.nn.Module, step: Work) -> Work:
     """Return ``step`` as a GPU program has it, which sends each batch to the model."""
-    _installed(model.cuda)()
+    installed(model.cuda)()
 
     def send_batch(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return (args[0].cuda(),), {"labels": kwargs["labels"].to("cuda:0")}
@@ -52,7 +38,7 @@ def _step_on_cuda(model: torch.nn.Module, step: Work) -> Work:
 def cpu_only_cases(config: Config) -> Iterator[Case]:
     yield Case(
         "5000 x + x on tiny tensors on cuda",
-        {OURS: _installed(_additions("cuda")), PLAIN: _additions("cpu")},
+        {OURS: installed(_additions("cuda")), PLAIN: _additions("cpu")},
         profile_memory=False,
     )
     if missing("transformers"):
@@ -60,7 +46,7 @@ def cpu_only_cases(config: Config) -> Iterator[Case]:
     model, step = gpt2_step(config, 16 if config.quick else 128)
     yield Case(
         f"a {'tiny GPT-2' if config.quick else 'distilgpt2'} step on cuda",
-        {OURS: _installed(_step_on_cuda(model, step)), PLAIN: step},
+        {OURS: installed(_step_on_cuda(model, step)), PLAIN: step},
         comparisons=[Comparison(OURS, PLAIN, at_most=None if config.quick else 1.03)],
         reset=model.zero_grad,
     )

@@ -49,6 +49,7 @@ _WEIGHTS: dict[str, tuple[Key, ...]] = {
     **dict.fromkeys(_RECURRENT, ("params", 3, 2)),
     **dict.fromkeys((f"{name}_cell" for name in _RECURRENT), ("w_ih", 2)),
     "multi_head_attention_forward": ("out_proj_weight", 11),
+    "linear_cross_entropy": ("linear_weight", 1),
     "addmm": ("mat2", 2),
 }
 _ELEMENTWISE_LOSSES = (

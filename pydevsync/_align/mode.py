@@ -22,7 +22,15 @@ from pydevsync._loss.cross_entropy import cross_entropy
 from pydevsync._transport.links import move
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_DEVICE_CHANGES = (Tensor.to, Tensor.type_as, Tensor.copy_, Tensor.view_as, Tensor.expand_as)
+_TAKE_ANY_DEVICES = (
+    Tensor.to,
+    Tensor.type_as,
+    Tensor.copy_,
+    Tensor.new_tensor,
+    Tensor.view_as,
+    Tensor.expand_as,
+    Tensor.reshape_as,
+)
 _SPECIAL = frozenset(
     (*_BACKWARDS, Tensor.register_hook, F.cross_entropy, _torch_private.pack_padded_sequence)
 )
@@ -37,6 +45,24 @@ def _is_host_number(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_cpu and value.dim() == 0
 
 
+def _is_surely_legal(func: Any, operands: tuple[Any, ...]) -> bool:
+    """Return whether torch takes a call with mixed operands, where we cannot try it to find out."""
+    others = [value for value in operands if not _is_host_number(value)]
+    if func in _TAKE_ANY_DEVICES or not is_mixed(others):
+        return True
+    if func is Tensor.__getitem__:
+        return not is_mixed(operands[1:], CPU)
+    if func is Tensor.__setitem__:
+        tensor, index, value = operands
+        # With no index tensor or list, the assignment is a copy_.
+        parts = index if isinstance(index, tuple) else (index,)
+        is_copy = not any(isinstance(part, _MAY_HOLD_TENSORS) for part in parts)
+        return is_copy or not (is_mixed([index], CPU) or is_mixed([tensor, value]))
+    if func is F.embedding:
+        return operands[1].is_meta
+    return False
+
+
 def _align(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy) -> Any:
     """Make a call, and repair it if its operands are on several devices."""
     operands = (*args, *kwargs.values())
@@ -44,12 +70,9 @@ def _align(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Pol
         return func(*args, **kwargs)
     if not torch.compiler.is_compiling():
         return repair(func, args, kwargs, policy)
-    # The compiled graph is cut here, unless torch takes the call as it is.
-    others = [value for value in operands if not _is_host_number(value)]
-    if func is Tensor.__getitem__ and not is_mixed(others[1:], CPU):
-        return func(*args)
-    if func in _DEVICE_CHANGES or not is_mixed(others):
+    if _is_surely_legal(func, operands):
         return func(*args, **kwargs)
+    # The compiled graph is cut here.
     return torch.compiler.disable(repair)(func, args, kwargs, policy)
 
 

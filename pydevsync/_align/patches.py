@@ -6,6 +6,7 @@ while some thread aligns, and do nothing on the other threads.
 """
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -183,5 +184,6 @@ def patched() -> Iterator[None]:
     finally:
         with _lock:
             _users -= 1
-            if not _users:
+            # Python ends a block that was never left at exit, with half its modules gone.
+            if not _users and not sys.is_finalizing():
                 _applied.close()

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pydevsync import _torch_private
 from pydevsync._align.calls import (
@@ -86,22 +86,34 @@ def _needs_no_meta_values(call: Call) -> bool:
     return is_indexing or not real
 
 
-def _run_with_meta(call: Call) -> Any:
+def _is_meta_layer(call: Call) -> bool:
+    weight = call.layer_weight()
+    if weight is None or not weight.is_meta:
+        return False
+    # A normalisation may have only buffers.
+    return isinstance(weight, nn.Parameter) or call.name.endswith("_norm")
+
+
+def _run_with_meta(call: Call, policy: Policy) -> Any:
     """Run a call as torch does, unless it would put what a meta tensor lacks into a real one.
 
-    torch then often raises nothing: it skips a write, or returns uninitialized memory.
+    torch then often raises nothing: it skips a write, or returns uninitialized memory. A model on
+    the meta device is run for its shapes, so its layers return meta tensors in place of that.
     """
-    if _needs_no_meta_values(call):
-        return call.run()
-    if call.written():
+    is_safe = _needs_no_meta_values(call)
+    if call.written() and not is_safe:
         raise _refusal(call, _NO_VALUES)
     try:
         result = call.run()
     except RuntimeError as error:
-        if not _ABOUT_DEVICES.search(str(error)):
+        if is_safe or not _ABOUT_DEVICES.search(str(error)):
             raise
         raise _refusal(call, _NO_VALUES) from error
-    if not all(tensor.is_meta for tensor in tensors_in(result)):
+    if all(tensor.is_meta for tensor in tensors_in(result)):
+        return result
+    if _is_meta_layer(call) and not policy.strict:
+        return call.run(lambda tensor: tensor.to("meta"))
+    if not is_safe:
         raise _refusal(call, _NO_VALUES)
     return result
 
@@ -250,7 +262,7 @@ def repair(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Pol
     if not is_mixed(call.tensors()):
         return call.run()
     if _has_meta(call):
-        return _run_with_meta(call)
+        return _run_with_meta(call, policy)
     if _may_be_legal(call, policy):
         # torch checks devices before it writes. A subclass may do that with an assertion.
         try:

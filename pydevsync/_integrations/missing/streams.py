@@ -2,10 +2,12 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from pydevsync._align.missing import devices
 from pydevsync._integrations.missing.runtime import without_cuda
 from pydevsync._patches import Patch, wrapped_in_place
 
@@ -71,11 +73,16 @@ def _set_stream(set_stream: Any, stream: object) -> None:
         set_stream(stream)
 
 
+def _is_capturing(is_capturing: Callable[[], bool]) -> bool:
+    """Answer without a notice, since transformers asks this in programs that name no GPU."""
+    return not devices.cuda_is_missing() and is_capturing()
+
+
 _CUDA_HANDLERS = {
     "current_stream": without_cuda(_host_stream),
     "default_stream": without_cuda(_host_stream),
     "set_stream": _set_stream,
-    "is_current_stream_capturing": without_cuda(lambda: False),
+    "is_current_stream_capturing": _is_capturing,
 }
 _patch = functools.partial(
     Patch,
