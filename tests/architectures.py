@@ -36,9 +36,17 @@ _NAMES = {
         num_attention_heads n_head n_heads num_heads num_key_value_heads encoder_attention_heads
         decoder_attention_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads
         linear_num_value_heads index_n_heads""",
-    1: "n_group n_groups mamba_n_groups topk_group first_k_dense_replace",
+    1: "n_shared_experts n_group n_groups mamba_n_groups topk_group first_k_dense_replace",
 }
 SIZES = {name: size for size, names in _NAMES.items() for name in names.split()}
+# Some default configs have None for these, and cannot be built with it.
+_LEFT_OPEN = (
+    "n_routed_experts",
+    "num_experts_per_tok",
+    "n_shared_experts",
+    "n_group",
+    "topk_group",
+)
 
 
 class CannotBuild(Exception):
@@ -66,7 +74,10 @@ def _shrunk(settings, with_layers):
             if value >= VOCABULARY:
                 value = 100 + value % 28
         elif isinstance(value, list) and len(value) == layers and with_layers:
-            value = [value[0], value[-1]]  # one entry for each layer, often of two kinds
+            # It has an entry for each layer, often of two kinds.
+            value = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
+        elif value is None and name in _LEFT_OPEN:
+            value = SIZES[name]
         elif name == "image_size" and type(settings.get("patch_size")) is int:
             value = 4 * settings["patch_size"]
         elif name == "rope_parameters" and isinstance(value, dict) and _has_3d_positions(settings):
@@ -76,12 +87,15 @@ def _shrunk(settings, with_layers):
         small["head_dim"] = small["qk_rope_head_dim"]
     if {"expand", "num_heads", "head_dim"} <= small.keys():
         small["num_heads"] = small["expand"] * small["hidden_size"] // small["head_dim"]
+    if "attn_layer_indices" in small:
+        small["attn_layer_indices"] = [1]
     return small
 
 
 def _build(model_class, default, with_layers):
     config = type(default).from_dict(_shrunk(default.to_dict(), with_layers))
-    if hasattr(config, "is_decoder") and model_class.__name__.endswith(("CausalLM", "HeadModel")):
+    is_causal = model_class.__name__.endswith(("CausalLM", "HeadModel", "WithLMHead"))
+    if hasattr(config, "is_decoder") and is_causal:
         config.is_decoder = True
     if getattr(config, "pad_token_id", 0) is None:
         config.pad_token_id = 0
