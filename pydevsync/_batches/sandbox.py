@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,6 +18,8 @@ from pydevsync._batches.undo import Snapshot
 
 # The largest relative error that rounding explains, by the coarsest arithmetic of a run.
 _TOLERANCES = {"full": 1e-3, "tf32": 2e-2, "16-bit": 2e-1}
+# A trial changes settings of the whole process, which two at once would restore wrongly.
+_lock = threading.RLock()
 
 
 def _copied(arguments: Arguments) -> Any:
@@ -45,7 +48,7 @@ def _host_generators_kept() -> Iterator[None]:
 def isolated(device: torch.device) -> Iterator[None]:
     """Keep torch's random state and caches as they are, and the model's warnings unseen."""
     indices = [] if device.index is None else [device.index]
-    with contextlib.ExitStack() as stack:
+    with _lock, contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(indices, device_type=device.type))
         stack.enter_context(torch.accelerator.device_index(device.index))
         stack.enter_context(warnings.catch_warnings())
