@@ -109,7 +109,7 @@ def test_the_hints_keep_their_meaning():
             seen.append((columns.tolist(), constants))
             return pydevsync.Split(columns, 1)
 
-    wrapper = pydevsync.DataParallel(Recorder(), ["cpu", "cpu"])
+    wrapper = pydevsync.DataParallel(Recorder(), ["cpu", "cpu"], check=False)
     output = wrapper(records["split"], records["replicated"])
     assert sorted(seen) == [([[0, 1], [3, 4]], [1, 2]), ([[2], [5]], [1, 2])]
     assert output.tolist() == [[0, 1, 2], [3, 4, 5]]

@@ -69,7 +69,7 @@ def through_data_parallel(batch, devices):
             rows[self.weight.device] = len(batch)
             return batch
 
-    wrapper = pydevsync.DataParallel(Echo(1, 1).to(devices[0]), devices[:2], check=False)
+    wrapper = pydevsync.DataParallel(Echo(1, 1).to(devices[0]), devices[:2])
     return wrapper(batch), list(rows.values())
 
 

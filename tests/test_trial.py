@@ -603,3 +603,16 @@ def test_what_repeats_by_chance_stays_whole(devices, work, value):
     finally:
         pydevsync.uninstall()
     torch.testing.assert_close(actual, in_float64(wrapped.module, x, shared), **NEAR)
+
+
+def test_a_note_on_an_output_is_the_first_chunks(devices):
+    class Result(dict):
+        pass
+
+    def noted(layer, x):
+        result = Result(rows=layer(x))
+        result.first_value = x[0, 0].item()
+        return result
+
+    x = torch.randn(8, 4)
+    assert wrap(devices, noted)(x).first_value == x[0, 0].item()

@@ -22,6 +22,7 @@ from pydevsync._collectives.operands import without
 from pydevsync._errors import describe
 from pydevsync._migration import migrate_tensors
 from pydevsync._tree.kinds import Kind, kind_of
+from pydevsync._tree.parts import Attribute
 
 _HINTS = (
     "Return Split(value, dim) to have it joined, or Replicated(value) to get the first one, or say "
@@ -42,6 +43,12 @@ def _fit_together(values: Sequence[Any], dim: int) -> bool:
         and without(value.shape, dim) == without(first.shape, dim)
         for value in values
     )
+
+
+def _is_note(container: object, key: object, value: object) -> bool:
+    """Whether it is an attribute without arrays on a dict or a list, such as a time or a name."""
+    is_attribute = isinstance(container, (Mapping, list)) and isinstance(key, Attribute)
+    return is_attribute and not lengths_in(value, 0)
 
 
 def _weighted_mean(terms: Tensor, weights: Sequence[Any]) -> Tensor:
@@ -205,12 +212,13 @@ class Merger:
             if table.keys() != tables[0].keys() or not _tree.equal(context(first), context(value)):
                 raise self._refusal(path, values, "its keys or its length differ between replicas")
         _, keys = opened[0]
-        builders = [
-            self._plan(
-                [table[key] for table in tables], path + _tree.step_of(keys, index), hinted_dim
-            )
-            for index, key in enumerate(tables[0])
-        ]
+        builders = []
+        for index, key in enumerate(tables[0]):
+            column = [table[key] for table in tables]
+            if _is_note(first, key, column[0]):
+                builders.append(self._take(column[0]))
+            else:
+                builders.append(self._plan(column, path + _tree.step_of(keys, index), hinted_dim))
         return lambda: kind.close(first, keys, [build() for build in builders])
 
     def _plan(self, values: Sequence[Any], path: str, hinted_dim: int | None) -> Builder:

@@ -134,7 +134,11 @@ class Trial:
         if (cuts, on_few) in self._verdicts:
             return self._verdicts[cuts, on_few]
         samples = _FEW if on_few else self.samples_for(count)
-        (whole_call,) = split(self.arguments, reading, [sum(samples)])
+        try:
+            (whole_call,) = split(self.arguments, reading, [sum(samples)])
+            chunks = split(self.arguments, reading, samples)
+        except Exception as error:  # a container may refuse it, as a TensorDict cut in part does
+            return _Verdict(reading, error, [])
         rows = cuts if on_few else None
         if rows not in self._wholes:
             self._wholes[rows] = self._attempt(whole_call)
@@ -144,7 +148,6 @@ class Trial:
                 raise _WholeCallFails from whole
             return _Verdict(reading, whole, [])
 
-        chunks = split(self.arguments, reading, samples)
         found: Any = self._run_chunks(chunks)
         if not isinstance(found, Exception):
             weightings: list[Sequence[float]] = [samples, *_label_weightings(chunks)]
