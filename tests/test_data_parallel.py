@@ -359,6 +359,17 @@ def test_real_architectures_train_as_on_one_device(devices, name):
     torch.testing.assert_close(gradients(wrapped), gradients(reference), rtol=1e-3, atol=1e-4)
 
 
+def test_a_returned_cache_goes_on_as_on_one_device(devices):
+    reference = tiny("Gemma2").eval()
+    model = tiny("Gemma2").eval().to(devices[0])
+    ids = batch(4)["input_ids"]
+    cache = DataParallel(model, devices[:2])(ids[:, :-1]).past_key_values
+    numbers = [value for layer in cache.layers for value in vars(layer).values()]
+    assert not any(getattr(value, "shape", None) == (2,) for value in numbers)
+    logits = model(ids[:, -1:].to(devices[0]), past_key_values=cache).logits
+    torch.testing.assert_close(logits, reference(ids).logits[:, -1:], **NEAR)
+
+
 def test_generate_and_the_sharded_loss(devices):
     reference, data = tiny("Llama").eval(), batch(5)
     wrapped = DataParallel(tiny("Llama").eval().to(devices[0]), devices[:3])

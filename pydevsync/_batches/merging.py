@@ -21,7 +21,7 @@ from pydevsync._collectives import functions
 from pydevsync._collectives.operands import without
 from pydevsync._errors import describe
 from pydevsync._migration import migrate_tensors
-from pydevsync._tree.kinds import Kind, kind_of
+from pydevsync._tree.kinds import Kind, is_transformers_cache, kind_of
 from pydevsync._tree.parts import Attribute
 
 _HINTS = (
@@ -46,9 +46,16 @@ def _fit_together(values: Sequence[Any], dim: int) -> bool:
 
 
 def _is_note(container: object, key: object, value: object) -> bool:
-    """Whether it is an attribute without arrays on a dict or a list, such as a time or a name."""
-    is_attribute = isinstance(container, (Mapping, list)) and isinstance(key, Attribute)
-    return is_attribute and not lengths_in(value, 0)
+    """Whether it describes its container, so that the first chunk's serves for all.
+
+    That is an attribute without arrays on a dict or a list, such as a time or a name, or a number
+    in a transformers cache, such as its length.
+    """
+    if not isinstance(key, Attribute):
+        return False
+    if isinstance(value, Tensor) and not value.dim():
+        return is_transformers_cache(type(container))
+    return isinstance(container, (Mapping, list)) and not lengths_in(value, 0)
 
 
 def _weighted_mean(terms: Tensor, weights: Sequence[Any]) -> Tensor:

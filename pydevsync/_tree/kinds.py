@@ -137,6 +137,11 @@ _exact: dict[type, Kind] = {
 _registered: dict[type, Kind] = {}
 
 
+def is_transformers_cache(cls: type) -> bool:
+    """Whether it is the class of a cache of transformers, or of one of its layers."""
+    return any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__)
+
+
 def kind_of(cls: type) -> Kind | None:
     """Return how a class is opened, or None if its instances are leaves."""
     if cls in LEAF_TYPES:
@@ -160,7 +165,7 @@ def kind_of(cls: type) -> Kind | None:
         return kind
     if issubclass(cls, Mapping):
         return Kind(_open_other_mapping, _close_other_mapping)
-    if any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__):
+    if is_transformers_cache(cls):
         return Kind(_open_cache, _close_cache)
     if dataclasses.is_dataclass(cls) or issubclass(
         cls, (collections.UserList, types.SimpleNamespace)
