@@ -117,4 +117,4 @@ def test_a_visible_gpu_is_warned_of_once():
             pydevsync.testing.enable_virtual_devices(count)
     """)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("<string>:6: RuntimeWarning: enable_virtual_devices: a real GPU") == 1
+    assert done.stderr.count("<string>:6: DeviceWarning: enable_virtual_devices: a real GPU") == 1

@@ -66,7 +66,7 @@ def test_the_report_at_exit(tmp_path):
         for _ in range(3):
             first[:256].cuda(1)
     """
-    assert run_program(tmp_path, program).stderr.splitlines()[1:] == [
+    assert run_program(tmp_path, program, "--no-repairs").stderr.splitlines()[1:] == [
         "  cuda:0: peak memory 1.0 MiB",
         "  cuda:1: peak memory 1.0 KiB",
         "  cpu to cuda:0: 1 copy, 1.0 MiB",
