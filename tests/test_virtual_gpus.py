@@ -59,6 +59,11 @@ def test_a_mistake_is_repaired_unless_repairs_are_off():
     assert "RuntimeError: Expected all tensors to be on the same device" in done.stderr
 
 
+def test_a_copy_between_gpus_too_full_for_the_probe(tmp_path):
+    program = "import torch; print(torch.ones(2).cuda().cuda(1).tolist())"
+    assert run_program(tmp_path, program, "--gpu-memory", "512KiB").stdout == "[1.0, 1.0]\n"
+
+
 def test_the_report_at_exit(tmp_path):
     program = """
         import torch

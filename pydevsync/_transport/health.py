@@ -84,7 +84,11 @@ def probed_fault_of(source: torch.device, target: torch.device) -> str:
     with _lock, _torch_private.unobserved():
         if pair in _faults:
             return _faults[pair]
-        fault = _faults[pair] = _probe_copies(source, target)
+        try:
+            fault = _faults[pair] = _probe_copies(source, target)
+        except torch.OutOfMemoryError:
+            # The way through the host needs no more memory. A later copy tries the probe again.
+            return "there is no memory to probe the pair"
     if fault:
         warnings.warn(
             f"pydevsync: copies from {source} to {target} will go through the host, because "
