@@ -78,7 +78,10 @@ class Memory:
         if recalled is not None:
             return recalled
         is_full = len(self._entries) + len(self._unsettled) // MAX_TRIES >= MAX_LAYOUTS
-        if is_full or cut_rules.sample_count(default) < 2 or (outcome := run_trial()) is None:
+        if is_full or cut_rules.sample_count(default) < 2:
+            return default, {}
+        outcome = run_trial()
+        if outcome is None:
             return default, {}
 
         attempt = context, cut_rules.layout_of(default, dim)

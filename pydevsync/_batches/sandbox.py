@@ -34,7 +34,8 @@ def _copied(arguments: Arguments) -> Any:
 
 
 @contextlib.contextmanager
-def _host_generators_kept() -> Iterator[None]:
+def host_generators_kept() -> Iterator[None]:
+    """Restore the global generators of Python and numpy when the block ends."""
     python_state = random.getstate()
     numpy_state = numpy.random.get_state()
     try:
@@ -95,7 +96,7 @@ class Sandbox:
         """
         run = trial_mode.Run(widens=self.is_simplified, statistics=self._statistics)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_host_generators_kept())
+            stack.enter_context(host_generators_kept())
             stack.callback(self._snapshot.restore)
             stack.callback(run.undo_writes)
             if shows_chance and len(self._next_draws) > 1:

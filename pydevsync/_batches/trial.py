@@ -26,17 +26,20 @@ class Outcome(NamedTuple):
     """The result of a trial.
 
     Attributes:
-        is_proved: Whether the reading has agreed with one device, and no other has.
         is_final: Whether another call of this layout could show no more.
         agrees: Whether the reading has agreed, alone or not.
     """
 
     reading: Reading
     known: Known
-    is_proved: bool
     is_final: bool
     warning: str | None = None
     agrees: bool = False
+
+    @property
+    def is_proved(self) -> bool:
+        """Whether the reading has agreed with one device, and no other has."""
+        return self.agrees and self.is_final
 
 
 class _Verdict(NamedTuple):
@@ -240,7 +243,6 @@ class Trial:
         return Outcome(
             verdict.reading,
             verdict.known,
-            is_proved=not rivals,
             is_final=not rivals,
             warning=warning,
             agrees=True,
@@ -281,24 +283,21 @@ class Trial:
         verdict = self._judge(self._default, on_few=False)
         if isinstance(verdict.found, (torch.OutOfMemoryError, MemoryError)):
             warning = advice.for_no_trial(advice.describe_error(verdict.found))
-            return Outcome(self._default, {}, is_proved=False, is_final=True, warning=warning)
+            return Outcome(self._default, {}, is_final=True, warning=warning)
         as_torch = self._judge(self._torchs, on_few=False)
         if isinstance(verdict.found, Exception) and isinstance(as_torch.found, Evidence):
             verdict = as_torch
         warning = advice.for_no_reading(verdict.found, better_dim=self._better_dim())
-        return Outcome(
-            verdict.reading, verdict.known, is_proved=False, is_final=True, warning=warning
-        )
+        return Outcome(verdict.reading, verdict.known, is_final=True, warning=warning)
 
     def _without_a_whole(self, error: BaseException) -> Outcome:
         """Take the default reading, or torch's if only that one runs."""
         warning = advice.for_no_trial(advice.describe_error(error))
         self._forget_runs()
-        failures = []
         for reading in (self._default, self._torchs):
             samples = self.samples_for(cut_rules.sample_count(reading))
-            failures.append(self._run_chunks(split(self.arguments, reading, samples)[:1]))
-            if not isinstance(failures[-1], Exception):
-                return Outcome(reading, {}, is_proved=False, is_final=True, warning=warning)
+            first_chunk, *_ = split(self.arguments, reading, samples)
+            if not isinstance(self._attempt(first_chunk), Exception):
+                return Outcome(reading, {}, is_final=True, warning=warning)
         # The real call may well raise the same error, which a warning would only bury.
-        return Outcome(self._default, {}, is_proved=False, is_final=False, warning=None)
+        return Outcome(self._default, {}, is_final=False, warning=None)

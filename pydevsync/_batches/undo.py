@@ -109,8 +109,9 @@ def _generator_restorer(value: Any) -> Restorer | None:
     return None
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+def global_names(code: types.CodeType) -> set[str]:
+    """Return the names that a function's code, and that of the functions in it, may look up."""
+    inner = [global_names(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return set(code.co_names).union(*inner)
 
 
@@ -193,7 +194,7 @@ class Snapshot:
         yield vars(function)
         if _is_programs_own(function):
             variables = function.__globals__
-            named = _names_in(function.__code__) & variables.keys()
+            named = global_names(function.__code__) & variables.keys()
             before = {name: variables[name] for name in named}
             self._restorers.append(functools.partial(variables.update, before))
             yield from before.values()

@@ -130,9 +130,9 @@ class _Cut:
 
         def call_model(chunk: Arguments) -> Any:
             args, kwargs = self.call.unpack(chunk)
-            with (
-                auto_align() if needs_alignment and not is_aligning() else contextlib.nullcontext()
-            ):
+            with contextlib.ExitStack() as stack:
+                if needs_alignment and not is_aligning():
+                    stack.enter_context(auto_align())
                 return _with_out_dims(step.target(*args, **kwargs), self.options)
 
         def weigh(chunk: Arguments) -> Any:
@@ -161,7 +161,7 @@ class _Cut:
             # The trial is an extra, so none of its own failures may end a program that would run.
             default = cut_rules.default_reading(self.call.arguments, self.options.dim)
             warning = advice.for_no_trial(advice.describe_error(error))
-            return Outcome(default, {}, is_proved=False, is_final=True, warning=warning)
+            return Outcome(default, {}, is_final=True, warning=warning)
 
     def chunks(self, reading: Reading, known: Known) -> Chunks:
         samples = _samples_for(cut_rules.sample_count(reading), len(self.devices), self.options)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pydevsync._batches.undo import global_names
 from pydevsync._parallel.snapshot import Snapshot
 from pydevsync._parallel.survey import (
     ATOMS,
@@ -22,7 +23,6 @@ from pydevsync._parallel.survey import (
     OPAQUE,
     Survey,
     contents_of,
-    global_names,
     hook_containers,
 )
 

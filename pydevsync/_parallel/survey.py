@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pydevsync._batches.undo import global_names
 from pydevsync._tree import MAX_ITEMS
 from pydevsync._tree.kinds import attributes_of
 
@@ -55,11 +56,6 @@ def state_of(value: Any) -> dict[str, Any]:
     """Return an object's attributes, as its own dict unless it has slots."""
     found = getattr(value, "__dict__", None) if not hasattr(type(value), "__slots__") else None
     return found if isinstance(found, dict) else attributes_of(value)
-
-
-def global_names(code: types.CodeType) -> set[str]:
-    inner = (global_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
-    return set(code.co_names).union(*inner)
 
 
 def can_copy(value: Any) -> bool:

@@ -3,17 +3,16 @@
 import contextlib
 import copy
 import dataclasses
-import random
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
 from pydevsync import _tree
 from pydevsync._backends import CPU
+from pydevsync._batches.sandbox import host_generators_kept
 from pydevsync._migration import migrate_tensors
 from pydevsync._parallel.copying import Copy
 from pydevsync._parallel.replicas import batch_norms_in_training
@@ -42,14 +41,10 @@ class Verification:
 
 @contextlib.contextmanager
 def _random_state_kept(devices: list[torch.device]) -> Iterator[None]:
-    python, array = random.getstate(), numpy.random.get_state()
     indices = [device.index for device in devices if device.index is not None]
-    try:
-        with torch.random.fork_rng(indices, device_type=devices[0].type if indices else "cpu"):
-            yield
-    finally:
-        random.setstate(python)
-        numpy.random.set_state(array)
+    device_type = devices[0].type if indices else "cpu"
+    with host_generators_kept(), torch.random.fork_rng(indices, device_type=device_type):
+        yield
 
 
 def _isolated_copy(wrapper: Any, devices: list[torch.device]) -> Any:
