@@ -106,6 +106,26 @@ def test_gradients_between_outputs_are_those_of_one_device(devices, use, aligned
         )
 
 
+def test_one_call_asks_for_an_output_and_a_weight(devices):
+    def gradients(model, noise):
+        out = model(noise)
+        total = out["picture"].square().sum() + out["code"].sin().sum()
+        return torch.autograd.grad(
+            total, iter([out["code"], out["hidden"], next(model.parameters())])
+        )
+
+    noise = torch.randn(7, 4)
+    wrapped = pydevsync.DataParallel(Generator().to(devices[0]), devices[:3], scalars="mean")
+    torch.testing.assert_close(
+        gradients(wrapped, noise),
+        gradients(Generator().double(), noise.double()),
+        check_device=False,
+        check_dtype=False,
+        rtol=1e-4,
+        atol=1e-5,
+    )
+
+
 def test_a_loss_by_the_hidden_states_and_attentions_of_a_real_model(devices):
     def attributions(model):
         output = model(batch(5)["input_ids"], output_hidden_states=True, output_attentions=True)
@@ -135,11 +155,12 @@ def test_a_penalty_leaves_no_memory_behind(devices):
     gc.collect()
     gc.disable()
     try:
-        for _ in range(8):
+        for _ in range(16):
             output = wrapped(torch.randn(6, 4))
             torch.autograd.grad(output["picture"].square().sum(), output["code"], create_graph=True)
             del output
             held.append(torch.accelerator.memory_allocated(0))
     finally:
         gc.enable()
-    assert held[-1] <= held[3]
+    # Autograd's thread may still hold the last graph when the caller resumes.
+    assert min(held[8:]) <= max(held[:4])

@@ -17,7 +17,7 @@ from pydevsync._align.mode import is_aligning
 from pydevsync._backends import is_capturing
 from pydevsync._batches import advice, cut_rules, sandbox, stated
 from pydevsync._batches.cut_rules import Arguments, Reading
-from pydevsync._batches.hints import Replicated, Split, without_hints
+from pydevsync._batches.hints import Replicated, without_hints
 from pydevsync._batches.memory import Memory
 from pydevsync._batches.merge_rules import Chunking
 from pydevsync._batches.merging import Known, Merger
@@ -26,8 +26,6 @@ from pydevsync._batches.trial import Outcome, Trial
 from pydevsync._parallel import per_device
 from pydevsync._parallel.calls import WHO, Call, in_declared_order
 from pydevsync._parallel.sending import Placer, is_integer_vector_on_cpu
-
-__all__ = ["WHO", "Chunks", "Replicated", "Split", "without_hints"]
 
 checks_allowed = True  # install(check=False) turns it off, for the whole process
 

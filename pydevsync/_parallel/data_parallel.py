@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._devices import DeviceLike, accelerators, resolve_device
 from pydevsync._parallel import attributes, batching, passing_through, placement, replicas, workers
-from pydevsync._parallel.batching import WHO
+from pydevsync._parallel.calls import WHO
 from pydevsync._parallel.runtime import Runtime, target_of
 from pydevsync._parallel.verification import Verification, verify
 from pydevsync._tracing import eager

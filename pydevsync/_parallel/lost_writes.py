@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from pydevsync import _torch_private, _tree
 from pydevsync._backends import is_capturing
 from pydevsync._migration import migrate_tensors
-from pydevsync._parallel.batching import WHO, Chunks
+from pydevsync._parallel.batching import Chunks
+from pydevsync._parallel.calls import WHO
 from pydevsync._parallel.counterparts import ABSENT, Pair, pairs
 from pydevsync._parallel.replicas import Replica, Replicas
 

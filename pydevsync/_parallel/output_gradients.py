@@ -14,6 +14,8 @@ share off again before it passes the rest down, since the weights get it through
 """
 
 import dataclasses
+import sys
+import traceback
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -23,8 +25,9 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from pydevsync import _torch_private, _tree
+from pydevsync._batches.hints import without_hints
 from pydevsync._collectives import functions
-from pydevsync._parallel.batching import WHO, without_hints
+from pydevsync._parallel.calls import WHO
 
 _MAX_LAYOUTS = 64
 
@@ -124,11 +127,28 @@ def _earlier_nodes(node: Any) -> list[Any]:
     return list(found)
 
 
+def _nodes_asked_of_grad() -> set[Node | None]:
+    """Return the nodes of the ``inputs`` of every ``torch.autograd.grad`` that is in progress.
+
+    The engine does not say whether it takes the gradient of a node that it also runs. The caller
+    does, but it waits on another thread while the engine works on an accelerator.
+    """
+    # ``t_inputs`` are the tensors among ``inputs``, which itself may be a spent iterator.
+    return {
+        tensor.grad_fn
+        for innermost in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(innermost)
+        if frame.f_globals is vars(torch.autograd) and frame.f_code.co_name == "grad"
+        for tensor in frame.f_locals.get("t_inputs", ())
+    }
+
+
 def _wanted_outputs(node: Any) -> list[_Output]:
     """Return the earlier outputs whose gradients this backward pass hands to the program."""
     earlier = _earlier_nodes(node)
     if _torch_private.will_execute_node(node.output.edge.node):
-        return [each.output for each in earlier if each.output.is_observed()]
+        asked = _nodes_asked_of_grad() if earlier else set()
+        return [each.output for each in earlier if each in asked or each.output.is_observed()]
     # The pass stops short of the model, so outputs are all that it can be after.
     return [each.output for each in earlier if _torch_private.will_execute_node(each)]
 

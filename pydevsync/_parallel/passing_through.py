@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pydevsync._parallel import batching
+from pydevsync._batches import hints
 from pydevsync._tracing import eager
 from pydevsync._tree.kinds import kind_of
 
@@ -32,7 +32,7 @@ def _shows_hint(tree: object) -> bool:
     for _ in range(_MAX_DEPTH):
         below = []
         for value in level[:_MAX_CONTAINERS]:
-            if isinstance(value, (batching.Split, batching.Replicated)):
+            if isinstance(value, (hints.Split, hints.Replicated)):
                 return True
             for child in _children(value):
                 if child is not None and not isinstance(child, (Tensor, str, int, float)):
@@ -52,7 +52,7 @@ def without_hints(tree: Any, *, is_thorough: bool) -> Any:
     if isinstance(tree, Tensor):
         return tree
     if (is_thorough and not torch.compiler.is_compiling()) or _shows_hint(tree):
-        return eager(batching.without_hints)(tree)
+        return eager(hints.without_hints)(tree)
     return tree
 
 

@@ -14,11 +14,13 @@ from torch import nn
 
 from pydevsync._align.context import auto_align
 from pydevsync._align.mode import is_aligning
+from pydevsync._batches.hints import without_hints
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._errors import DeviceWarning
 from pydevsync._migration import migrate_tensors
 from pydevsync._parallel import batching, generation, hooks, lost_writes, placement, workers
-from pydevsync._parallel.batching import WHO, Chunks, without_hints
+from pydevsync._parallel.batching import Chunks
+from pydevsync._parallel.calls import WHO
 from pydevsync._parallel.output_gradients import OutputLinks
 from pydevsync._parallel.replicas import Replicas
 from pydevsync._parallel.survey import Opaque
