@@ -14,7 +14,12 @@ from pydevsync import _tree
 
 pytestmark = [
     pytest.mark.architectures,
-    pytest.mark.filterwarnings("ignore", "error:DataParallel"),
+    pytest.mark.filterwarnings(
+        "ignore",
+        "error:DataParallel",
+        # These attributes carry a batch's state to the next decoding step, so the write is lost.
+        r"ignore:DataParallel. the model writes \S+\.(rope_deltas|conv1d_state)",
+    ),
 ]
 CASES = [(family, name, "text") for family, names in FAMILIES.items() for name in names]
 CASES += [("image_text", name, "images") for name in FAMILIES["image_text"]]
