@@ -68,6 +68,7 @@ def test_the_kernels_are_clean_under_the_sanitizers(sources):
         "test_loss_errors.py",
         "test_loss_inplace.py",
         "test_bulk_kernels.py",
+        "test_fingerprints.py",
         "test_sharded_loss.py",
     )
     done = run_sanitized(sources, *files, "-k", selection)

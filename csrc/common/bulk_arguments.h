@@ -3,6 +3,7 @@
 
 #include "common/arguments.h"
 #include "common/bulk.h"
+#include "common/fingerprint.h"
 
 namespace pydevsync {
 
@@ -55,5 +56,20 @@ struct ReduceTable {
   }
   ReduceTable(const ReduceTable&) = delete;
 };
+
+// addresses, sizes in bytes, and the address of one zeroed sum for each array
+using FingerprintArgs = std::tuple<Addresses, Sizes, Address>;
+
+// Leaves out empty jobs.
+inline std::vector<FingerprintJob> fingerprint_jobs(const FingerprintArgs& args) {
+  const auto& [addresses, sizes, sums] = args;
+  std::vector<FingerprintJob> jobs;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (!sizes[i]) continue;
+    jobs.push_back({pointer<char>(addresses.at(i)), sizes[i], ceil_div(sizes[i], kWordBytes),
+                    pointer<uint64_t>(sums) + i});
+  }
+  return jobs;
+}
 
 }  // namespace pydevsync

@@ -78,4 +78,11 @@ void reduce_many(const Kernels& kernels, const std::vector<ReduceJob>& jobs) {
   for_each_stretch(jobs, kGrain, kernels.bulk.reduce);
 }
 
+void fingerprint_many(const Kernels& kernels, const std::vector<FingerprintJob>& jobs) {
+  if (jobs.empty()) return;
+  for_each_stretch(jobs, kGrain, [&](const FingerprintJob& job, int64_t first, int64_t end) {
+    __atomic_fetch_add(job.sum, kernels.bulk.fingerprint(job, first, end), __ATOMIC_RELAXED);
+  });
+}
+
 }  // namespace pydevsync::cpu

@@ -1,4 +1,4 @@
-// Copies and reductions on all threads. Outputs overlap neither each other nor any input.
+// Copies, reductions and fingerprints on all threads. No output overlaps another array.
 #pragma once
 
 #include <vector>
@@ -9,5 +9,6 @@ namespace pydevsync::cpu {
 
 void copy_many(const Kernels& kernels, const std::vector<CopyJob>& jobs);
 void reduce_many(const Kernels& kernels, const std::vector<ReduceJob>& jobs);
+void fingerprint_many(const Kernels& kernels, const std::vector<FingerprintJob>& jobs);
 
 }  // namespace pydevsync::cpu

@@ -1,4 +1,4 @@
-// Casting, and reducing any number of arrays in one pass.
+// Casting, reducing any number of arrays in one pass, and fingerprints.
 #include "cpu/kernels.h"
 #include "cpu/lines.h"
 
@@ -61,8 +61,27 @@ void reduce(const ReduceJob& job, int64_t first, int64_t end) {
   });
 }
 
+// A sum of integers may be reordered, so the compiler puts this loop on vectors by itself.
+uint64_t fingerprint(const FingerprintJob& job, int64_t first, int64_t end) {
+  const int64_t end_of_whole = lesser(end, job.bytes / kWordBytes);
+  uint64_t key = key_of_word(first);
+  uint64_t sum = 0;
+  for (int64_t index = first; index < end_of_whole; ++index) {
+    uint64_t word;
+    memcpy(&word, job.data + index * kWordBytes, kWordBytes);
+    sum += scramble(word + key);
+    key += kKeyStep;
+  }
+  if (end_of_whole < end) {
+    uint64_t word = 0;
+    memcpy(&word, job.data + end_of_whole * kWordBytes, job.bytes % kWordBytes);
+    sum += scramble(word + key_of_word(end_of_whole));
+  }
+  return sum;
+}
+
 }  // namespace
 
-extern const BulkKernels kBulk{cast, reduce};
+extern const BulkKernels kBulk{cast, reduce, fingerprint};
 
 }  // namespace pydevsync::cpu::PDS_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/bulk.h"
+#include "common/fingerprint.h"
 #include "common/loss.h"
 
 namespace pydevsync::cpu {
@@ -29,6 +30,8 @@ struct InPlaceKernels {
 struct BulkKernels {
   void (*cast)(void* to, DType to_dtype, const void* from, DType from_dtype, int64_t count);
   void (*reduce)(const ReduceJob&, int64_t first, int64_t end);
+  // Returns what the words [first, end) add to the fingerprint.
+  uint64_t (*fingerprint)(const FingerprintJob&, int64_t first, int64_t end);
 };
 
 struct Kernels {

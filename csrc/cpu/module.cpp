@@ -97,4 +97,10 @@ PYBIND11_MODULE(_cpu, m) {
         reduce_many(*usable_kernels().at(set), ReduceTable(args).jobs);
       },
       no_gil);
+  m.def(
+      "fingerprint_many",
+      [](size_t set, const FingerprintArgs& args) {
+        fingerprint_many(*usable_kernels().at(set), fingerprint_jobs(args));
+      },
+      no_gil);
 }

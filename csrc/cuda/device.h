@@ -65,6 +65,10 @@ PDS_DEVICE void store(T* to, T value) {
   }
 }
 
+PDS_DEVICE void add_atomically(uint64_t* to, uint64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(value));
+}
+
 // The block's dynamic shared memory, as an array of 16-byte values.
 PDS_DEVICE uint4* shared_slots() {
   extern __shared__ uint4 slots[];

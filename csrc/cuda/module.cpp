@@ -104,6 +104,14 @@ PYBIND11_MODULE(_cuda, m) {
         copy_between(place_of(target), place_of(source), copy_jobs(to, from, counts));
       },
       no_gil);
+  m.def(
+      "fingerprint_many",
+      [](const PlaceArgs& args, const FingerprintArgs& arrays) {
+        const Place place = place_of(args);
+        const DeviceGuard guard(place.device);
+        fingerprint_many(place.stream, fingerprint_jobs(arrays));
+      },
+      no_gil);
   m.attr("max_arrays") = kMaxArrays;
   // Runs on the first place. The others are the peers whose memory it touches.
   m.def(

@@ -54,6 +54,9 @@ void store(T* to, T value) {
   if (emulator::access(to, sizeof(T), alignof(T), true)) *to = value;
 }
 
+// No other thread of the launch runs between the load and the store.
+inline void add_atomically(uint64_t* to, uint64_t value) { store(to, load(to) + value); }
+
 // Dynamic shared memory has exactly the size of the launch, for the sake of AddressSanitizer.
 inline thread_local std::vector<char> shared_memory;
 inline thread_local std::map<const void*, size_t> allowed_shared_bytes;

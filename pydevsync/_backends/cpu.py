@@ -74,3 +74,6 @@ class CpuBackend(NativeBackend):
 
     def _run_reduce(self, devices: list[torch.device], table: Arguments) -> None:
         self._module.reduce_many(self._set, table)
+
+    def _run_fingerprint(self, device: torch.device, arrays: Arguments) -> None:
+        self._module.fingerprint_many(self._set, arrays)

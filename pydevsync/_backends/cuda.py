@@ -76,6 +76,9 @@ class CudaBackend(NativeBackend):
     def _run_reduce(self, devices: list[torch.device], table: Arguments) -> None:
         self._module.reduce_many(list(map(self._place, devices)), table)
 
+    def _run_fingerprint(self, device: torch.device, arrays: Arguments) -> None:
+        self._module.fingerprint_many(self._place(device), arrays)
+
     def copy_between(self, targets: Tensors, sources: Tensors) -> None:
         """One pair of barriers serves all the copies."""
         if not all(map(memory.lie_alike, targets, sources)):

@@ -119,3 +119,9 @@ class Backend(Protocol):
 
     def reduce_many(self, outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) -> None:
         """Combine the lists in ``terms`` from first to last, into each list in ``outputs``."""
+
+    def fingerprint_many(self, tensors: Tensors) -> Tensor:
+        """Return an int64 for each tensor, which sums up its bytes in row-major order.
+
+        csrc/common/fingerprint.h defines it. Every back end gives the same value.
+        """

@@ -46,6 +46,9 @@ class NativeBulk(ReferenceBulk, abc.ABC):
     @abc.abstractmethod
     def _run_reduce(self, devices: list[torch.device], table: Arguments) -> None: ...
 
+    @abc.abstractmethod
+    def _run_fingerprint(self, device: torch.device, arrays: Arguments) -> None: ...
+
     def _copy(self, to: memory.Side, source: memory.Side, like: Tensors, skip: set[int]) -> None:
         counts = list(memory.counts(like))
         for index in skip:
@@ -92,3 +95,17 @@ class NativeBulk(ReferenceBulk, abc.ABC):
         devices = list(dict.fromkeys(row[0].device for row in (*outputs, *terms)))
         table = addresses, len(terms), codes, memory.counts(outputs[0]), OPS.index(op)
         self._run_reduce(devices, table)
+
+    def fingerprint_many(self, tensors: Tensors) -> Tensor:
+        device = tensors[0].device
+        sums = torch.zeros(len(tensors), dtype=torch.int64, device=device)
+        sizes = list(memory.sizes_in_bytes(tensors))
+        addresses = memory.addresses(tensors)
+        if not memory.are_contiguous(tensors):
+            for index, tensor in enumerate(tensors):
+                if not tensor.is_contiguous():
+                    # One at a time, so that a single temporary copy is alive.
+                    sums[index : index + 1] = self.fingerprint_many([tensor.detach().contiguous()])
+                    sizes[index] = 0
+        self._run_fingerprint(device, (addresses, sizes, memory.new_address(sums)))
+        return sums

@@ -1,4 +1,4 @@
-"""Copies and reductions in plain torch, for any device and dtype."""
+"""Copies, reductions and fingerprints in plain torch, for any device and dtype."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +15,14 @@ _PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "min": torch.minimum,
     "prod": torch.mul,
 }
+
+# The constants of csrc/common/fingerprint.h, as the int64 values with the same bits.
+_KEY_STEP = 0x9E3779B97F4A7C15 - 2**64
+_FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
+_WORD_BYTES = 8
+# A fingerprint takes this many bytes at a time, which bounds its temporaries.
+_SLICE_BYTES = 16 << 20
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -41,6 +49,28 @@ def slot(packet: Packet, index: int, shape: Sequence[int]) -> Tensor:
     return packet.buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
+def _xor_shifted_(words: Tensor, bits: int) -> Tensor:
+    """Compute ``words ^= words >> bits`` as for unsigned numbers, which shift in zeros."""
+    return words.bitwise_xor_((words >> bits).bitwise_and_((1 << (64 - bits)) - 1))
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    if tensor.numel() == 0:
+        return total
+    data = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    for start in range(0, len(data), _SLICE_BYTES):
+        piece = data[start : start + _SLICE_BYTES]
+        words = total.new_zeros(math.ceil(len(piece) / _WORD_BYTES))
+        words.view(torch.uint8)[: len(piece)] = piece
+        first = start // _WORD_BYTES + 1
+        words += torch.arange(first, first + len(words), device=tensor.device).mul_(_KEY_STEP)
+        _xor_shifted_(words, 30).mul_(_FIRST_MULTIPLIER)
+        _xor_shifted_(words, 27).mul_(_SECOND_MULTIPLIER)
+        total += _xor_shifted_(words, 31).sum()
+    return total
+
+
 class ReferenceBulk:
     def fresh(self, output: Tensor) -> Tensor:
         return output
@@ -65,3 +95,6 @@ class ReferenceBulk:
             total = combine(column, op)
             for row in outputs:
                 row[index].copy_(total)
+
+    def fingerprint_many(self, tensors: Tensors) -> Tensor:
+        return torch.stack([_fingerprint(tensor) for tensor in tensors])

@@ -1,4 +1,4 @@
-"""Checks of the kernels that copy, cast and reduce, on one device."""
+"""Checks of the kernels that copy, cast, reduce and fingerprint, on one device."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from pydevsync._backends import backend_for
 from pydevsync._backends.interface import OPS
+from pydevsync._backends.reference import REFERENCE
 from pydevsync._collectives import functions
 from pydevsync._diagnostics.selftest.checks import Check
 from pydevsync._diagnostics.selftest.values import compare, dtypes_on, exact, near_one
@@ -50,7 +52,23 @@ def _check_reduce(device: torch.device, dtype: torch.dtype, op: str) -> None:
         compare(result, EXACT_OPS[op](torch.stack([exact(term) for term in terms]), 0))
 
 
+def _check_fingerprint(device: torch.device) -> None:
+    """Check arrays of every alignment, the longest of which take several blocks."""
+    data = torch.randint(256, (70_016,), dtype=torch.uint8)
+    parts = []
+    for size in (3, 96, 70_000):
+        for offset in (0, 1, 2, 4):
+            parts.append(slice(offset, offset + size))
+    on_device = data.to(device)
+    found = backend_for(device).fingerprint_many([on_device[part] for part in parts]).tolist()
+    expected = REFERENCE.fingerprint_many([data[part] for part in parts]).tolist()
+    for part, result, right in zip(parts, found, expected, strict=True):
+        if result != right:
+            raise AssertionError(f"bytes {part.start} to {part.stop} give {result}, not {right}")
+
+
 def checks(device: torch.device) -> Iterator[Check]:
+    yield Check(f"fingerprint, {device}", functools.partial(_check_fingerprint, device))
     dtypes = dtypes_on(device)
     for dtype in dtypes:
         where = f"{dtype_name(dtype)}, {device}"
