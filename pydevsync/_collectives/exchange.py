@@ -1,8 +1,12 @@
-"""Runs a plan as one autograd node, whose backward pass is the adjoint plan."""
+"""Runs a plan as one autograd node, whose backward pass is the adjoint plan.
+
+Between devices this process has all the inputs and outputs. Between ranks it has one of each, a
+transport carries the plan out, and the gradient is that of the sum of all ranks' losses.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,65 +16,126 @@ from pydevsync._backends import memory
 from pydevsync._backends.interface import Tensors
 from pydevsync._backends.reference_bulk import accumulator_dtype
 from pydevsync._collectives.execution import execute
-from pydevsync._collectives.plan import Plan, formula
+from pydevsync._collectives.plan import Plan, Ranks, formula
 from pydevsync._transport.copies import pick
 from pydevsync._transport.streams import backward_on, current_streams
 
 Item = TypeVar("Item")
 Gradients = Sequence[Sequence[Tensor | None]]
 
+_LINEAR_OPS = ("sum", "mean")
+
+
+class RankTransport(Protocol):
+    """Carries out the plan of one call between the ranks of a group."""
+
+    def execute(self, tensors: Tensors, plan: Plan) -> Tensors:
+        """Return this rank's outputs, which are empty if it is no receiver.
+
+        A rank that is no sender passes stand-ins of any shape, with the right dtypes.
+        """
+
+    def agree_on_gradients(self, leaves: Sequence[int], plan: Plan) -> list[int]:
+        """Return the leaves that have a gradient on any rank, given those that have one here."""
+
+    def for_backward(self) -> "RankTransport":
+        """Return the transport for one more call, within the backward pass of this one."""
+
 
 def rows_of(flat: Sequence[Item], width: int) -> list[Sequence[Item]]:
     return [flat[start : start + width] for start in range(0, len(flat), width)]
 
 
-def _adjoint(plan: Plan, inputs: Sequence[Tensors]) -> Plan:
-    sizes: list[list[list[int]]] = []
-    for output in range(len(plan.targets)) if plan.join is not None else ():
-        sizes.append([])
-        for leaf, column in enumerate(zip(*inputs, strict=True)):
-            assert plan.join is not None
-            if plan.cut is not None and (plan.cut - plan.join) % column[0].dim() == 0:
-                sizes[-1].append([row[leaf][output] for row in plan.sizes])
-            else:
-                sizes[-1].append([tensor.shape[plan.join] for tensor in column])
-    dtypes = None if plan.dtypes is None else memory.dtypes(inputs[0])
-    return Plan(plan.targets, plan.sources, plan.join, sizes, plan.cut, dtypes=dtypes)
+def _fill_with_zeros(ctx: Any, upstream: Gradients, used: Sequence[int]) -> list[Tensors]:
+    """Return the gradients of the used leaves, with zeros for each output that has none."""
 
-
-def _linear_backward(ctx: Any, upstream: Gradients, used: list[int]) -> Sequence[Tensors]:
     def zeros(output: int, leaf: int) -> Tensor:
-        other = next(row[leaf] for row in upstream if row[leaf] is not None)
-        assert other is not None
-        shape, device = ctx.shapes[output][leaf], ctx.plan.targets[output][leaf]
-        return torch.zeros(shape, dtype=other.dtype, device=device, layout=other.layout)
+        layouts = (given.layout for row in upstream if (given := row[leaf]) is not None)
+        return torch.zeros(
+            ctx.output_shapes[output][leaf],
+            dtype=(ctx.plan.dtypes or ctx.input_dtypes)[leaf],
+            device=ctx.plan.targets[output][leaf],
+            layout=next(layouts, torch.strided),
+        )
 
-    filled = [
+    return [
         [zeros(output, leaf) if (given := row[leaf]) is None else given for leaf in used]
         for output, row in enumerate(upstream)
     ]
-    run = _by_formula if _torch_private.is_batched_gradient(filled[0][0]) else exchange
-    results = run(filled, ctx.adjoint.only(used))
-    if ctx.plan.op == "mean":
-        return [[gradient / len(results) for gradient in row] for row in results]
+
+
+def _linear_backward(ctx: Any, upstream: Gradients, used: Sequence[int]) -> Sequence[Tensors]:
+    plan: Plan = ctx.plan
+    filled = _fill_with_zeros(ctx, upstream, used)
+    shapes = ctx.input_shapes if plan.ranks is None else plan.ranks.shapes
+    adjoint = plan.adjoint(shapes, ctx.input_dtypes).only(used)
+    results: Sequence[Tensors]
+    if plan.ranks is not None:
+        dense = [gradient.to_dense() for gradient in filled[0]]
+        own = exchange_between_ranks(dense, adjoint, ctx.transport.for_backward())
+        if plan.ranks.own not in plan.ranks.senders:
+            # These are zeros, which keep the rank in the graph of a second derivative.
+            pairs = zip(own, pick(ctx.input_shapes[0], used), strict=True)
+            own = [empty.sum().expand(shape) for empty, shape in pairs]
+        results = [own]
+    elif _torch_private.is_batched_gradient(filled[0][0]):
+        results = _by_formula(filled, adjoint)
+    else:
+        results = exchange(filled, adjoint)
+    if plan.op == "mean":
+        return [[gradient / len(plan.sources) for gradient in row] for row in results]
     return results
 
 
-def _formula_backward(ctx: Any, upstream: Gradients, used: list[int]) -> Sequence[Tensors]:
-    inputs, columns = rows_of(ctx.saved_tensors, len(upstream[0])), []
-    again = torch.is_grad_enabled()
+def _differentiate_formula(
+    inputs: Sequence[Tensors], plan: Plan, upstream: Gradients, used: Sequence[int]
+) -> Sequence[Tensors]:
+    columns = []
+    create_graph = torch.is_grad_enabled()
     for leaf in used:
         wide = accumulator_dtype(inputs[0][leaf].dtype)
         with torch.enable_grad():
             # A new tensor for each term, since one that is listed twice has two gradients.
             terms = [row[leaf].to(wide).view_as(row[leaf]).requires_grad_() for row in inputs]
-            outputs = formula(terms, ctx.plan, leaf)
+            outputs = formula(terms, plan, leaf)
         given = {i: g.to(wide) for i, row in enumerate(upstream) if (g := row[leaf]) is not None}
         reached = [outputs[index] for index in given]
         columns.append(
-            torch.autograd.grad(reached, terms, list(given.values()), create_graph=again)
+            torch.autograd.grad(reached, terms, list(given.values()), create_graph=create_graph)
         )
     return list(zip(*columns, strict=True))
+
+
+def _terms_of_all_ranks(tensors: Tensors, plan: Plan, transport: RankTransport) -> list[Tensors]:
+    """Return the inputs of a reduction between ranks, given this rank's."""
+    assert plan.ranks is not None
+    senders = plan.ranks.senders
+    rows = [tensor.unsqueeze(0) for tensor in tensors]
+    ranks = Ranks(
+        own=plan.ranks.own,
+        senders=senders,
+        receivers=senders,
+        shapes=[memory.shapes(rows)] * len(senders),
+        requires_grad=plan.ranks.requires_grad,
+    )
+    all_gather = Plan(plan.sources, plan.sources, join=0, ranks=ranks)
+    stacks = exchange_between_ranks(rows, all_gather, transport)
+    return list(zip(*[stack.unbind() for stack in stacks], strict=True))
+
+
+def _nonlinear_backward(ctx: Any, upstream: Gradients, used: Sequence[int]) -> Sequence[Tensors]:
+    """The gradient of a maximum, minimum or product depends on every term."""
+    plan: Plan = ctx.plan
+    inputs = rows_of(ctx.saved_tensors, len(upstream[0]))
+    if plan.ranks is None:
+        return _differentiate_formula(inputs, plan, upstream, used)
+    # Each rank gets the gradient of the whole result and all the terms, and then needs no other.
+    totals = _linear_backward(ctx, upstream, used)
+    part = plan.only(used)
+    terms = _terms_of_all_ranks(pick(inputs[0], used), part, ctx.transport.for_backward())
+    reduce = Plan(part.sources, part.sources[:1], op=plan.op)
+    gradients = _differentiate_formula(terms, reduce, totals, range(len(used)))
+    return [gradients[plan.ranks.own]]
 
 
 class _Exchange(torch.autograd.Function):
@@ -79,18 +144,33 @@ class _Exchange(torch.autograd.Function):
     An empty anchor on the first input's device comes before the outputs. Autograd gives a node the
     stream of its first output on an accelerator, and torch 2.11 warns if a parameter gets its
     gradient from a node with another stream than its own.
+
+    Between ranks an anchor also comes before the inputs. It keeps a rank in the graph although its
+    own tensors need no gradient.
     """
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *flat: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, plan: Plan, transport: RankTransport, _anchor: Tensor | None, *flat: Tensor
+    ) -> tuple[Tensor, ...]:
         width = len(plan.sources[0])
         inputs = list(map(memory.Row, rows_of(flat, width)))
-        memory.shapes(inputs[0])  # outputs of the same shapes then need not be asked
-        outputs = execute(inputs, plan)
-        ctx.plan, ctx.adjoint = plan, None
-        if plan.op in ("sum", "mean"):
-            ctx.adjoint, ctx.shapes = _adjoint(plan, inputs), list(map(memory.shapes, outputs))
+        ctx.plan = plan
+        ctx.transport = transport
+        ctx.input_count = len(flat)
+        ctx.input_dtypes = memory.dtypes(inputs[0])
+        ctx.input_shapes = [memory.shapes(inputs[0])]
+        outputs: Sequence[Tensors]
+        if plan.ranks is None:
+            if plan.join is not None:
+                ctx.input_shapes = list(map(memory.shapes, inputs))
+            outputs = execute(inputs, plan)
         else:
+            outputs = [transport.execute(inputs[0], plan)]
+            pairs = zip(outputs[0], plan.ranks.requires_grad, strict=True)
+            ctx.mark_non_differentiable(*[output for output, needed in pairs if not needed])
+        ctx.output_shapes = list(map(memory.shapes, outputs))
+        if plan.op not in _LINEAR_OPS:
             ctx.save_for_backward(*flat)
         anchor = torch.empty(0, dtype=torch.float32, device=flat[0].device)
         ctx.streams = current_streams(
@@ -101,21 +181,24 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _anchor: None, *flat: Tensor | None) -> tuple[Tensor | None, ...]:
-        width = len(ctx.plan.sources[0])
+        plan: Plan = ctx.plan
+        width = len(plan.sources[0])
         used = sorted({index % width for index, given in enumerate(flat) if given is not None})
-        results: list[Tensor | None] = [None] * (width * len(ctx.plan.sources))
+        if plan.ranks is not None:
+            used = ctx.transport.agree_on_gradients(used, plan)
+        results: list[Tensor | None] = [None] * ctx.input_count
         if used:
+            differentiate = _linear_backward if plan.op in _LINEAR_OPS else _nonlinear_backward
             with backward_on(ctx.streams):
-                differentiate = _linear_backward if ctx.adjoint else _formula_backward
                 rows = differentiate(ctx, rows_of(flat, width), used)
             for start, row in zip(range(0, len(results), width), rows, strict=True):
                 for leaf, gradient in zip(used, row, strict=True):
                     results[start + leaf] = gradient
-        return None, *results
+        return None, None, None, *results
 
 
 def _with_node(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
-    _anchor, *outputs = _Exchange.apply(plan, *itertools.chain(*inputs))
+    _anchor, *outputs = _Exchange.apply(plan, None, None, *itertools.chain(*inputs))
     return rows_of(outputs, len(inputs[0]))
 
 
@@ -163,6 +246,24 @@ def exchange(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
     if len(groups) == 1:
         return next(iter(groups))(inputs, plan)
     return _in_groups(inputs, plan, groups.items())
+
+
+def exchange_between_ranks(tensors: Tensors, plan: Plan, transport: RankTransport) -> Tensors:
+    """Return this rank's outputs of a plan on which all ranks have agreed.
+
+    All leaves travel together and share one node, so that every rank makes the same calls.
+    """
+    assert plan.ranks is not None
+    if not tensors:
+        return []
+    if not (any(plan.ranks.requires_grad) and torch.is_grad_enabled()):
+        return transport.execute(tensors, plan)
+    if plan.op not in _LINEAR_OPS:
+        # A later write to an input would end the backward pass on that rank alone.
+        tensors = [tensor.clone() for tensor in tensors]
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    _anchor, *outputs = _Exchange.apply(plan, transport, anchor, *tensors)
+    return outputs
 
 
 def copy_apart(tensors: Tensors, plan: Plan) -> Sequence[Tensors]:
