@@ -53,7 +53,7 @@ if(PYDEVSYNC_BUILD STREQUAL "emulator")
 endif()
 
 add_module(_cpu csrc/cpu/module.cpp "${PYDEVSYNC_CPU_BUILD_ID}" csrc/cpu/host.cpp csrc/cpu/loss.cpp
-           csrc/cpu/bulk.cpp)
+           csrc/cpu/bulk.cpp csrc/cpu/tensors.cpp)
 
 # Only these objects get instruction-set flags; csrc/cpu/host.cpp chooses among them at run time.
 function(add_kernels isa)

@@ -8,6 +8,7 @@
 #include "cpu/bulk.h"
 #include "cpu/host.h"
 #include "cpu/loss.h"
+#include "cpu/tensors.h"
 
 namespace py = pybind11;
 using namespace pydevsync;
@@ -16,6 +17,7 @@ using namespace pydevsync::cpu;
 PYBIND11_MODULE(_cpu, m) {
   const py::call_guard<py::gil_scoped_release> no_gil;
   m.attr("build_id") = PDS_BUILD_ID;
+  bind_tensors(m);
 
   m.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -9,6 +9,7 @@ from types import ModuleType
 import torch
 
 from pydevsync import _torch_private
+from pydevsync._backends import layouts
 from pydevsync._backends.cpu import CpuBackend, use_torch_threads
 from pydevsync._backends.cuda import CudaBackend
 from pydevsync._build_id import source_digest
@@ -70,6 +71,7 @@ def _module(kind: str) -> ModuleType:
         )
     if kind == "cpu":
         use_torch_threads(module)
+        layouts.use(module)
     return module
 
 
@@ -92,6 +94,7 @@ def load_cuda(device: torch.device) -> CudaBackend:
     if torch.version.hip:
         raise KernelsUnavailable("this torch is built for ROCm", "There are no kernels for ROCm.")
     module = _module("cuda")
+    _module("cpu")  # it reads the layouts of tensors on any device
     if reason := module.why_unusable(device.index):
         raise KernelsUnavailable(
             f"{reason}. They were {build_report('cuda')}", _fix_for_cuda_error(reason, device)

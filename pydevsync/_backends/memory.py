@@ -5,13 +5,14 @@ An address keeps nothing alive: the caller holds the tensor until the kernel has
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from pydevsync import _torch_private
+from pydevsync._backends import layouts
 from pydevsync._backends.interface import Tensors
 from pydevsync._errors import describe
 
@@ -27,6 +28,9 @@ _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _CODES = {dtype: DTYPE_CODES.get(dtype, -dtype.itemsize) for dtype in _DTYPES}
 _QUANTIZED = {dtype for dtype in _DTYPES if str(dtype).startswith(("torch.qint", "torch.quint"))}
+_COMPLEX = {dtype for dtype in _DTYPES if dtype.is_complex}
+# From this many tensors on, one native call allocates faster than a call of torch for each.
+_MANY = 4
 # A freed tensor's address is its offset from null, and no tensor is this large.
 _LARGEST_OFFSET = 1 << 40
 
@@ -154,15 +158,32 @@ def lie_alike(a: Tensor, b: Tensor) -> bool:
     return a.stride() == b.stride() and a.permute(order_of(a)).is_contiguous()
 
 
-# The rest work on whole lists, through map(): a Python loop would cost more than the kernels do.
+def laid_like(model: Tensor, tensor: Tensor) -> Tensor:
+    """Return ``tensor``, or a copy on its device, that lies as a model without gaps does."""
+    if lie_alike(model, tensor):
+        return tensor
+    return torch.empty_like(model, device=tensor.device).copy_(tensor)
+
+
+# The rest work on whole lists, natively or through map(): a Python loop would cost more than the
+# kernels do.
 
 
 class Row(list[Tensor]):
     """Tensors that nothing changes during one call, so that each fact about them is read once."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        super().__init__(tensors)
-        self.facts: dict[str, Any] = {}
+    __slots__ = ("_facts",)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        try:
+            return self._facts
+        except AttributeError:
+            self._facts: dict[str, Any] = {}
+        if found := layouts.read(self):
+            self._facts.update(zip(found._fields, found, strict=True))
+            self._facts.update(are_plain_types=True, are_strided_arrays=True)
+        return self._facts
 
 
 def _fact(read: Callable[[Any], Fact]) -> Callable[[Any], Fact]:
@@ -172,9 +193,10 @@ def _fact(read: Callable[[Any], Fact]) -> Callable[[Any], Fact]:
     def remembered(tensors: Any) -> Fact:
         if type(tensors) is not Row:
             return read(tensors)
-        if name not in tensors.facts:
-            tensors.facts[name] = read(tensors)
-        return tensors.facts[name]
+        facts = tensors.facts
+        if name not in facts:
+            facts[name] = read(tensors)
+        return facts[name]
 
     return remembered
 
@@ -183,19 +205,13 @@ def empty_like(
     models: Tensors, places: Sequence[torch.device], types: Sequence[torch.dtype] | None
 ) -> Row:
     """A new tensor for each model, on its place and of its type, or else the model's."""
-    if types is not None:
-        triples = zip(models, places, types, strict=True)
-        made = Row([torch.empty_like(t, device=to, dtype=dtype) for t, to, dtype in triples])
-    elif places == devices(models):
-        made = Row(map(torch.empty_like, models))
-    else:
-        made = Row([torch.empty_like(t, device=to) for t, to in zip(models, places, strict=True)])
-    known = models.facts if type(models) is Row else {}
-    made.facts = {name: known[name] for name in ("shapes", "counts") if name in known}
-    made.facts |= {"devices": places, "dtypes": types or dtypes(models)}
-    if are_contiguous(models):
-        made.facts["are_contiguous"] = True
-    return made
+    types = types or dtypes(models)
+    if len(models) >= _MANY and places.count(places[0]) == len(places) and are_contiguous(models):
+        made = layouts.allocate_like(list(models), types, places[0])
+        if made is not None:
+            return Row(made)
+    triples = zip(models, places, types, strict=True)
+    return Row([torch.empty_like(t, device=to, dtype=dtype) for t, to, dtype in triples])
 
 
 @_fact
@@ -218,6 +234,22 @@ def counts(tensors: Tensors) -> list[int]:
     return list(map(Tensor.numel, tensors))
 
 
+@_fact
+def shape_key(tensors: Tensors) -> bytes | None:
+    """Return bytes that are equal for two lists just if their shapes are. Few lists have them."""
+    return None
+
+
+def are_alike(tensors: Tensors, others: Tensors) -> bool:
+    """Return whether two lists have the same dtypes and shapes."""
+    if dtypes(tensors) != dtypes(others):
+        return False
+    if shape_key(tensors) is None or shape_key(others) is None:
+        return shapes(tensors) == shapes(others)
+    return shape_key(tensors) == shape_key(others)
+
+
+@_fact
 def sizes_in_bytes(tensors: Tensors) -> list[int]:
     return list(map(operator.attrgetter("nbytes"), tensors))
 
@@ -246,30 +278,85 @@ def are_plain_types(values: Sequence[object]) -> bool:
     return _PLAIN_TYPES.issuperset(map(type, values))
 
 
-def are_ordinary(tensors: Tensors) -> bool:
-    """Whether all are plain, and their memory holds their values as they read."""
-    if not (
+@_fact
+def are_strided_arrays(tensors: Tensors) -> bool:
+    """Return whether all are plain, and none is a zero tensor."""
+    return (
         are_plain_types(tensors)
         and {torch.strided}.issuperset(map(operator.attrgetter("layout"), tensors))
         and not any(map(operator.attrgetter("is_nested"), tensors))
-        and not any(map(Tensor.is_neg, tensors))
         and not any(map(_torch_private.is_zero_tensor, tensors))
-    ):
+        and _QUANTIZED.isdisjoint(dtypes(tensors))
+    )
+
+
+@_fact
+def are_ordinary(tensors: Tensors) -> bool:
+    """Whether all are plain, and their memory holds their values as they read."""
+    if not are_strided_arrays(tensors):
         return False
-    present = set(dtypes(tensors))
-    conjugate = any(dtype.is_complex for dtype in present) and any(map(Tensor.is_conj, tensors))
-    return not conjugate and present.isdisjoint(_QUANTIZED)
+    with _torch_private.without_function_modes():
+        if any(map(Tensor.is_neg, tensors)):
+            return False
+        return _COMPLEX.isdisjoint(dtypes(tensors)) or not any(map(Tensor.is_conj, tensors))
 
 
+@_fact
+def unchecked_addresses(tensors: Tensors) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
+@_fact
 def addresses(tensors: Tensors) -> list[int]:
     """Of ordinary tensors."""
-    found = list(map(Tensor.data_ptr, tensors))
+    found = unchecked_addresses(tensors)
     if min(found) < _LARGEST_OFFSET:
         furthest = 16 * max(map(Tensor.storage_offset, tensors))
         for tensor, start in zip(tensors, found, strict=True) if min(found) <= furthest else ():
             if start <= furthest:
                 address(tensor, tensor.device)
     return found
+
+
+@_fact
+def _extents(tensors: Tensors) -> list[tuple[int, int, int]]:
+    """Return the first and last address and the index of each tensor with elements, in order."""
+    spans = sizes_in_bytes(tensors)
+    if not are_contiguous(tensors):
+        spans = list(map(_span, tensors))
+    starts = unchecked_addresses(tensors)
+    extents = zip(starts, map(operator.add, starts, spans), itertools.count())
+    return sorted(itertools.compress(extents, counts(tensors)))
+
+
+def _span(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
+def first_overlapping(tensors: Tensors) -> int:
+    """Return the index of one of these tensors without gaps that overlaps another, or -1."""
+    ends: dict[torch.device, int] = {}
+    places = devices(tensors)
+    for start, end, index in _extents(tensors):
+        if start < ends.get(places[index], 0):
+            return index
+        ends[places[index]] = end
+    return -1
+
+
+def may_overlap(tensors: Tensors, others: Tensors) -> bool:
+    """Return whether the addresses of a tensor in one list may be among those of the other."""
+    extents = iter(_extents(tensors))
+    start = end = 0
+    for other_start, other_end, _ in _extents(others):
+        while end <= other_start:
+            start, end, index = next(extents, (0, 0, -1))
+            if index < 0:
+                return False
+        if start < other_end:
+            return True
+    return False
 
 
 def _runs(tensor: Tensor) -> tuple[int, int] | None:

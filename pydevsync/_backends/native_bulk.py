@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pydevsync._backends import memory
 from pydevsync._backends.interface import OPS, Packet, Tensors
@@ -29,12 +28,6 @@ def _other_casts(to: Sequence[torch.dtype], source: Sequence[torch.dtype]) -> li
     known = memory.DTYPE_CODES
     pairs = enumerate(zip(to, source, strict=True))
     return [index for index, (a, b) in pairs if a != b and not (a in known and b in known)]
-
-
-def _laid_like(model: Tensor, tensor: Tensor) -> Tensor:
-    if memory.lie_alike(model, tensor):
-        return tensor
-    return torch.empty_like(model, device=tensor.device).copy_(tensor)
 
 
 class NativeBulk(ReferenceBulk, abc.ABC):
@@ -90,7 +83,7 @@ class NativeBulk(ReferenceBulk, abc.ABC):
                 self.reduce_many(next(parts), next(parts), op)
             return
         if not all(map(memory.are_contiguous, (outputs[0], *terms))):
-            terms = [list(map(_laid_like, outputs[0], row)) for row in terms]
+            terms = [list(map(memory.laid_like, outputs[0], row)) for row in terms]
         addresses = list(map(memory.addresses, (*terms, *outputs)))
         devices = list(dict.fromkeys(row[0].device for row in (*outputs, *terms)))
         table = addresses, len(terms), codes, memory.counts(outputs[0]), OPS.index(op)

@@ -17,17 +17,27 @@ names, and binds the function or its fallback to this module, so later calls pay
 
 from typing import TYPE_CHECKING
 
-from pydevsync._torch_private import autograd, data, distributed, modes, modules, tensors, tracing
+from pydevsync._torch_private import (
+    autograd,
+    data,
+    distributed,
+    handles,
+    modes,
+    modules,
+    tensors,
+    tracing,
+)
 from pydevsync._torch_private import table as table
 from pydevsync._torch_private.table import Feature as Feature
 from pydevsync._torch_private.table import supports as supports
 
-_TOPICS = (autograd, data, distributed, modes, modules, tensors, tracing)
+_TOPICS = (autograd, data, distributed, handles, modes, modules, tensors, tracing)
 
 if TYPE_CHECKING:
     from pydevsync._torch_private.autograd import *  # noqa: F403
     from pydevsync._torch_private.data import *  # noqa: F403
     from pydevsync._torch_private.distributed import *  # noqa: F403
+    from pydevsync._torch_private.handles import *  # noqa: F403
     from pydevsync._torch_private.modes import *  # noqa: F403
     from pydevsync._torch_private.modules import *  # noqa: F403
     from pydevsync._torch_private.tensors import *  # noqa: F403
