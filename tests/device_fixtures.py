@@ -12,7 +12,9 @@ from pydevsync._backends import loading
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._devices import accelerators
 from pydevsync._loss import cross_entropy, torch_loss
-from pydevsync._transport import copies, health, links, reductions
+from pydevsync._transport import copies, health, links, nccl, reductions
+from pydevsync._transport.schedules import running
+from pydevsync._transport.schedules.steps import PieceSizes
 
 CPU = torch.device("cpu")
 
@@ -86,7 +88,8 @@ def unprobed(monkeypatch):
 def small_pieces(monkeypatch):
     """Tensors of a few kilobytes take the routes of large ones."""
     monkeypatch.setattr(copies, "SMALL_BYTES", 512)
-    monkeypatch.setattr(copies, "_PACKET_BYTES", 1024)
+    monkeypatch.setattr(copies, "PACKET_BYTES", 1024)
     monkeypatch.setattr(links, "_PIECE_BYTES", 1000)
     monkeypatch.setattr(reductions, "_LARGE_BYTES", 1024)
-    monkeypatch.setattr(reductions, "_PIECE_BYTES", 2048)
+    monkeypatch.setattr(nccl, "LARGE_BYTES", 1024)
+    monkeypatch.setattr(running, "PIECE_SIZES", PieceSizes(smallest=512, largest=1024))

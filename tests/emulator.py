@@ -116,7 +116,7 @@ class EmulatedBackend(CudaBackend):
     def can_map_peers(self):
         return True
 
-    def nccl_takes(self, terms):
+    def has_nccl(self):
         return False
 
 

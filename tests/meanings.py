@@ -1,6 +1,8 @@
-"""What each collective means, in plain torch."""
+"""How each collective is called, and what it means in plain torch."""
 
 import torch
+
+import pydevsync
 
 EXACT = {
     "sum": torch.sum,
@@ -25,3 +27,17 @@ def meaning(name, terms, dim=0, other_dim=0, op="sum"):
     if "scatter" in name:
         return whole.tensor_split(n, dim)
     return [whole] * (1 if name in ("gather", "reduce") else n)
+
+
+def call(name, trees, devices, dim=0, other_dim=0, op="sum"):
+    """Any collective, with a list as its result."""
+    return {
+        "broadcast": lambda: pydevsync.broadcast(trees[0], devices),
+        "scatter": lambda: pydevsync.scatter(trees[0], devices, dim=dim),
+        "gather": lambda: [pydevsync.gather(trees, dim=dim)],
+        "all_gather": lambda: pydevsync.all_gather(trees, dim=dim),
+        "all_to_all": lambda: pydevsync.all_to_all(trees, split_dim=other_dim, cat_dim=dim),
+        "reduce": lambda: [pydevsync.reduce(trees, op=op)],
+        "all_reduce": lambda: pydevsync.all_reduce(trees, op=op),
+        "reduce_scatter": lambda: pydevsync.reduce_scatter(trees, dim=dim, op=op),
+    }[name]()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from meanings import EXACT, NAMES, REDUCING, meaning
+from meanings import EXACT, NAMES, REDUCING, call, meaning
 from support import FLOATS, STRIDES, assert_near, assert_same, leaf, strided
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_leaves
@@ -14,20 +14,6 @@ from torch.utils._pytree import tree_leaves
 import pydevsync
 
 CPU = torch.device("cpu")
-
-
-def call(name, trees, devices, dim=0, other_dim=0, op="sum"):
-    """Any collective, with a list as its result."""
-    return {
-        "broadcast": lambda: pydevsync.broadcast(trees[0], devices),
-        "scatter": lambda: pydevsync.scatter(trees[0], devices, dim=dim),
-        "gather": lambda: [pydevsync.gather(trees, dim=dim)],
-        "all_gather": lambda: pydevsync.all_gather(trees, dim=dim),
-        "all_to_all": lambda: pydevsync.all_to_all(trees, split_dim=other_dim, cat_dim=dim),
-        "reduce": lambda: [pydevsync.reduce(trees, op=op)],
-        "all_reduce": lambda: pydevsync.all_reduce(trees, op=op),
-        "reduce_scatter": lambda: pydevsync.reduce_scatter(trees, dim=dim, op=op),
-    }[name]()
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 16])

@@ -56,7 +56,7 @@ def test_copy_between_orders_two_streams(device, late):
     places = []
     for stream in streams.values():
         with on_streams([stream]):
-            places.append(backend._place(device))
+            places.append(backend.place(device))
 
     with exposing_races(streams[late]):
         with on_streams([streams["sender"]]):
@@ -65,7 +65,7 @@ def test_copy_between_orders_two_streams(device, late):
         with on_streams([streams["receiver"]]):
             for target in targets:
                 target.zero_()
-        with mock.patch.object(backend, "_place", side_effect=places):
+        with mock.patch.object(backend, "place", side_effect=places):
             backend.copy_between(targets, sources)
         with on_streams([streams["receiver"]]):
             for result, target in zip(results, targets, strict=True):

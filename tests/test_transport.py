@@ -1,6 +1,5 @@
 """Stream order, faulty peers and the CUDA routes, on the model behind the virtual devices."""
 
-import contextlib
 import itertools
 import multiprocessing
 import warnings
@@ -194,39 +193,6 @@ def test_a_failure_at_any_runtime_call_leaves_the_inputs_intact(emulated, device
         assert_same(terms, [torch.ones(9)] * 2)
         assert (emulated.pds_last_error(), emulated.pds_current_context()) == (0, context)
     assert calls > 8 and not emulated.pds_fail_after(-1, 0)
-
-
-@pytest.mark.filterwarnings("ignore:pydevsync")
-@pytest.mark.parametrize(
-    ("dtype", "op", "fault", "expected"),
-    [
-        (torch.float32, "mean", None, 2),
-        (torch.bfloat16, "sum", None, 0),
-        (torch.float32, "max", None, 0),
-        (torch.float32, "sum", "zeros", 0),
-    ],
-)
-@pytest.mark.virtual
-def test_nccl_gets_large_wide_sums_on_healthy_pairs(
-    emulated, devices, monkeypatch, dtype, op, fault, expected
-):
-    calls = []
-
-    def all_reduce(inputs, outputs):
-        calls.append([output.copy_(sum(term.cpu() for term in inputs)) for output in outputs])
-
-    def reduce(inputs, output, root):
-        assert inputs[root].device == output.device
-        all_reduce(inputs, [output])
-
-    monkeypatch.setattr(emulator.backend(), "nccl_takes", lambda terms: True)
-    monkeypatch.setattr(torch.cuda.nccl, "all_reduce", all_reduce)
-    monkeypatch.setattr(torch.cuda.nccl, "reduce", reduce)
-    terms = [torch.full((999,), 2.0, dtype=dtype, device=device) for device in devices[:3]]
-    with faulty_pair(devices[2], devices[1], fault) if fault else contextlib.nullcontext():
-        results = [*pydevsync.all_reduce(terms, op=op), pydevsync.reduce(terms, devices[1], op=op)]
-    assert_same(results, [terms[0] * (3 if op == "sum" else 1)] * 4)
-    assert len(calls) == expected
 
 
 @pytest.mark.distinct_devices(2)

@@ -10,39 +10,28 @@ namespace {
 std::mutex pool_mutex;
 std::map<int, std::vector<cudaEvent_t>> pool;
 
-// The present end of a stream's queue. A wait binds to an event's latest record, so no other
-// thread may have the event until this is gone.
-class Mark {
- public:
-  explicit Mark(Place place) : device_(place.device) {
-    const DeviceGuard guard(device_);
-    if (const std::lock_guard<std::mutex> lock(pool_mutex); !pool[device_].empty()) {
-      event_ = pool[device_].back();
-      pool[device_].pop_back();
-    }
-    if (!event_)
-      check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "making an event");
-    check(cudaEventRecord(event_, place.stream), "recording an event");
-  }
-  Mark(const Mark&) = delete;
-
-  ~Mark() {
-    const std::lock_guard<std::mutex> lock(pool_mutex);
-    pool[device_].push_back(event_);
-  }
-
-  // The device must be current, since a null handle means its default stream.
-  void hold_back(Place place) const {
-    const DeviceGuard guard(place.device);
-    check(cudaStreamWaitEvent(place.stream, event_, 0), "making a stream wait");
-  }
-
- private:
-  int device_;
-  cudaEvent_t event_ = nullptr;
-};
-
 }  // namespace
+
+Mark::Mark(Place place) : device_(place.device) {
+  const DeviceGuard guard(device_);
+  if (const std::lock_guard<std::mutex> lock(pool_mutex); !pool[device_].empty()) {
+    event_ = pool[device_].back();
+    pool[device_].pop_back();
+  }
+  if (!event_) check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "making an event");
+  check(cudaEventRecord(event_, place.stream), "recording an event");
+}
+
+Mark::~Mark() {
+  const std::lock_guard<std::mutex> lock(pool_mutex);
+  pool[device_].push_back(event_);
+}
+
+void Mark::hold_back(Place place) const {
+  // The device must be current, since a null handle means its default stream.
+  const DeviceGuard guard(place.device);
+  check(cudaStreamWaitEvent(place.stream, event_, 0), "making a stream wait");
+}
 
 void between_barriers(const std::vector<Place>& places, const std::function<void()>& work) {
   const Place home = places.at(0);

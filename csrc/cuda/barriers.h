@@ -10,6 +10,22 @@
 
 namespace pydevsync::cuda {
 
+// The present end of a stream's queue. A wait binds to an event's latest record, so no other
+// thread may have the event until this is gone.
+class Mark {
+ public:
+  explicit Mark(Place place);
+  Mark(const Mark&) = delete;
+  ~Mark();
+
+  // Makes the place's stream wait for this mark.
+  void hold_back(Place place) const;
+
+ private:
+  int device_;
+  cudaEvent_t event_ = nullptr;
+};
+
 // Queues `work` on the first place, after all that the others have queued and before all that they
 // will. With n places that takes 3n - 2 calls. If `work` throws, the others still wait for it.
 void between_barriers(const std::vector<Place>& places, const std::function<void()>& work);

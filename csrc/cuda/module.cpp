@@ -6,6 +6,7 @@
 #include "cuda/barriers.h"
 #include "cuda/bulk.h"
 #include "cuda/loss.h"
+#include "cuda/schedule.h"
 
 namespace py = pybind11;
 using namespace pydevsync;
@@ -17,6 +18,12 @@ using PlaceArgs = std::tuple<int, Address>;
 
 Place place_of(const PlaceArgs& args) {
   return {std::get<0>(args), reinterpret_cast<cudaStream_t>(std::get<1>(args))};
+}
+
+std::vector<Place> places_of(const std::vector<PlaceArgs>& args) {
+  std::vector<Place> places;
+  for (const PlaceArgs& place : args) places.push_back(place_of(place));
+  return places;
 }
 
 // The statistics come first. The two kernels that need more take turns with what follows them.
@@ -112,13 +119,23 @@ PYBIND11_MODULE(_cuda, m) {
         fingerprint_many(place.stream, fingerprint_jobs(arrays));
       },
       no_gil);
+  m.def(
+      "run_schedule",
+      [](const std::vector<Instruction>& instructions, const std::vector<PlaceArgs>& current,
+         const std::vector<PlaceArgs>& sending, const Addresses& addresses,
+         const std::vector<int>& dtypes, int op) {
+        std::vector<char*> buffers;
+        for (const Address address : addresses) buffers.push_back(pointer<char>(address));
+        run_schedule(instructions,
+                     {places_of(current), places_of(sending), buffers, dtypes, Op{op}});
+      },
+      no_gil);
   m.attr("max_arrays") = kMaxArrays;
   // Runs on the first place. The others are the peers whose memory it touches.
   m.def(
       "reduce_many",
       [](const std::vector<PlaceArgs>& involved, const ReduceArgs& args) {
-        std::vector<Place> places;
-        for (const PlaceArgs& place : involved) places.push_back(place_of(place));
+        const std::vector<Place> places = places_of(involved);
         between_barriers(places, [&] { reduce_many(places[0].stream, ReduceTable(args).jobs); });
       },
       no_gil);

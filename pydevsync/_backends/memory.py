@@ -206,12 +206,16 @@ def empty_like(
 ) -> Row:
     """A new tensor for each model, on its place and of its type, or else the model's."""
     types = types or dtypes(models)
+    made = None
     if len(models) >= _MANY and places.count(places[0]) == len(places) and are_contiguous(models):
         made = layouts.allocate_like(list(models), types, places[0])
-        if made is not None:
-            return Row(made)
-    triples = zip(models, places, types, strict=True)
-    return Row([torch.empty_like(t, device=to, dtype=dtype) for t, to, dtype in triples])
+    if made is None:
+        triples = zip(models, places, types, strict=True)
+        made = [torch.empty_like(model, device=to, dtype=dtype) for model, to, dtype in triples]
+    row = Row(made)
+    if type(models) is Row and "shapes" in models.facts:
+        row.facts["shapes"] = models.facts["shapes"]
+    return row
 
 
 @_fact

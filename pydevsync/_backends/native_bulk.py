@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pydevsync._backends import memory
 from pydevsync._backends.interface import OPS, Packet, Tensors

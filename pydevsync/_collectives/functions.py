@@ -3,39 +3,58 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from pydevsync import _torch_private
 from pydevsync._backends import memory
-from pydevsync._backends.interface import Tensors
 from pydevsync._collectives import non_tensors
 from pydevsync._collectives.exchange import exchange
 from pydevsync._collectives.operands import Operands, resolve_devices
 from pydevsync._collectives.plan import Places, Plan
+from pydevsync._collectives.writing import Out
+from pydevsync._collectives.writing import check_writable as check_writable
+from pydevsync._collectives.writing import write_back as write_back
 from pydevsync._devices import DeviceLike
-from pydevsync._transport.copies import copy_all
+
+
+def _other_leaves(
+    operands: Operands, plan: Plan, stated_sizes: Sequence[int] | None = None
+) -> list[non_tensors.Leaves]:
+    """Return, for each target, the leaves that are no tensors and are cut or joined."""
+    operands.warn_of_hidden_tensors()
+    receivers = len(plan.targets)
+    if (plan.cut is None and plan.join is None) or not operands.others():
+        return [()] * receivers
+    sent = [operands.others(tree) for tree in range(len(operands.rows))]
+    return [
+        non_tensors.received_by(
+            receiver,
+            operands,
+            sent,
+            receivers=receivers,
+            cut=plan.cut,
+            join=plan.join,
+            sizes=stated_sizes,
+        )
+        for receiver in range(receivers)
+    ]
 
 
 def _run(
     operands: Operands, targets: Places, *, stated_sizes: Sequence[int] | None = None, **how: Any
 ) -> list[Any]:
     """Return a tree for each target. ``how`` holds the fields of the plan."""
-    operands.warn_of_hidden_tensors()
-    others: list[non_tensors.Leaves] = [()] * len(targets)
-    if ("cut" in how or "join" in how) and operands.others():
-        sent = [operands.others(tree) for tree in range(len(operands.rows))]
-        for index in range(len(targets)):
-            others[index] = non_tensors.received_by(
-                index,
-                operands,
-                sent,
-                receivers=len(targets),
-                cut=how.get("cut"),
-                join=how.get("join"),
-                sizes=stated_sizes,
-            )
-    outputs = exchange(operands.rows, Plan(operands.devices, targets, **how))
+    plan = Plan(operands.devices, targets, **how)
+    others = _other_leaves(operands, plan, stated_sizes)
+    outputs = exchange(operands.rows, plan)
     return [operands.tree(row, leaves) for row, leaves in zip(outputs, others, strict=True)]
+
+
+def _run_to_one(operands: Operands, device: DeviceLike | None, out: Any, **how: Any) -> Any:
+    if out is None:
+        return _run(operands, operands.to_one(device), **how)[0]
+    target = Out(out, operands, device, how.get("join"))
+    plan = Plan(operands.devices, [memory.devices(target.tensors)], **how)
+    (others,) = _other_leaves(operands, plan)
+    target.fill(plan)
+    return operands.tree(target.tensors, others) if operands.others() else out
 
 
 def _terms(who: str, trees: Sequence[Any], op: str, *, batched: bool = False) -> Operands:
@@ -78,56 +97,38 @@ def scatter(
     return _run(operands, targets, stated_sizes=sizes, cut=dim, sizes=lengths)
 
 
-def gather(trees: Sequence[Any], device: DeviceLike | None = None, *, dim: int = 0) -> Any:
-    """Concatenate the trees along ``dim``, on ``device`` or else where the first one is."""
+def gather(
+    trees: Sequence[Any], device: DeviceLike | None = None, *, dim: int = 0, out: Any = None
+) -> Any:
+    """Concatenate the trees along ``dim``, on ``device`` or else where the first one is.
+
+    Args:
+        out: A tree like the result, on any devices, whose tensors are filled in place of new ones.
+            It is returned, unless the trees have leaves that are no tensors: then a new tree holds
+            those and its tensors. As in torch, such a call is not differentiable.
+    """
     operands = _pieces("gather", trees, "dim", dim)
-    return _run(operands, operands.to_one(device), join=dim)[0]
+    return _run_to_one(operands, device, out, join=dim)
 
 
-def reduce(trees: Sequence[Any], device: DeviceLike | None = None, *, op: str = "sum") -> Any:
+def reduce(
+    trees: Sequence[Any], device: DeviceLike | None = None, *, op: str = "sum", out: Any = None
+) -> Any:
     """Combine the trees element by element, on ``device`` or else where the first one is.
 
     Args:
         op: ``"sum"``, ``"mean"``, ``"max"``, ``"min"`` or ``"prod"``. 16-bit terms are combined in
             float32, from first to last.
+        out: As in :func:`gather`. It may be one of the trees.
     """
     operands = _terms("reduce", trees, op)
-    return _run(operands, operands.to_one(device), op=op)[0]
+    return _run_to_one(operands, device, out, op=op)
 
 
 def all_reduce(trees: Sequence[Any], *, op: str = "sum") -> list[Any]:
     """The result of :func:`reduce` beside each tree, with the same bits everywhere."""
     operands = _terms("all_reduce", trees, op)
     return _run(operands, operands.devices, op=op)
-
-
-def check_writable(operands: Operands) -> None:
-    """Raise unless the result of a collective can be written over every tensor."""
-    operands.check_stored()
-    grad_enabled = torch.is_grad_enabled()
-    for tree, row in enumerate(operands.rows):
-        for leaf, tensor in enumerate(row):
-            if grad_enabled and tensor.requires_grad:
-                problem = "requires a gradient. Use all_reduce, or call this under torch.no_grad()"
-            elif _torch_private.is_traced() or not memory.is_plain(tensor):
-                continue
-            elif not (tensor.is_contiguous() or memory.has_one_address_each(tensor)):
-                problem = "has elements that share memory. Use all_reduce, or clone it first"
-            elif tensor.is_inference() and not torch.is_inference_mode_enabled():
-                problem = "was made in inference mode. Use all_reduce, or call this in that mode"
-            else:
-                continue
-            raise ValueError(f"{operands.who}: {operands.about(tree, leaf)}, and {problem}.")
-
-
-def write_back(targets: Tensors, sources: Tensors) -> None:
-    with torch.no_grad():
-        if _torch_private.is_traced() or not memory.are_ordinary([*targets, *sources]):
-            for target, source in zip(targets, sources, strict=True):
-                target.copy_(source)
-        else:
-            torch.autograd.graph.increment_version(targets)
-            copy_all([targets], sources)
 
 
 def all_reduce_(trees: Sequence[Any], *, op: str = "sum") -> None:

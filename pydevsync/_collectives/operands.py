@@ -47,6 +47,13 @@ def without(shape: Sequence[int], dim: int) -> list[int]:
     return [size for index, size in enumerate(shape) if index != dim % len(shape)]
 
 
+def are_copies(tensor: Tensor, other: Tensor) -> bool:
+    """Return whether two readings of one item of a container have memory of their own."""
+    if tensor is other or not tensor.numel() or not memory.are_ordinary([tensor, other]):
+        return False
+    return not memory.share_storage([tensor, other])
+
+
 class Operands:
     """``rows[i]`` are the tensors of tree i, and ``devices[i]`` is where they are.
 
@@ -99,6 +106,22 @@ class Operands:
     def about(self, tree: int, leaf: int) -> str:
         return f"{self.name(tree, leaf)} is {describe(self.rows[tree][leaf])}"
 
+    def tensors_like(self, tree: Any, name: str) -> list[Tensor]:
+        """Return the tensors of a further argument, which must be where the trees have theirs."""
+        leaves = _tree.flatten_like(self.shape, tree, self.who, name, "trees[0]")
+        tensors = list(pick(leaves, self._positions))
+        if not memory.are_plain_types(tensors):
+            for leaf, tensor in enumerate(tensors):
+                if not isinstance(tensor, Tensor):
+                    raise TypeError(
+                        f"{self.who}: {name}{self.subscripts(leaf)} is {describe(tensor)}, but "
+                        "must be a tensor."
+                    )
+        return tensors
+
+    def subscripts(self, leaf: int) -> str:
+        return _tree.path_of(self.shape, self._positions[leaf])
+
     def _check_other_leaves(self, rows: list[list[Any]]) -> None:
         for tree in range(1, len(rows)):
             for position, (a, b) in enumerate(zip(rows[0], rows[tree], strict=True)):
@@ -116,10 +139,11 @@ class Operands:
 
     def check_alike(self, join: int | None = None) -> None:
         """One dtype and shape for each leaf, apart from its length along ``join``."""
-        dtypes, shapes = memory.dtypes(self.rows[0]), memory.shapes(self.rows[0])
         for tree, row in enumerate(self.rows[1:], 1):
-            if memory.dtypes(row) == dtypes and memory.shapes(row) == shapes:
+            if memory.are_alike(row, self.rows[0]):
                 continue
+            dtypes = memory.dtypes(self.rows[0])
+            shapes = memory.shapes(self.rows[0])
             for leaf, (tensor, dtype, shape) in enumerate(zip(row, dtypes, shapes, strict=True)):
                 fits = tensor.shape == shape
                 if join is not None and tensor.dim() == len(shape):
@@ -154,20 +178,17 @@ class Operands:
                     f"dimension.{fix}"
                 )
 
+    def may_hand_out_copies(self) -> bool:
+        return any(node.kind.may_copy for node in _tree.nodes_of(self.shape))
+
     def check_stored(self) -> None:
         """Refuse a container that hands out copies of its tensors, since a write would be lost."""
-        if not any(node.kind.may_copy for node in _tree.nodes_of(self.shape)):
+        if not self.may_hand_out_copies():
             return
         again = Operands(self.who, self._trees, single=self._single)
         for tree, (row, other_row) in enumerate(zip(self.rows, again.rows, strict=True)):
             for leaf, (tensor, other) in enumerate(zip(row, other_row, strict=True)):
-                if (
-                    tensor is other
-                    or not tensor.numel()
-                    or not memory.are_ordinary([tensor, other])
-                ):
-                    continue
-                if not memory.share_storage([tensor, other]):
+                if are_copies(tensor, other):
                     raise ValueError(
                         f"{self.who}: {self.name(tree, leaf)} is a copy that its container makes "
                         "at each reading, so a write to it would be lost. Use all_reduce."

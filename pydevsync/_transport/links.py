@@ -23,9 +23,13 @@ def refuse_capture() -> None:
         )
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
-    """Of a tensor without gaps, in the order of its memory."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def flat(tensor: Tensor) -> Tensor:
+    """Return a view of a tensor without gaps, in the order of its memory."""
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    return flat(tensor).view(torch.uint8)
 
 
 def _stage(target: Tensor, source: Tensor) -> None:
@@ -49,14 +53,14 @@ def _stage(target: Tensor, source: Tensor) -> None:
         ring.append((pinned, receiver.record_event()))
 
 
-def _through_host(target: Tensor, source: Tensor) -> None:
+def through_host(target: Tensor, source: Tensor) -> None:
     if target.device.type != source.device.type or not takes_pinned_memory(source.device):
         target.copy_(source.to(CPU))
     elif memory.lie_alike(target, source):
-        _stage(_bytes_of(target), _bytes_of(source))
+        _stage(bytes_of(target), bytes_of(source))
     else:
         received = torch.empty(target.shape, dtype=target.dtype, device=target.device)
-        _through_host(received, source.contiguous())
+        through_host(received, source.contiguous())
         target.copy_(received)
 
 
@@ -74,7 +78,7 @@ def send(targets: Tensors, sources: Tensors, non_blocking: bool) -> None:
     else:
         for target, tensor in zip(targets, sources, strict=True):
             if tensor.numel():
-                _through_host(target, tensor)
+                through_host(target, tensor)
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:

@@ -4,102 +4,194 @@ Each element is combined once, on one device, and then copied; so all outputs ha
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from pydevsync._backends import backend_for, memory
 from pydevsync._backends.cuda import CudaBackend
-from pydevsync._backends.interface import Tensors
-from pydevsync._transport import health
+from pydevsync._backends.interface import Packet, Tensors
+from pydevsync._transport import copies, health, nccl
 from pydevsync._transport.copies import batches, pick, spread
-from pydevsync._transport.links import refuse_capture
+from pydevsync._transport.links import flat, refuse_capture
+from pydevsync._transport.schedules import reducing, running
 
-# A tensor up to this size is reduced on one device. For a larger one bandwidth matters more than
-# the number of calls.
+# Up to this size, a reduction is done on one device and on the current streams. For a larger one
+# bandwidth matters more than the number of calls.
 _LARGE_BYTES = 1 << 20
-# The most of each term that another device holds at a time.
-_PIECE_BYTES = 16 << 20
 
 
-def _at_first_output(outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) -> None:
-    home, fetched = outputs[0][0].device, []
-    for row in terms:
-        fetched.append(
-            row
-            if row[0].device == home
-            else memory.empty_like(outputs[0], memory.devices(outputs[0]), None)
-        )
-        if fetched[-1] is not row:
+class Reduction(NamedTuple):
+    """The arguments of ``Backend.reduce_many``, with each list on a device of its own.
+
+    The outputs have no gaps, and those of one leaf lie alike.
+    """
+
+    outputs: Sequence[Tensors]
+    terms: Sequence[Tensors]
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return [row[0].device for row in (*self.outputs, *self.terms)]
+
+    def only(self, leaves: Sequence[int]) -> "Reduction":
+        return Reduction(*([pick(row, leaves) for row in rows] for rows in self))
+
+
+class _Leaf(NamedTuple):
+    """The outputs and terms of one tensor, which all lie alike and have no gaps."""
+
+    outputs: Tensors
+    terms: Tensors
+
+
+class _Wave(NamedTuple):
+    """Leaves that are reduced together, and the packets from which outputs are then filled."""
+
+    leaves: list[_Leaf]
+    packets: list[tuple[Tensors, Packet]]
+
+
+def _at_first_output(reduction: Reduction, op: str) -> None:
+    first, *others = reduction.outputs
+    home = first[0].device
+    fetched = []
+    for row in reduction.terms:
+        if row[0].device == home:
+            fetched.append(row)
+        else:
+            fetched.append(memory.empty_like(first, memory.devices(first), None))
             spread([fetched[-1]], row)
-    backend_for(home).reduce_many(outputs[:1], fetched, op)
-    spread(outputs[1:], outputs[0])
+    backend_for(home).reduce_many([first], fetched, op)
+    spread(others, first)
 
 
-def _reduce_small(outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) -> None:
-    home = outputs[0][0].device
-    backend, devices = backend_for(home), [row[0].device for row in (*outputs, *terms)]
-    if (
+def _kernel_reaches_all(reduction: Reduction) -> bool:
+    devices = reduction.devices
+    backend = backend_for(devices[0])
+    return (
         isinstance(backend, CudaBackend)
         and len(devices) <= backend.max_arrays
-        and min(memory.codes(outputs[0])) >= 0
-        and health.kernels_reach(home, devices)
-    ):
-        backend.reduce_many(outputs, terms, op)
-    else:
-        _at_first_output(outputs, terms, op)
-
-
-def _nccl_for(outputs: Tensors, terms: Tensors, op: str) -> CudaBackend | None:
-    """NCCL adds 16-bit values in 16 bits, and has its own idea of a maximum with NaN."""
-    devices, wanted = memory.devices(terms), memory.devices(outputs)
-    backend = backend_for(devices[0])
-    fits = (
-        op in ("sum", "mean")
-        and terms[0].dtype in (torch.float32, torch.float64)
-        and len(set(devices)) == len(devices) > 1
-        and len({device.type for device in devices}) == 1
-        and (wanted == devices or (len(wanted) == 1 and wanted[0] in devices))
+        and min(memory.codes(reduction.outputs[0])) >= 0
+        and health.kernels_reach(devices[0], devices)
     )
-    if fits and isinstance(backend, CudaBackend):
-        healthy = all(itertools.starmap(health.is_direct, itertools.permutations(devices, 2)))
-        return backend if healthy and backend.nccl_takes(terms) else None
-    return None
 
 
-def _reduce_large(outputs: Tensors, terms: Tensors, op: str) -> None:
-    """One tensor. Without NCCL the outputs' devices take turns to own a piece of it."""
-    order = memory.order_of(outputs[0])
-    outputs = [tensor.permute(order).view(-1) for tensor in outputs]
-    terms = [tensor.permute(order).contiguous().view(-1) for tensor in terms]
-    if backend := _nccl_for(outputs, terms, op):
-        backend.nccl_sum(outputs, terms)
-        for output in outputs if op == "mean" else ():
-            output.div_(len(terms))
+def _leaf(reduction: Reduction, index: int) -> _Leaf:
+    outputs = [row[index] for row in reduction.outputs]
+    terms = [row[index] for row in reduction.terms]
+    memory.addresses(terms)  # torch's copy would read a freed tensor
+    return _Leaf(outputs, [memory.laid_like(outputs[0], term) for term in terms])
+
+
+def _packed(reduction: Reduction) -> _Wave:
+    """Pack small tensors into one leaf for each dtype, so that each device allocates once."""
+    dtypes = memory.dtypes(reduction.outputs[0])
+    counts = memory.counts(reduction.outputs[0])
+    offsets, sections = copies.layout_by_dtype(counts, dtypes)
+    size = sections[-1].stop
+
+    def new_packet(row: Tensors) -> Packet:
+        return Packet(torch.empty(size, dtype=torch.uint8, device=row[0].device), offsets, dtypes)
+
+    outputs = list(map(new_packet, reduction.outputs))
+    terms = list(map(new_packet, reduction.terms))
+    for packet, row in zip(terms, reduction.terms, strict=True):
+        backend_for(packet.buffer.device).pack(packet, row)
+    leaves = [
+        _Leaf(
+            outputs=[packet.buffer[start:stop].view(dtype) for packet in outputs],
+            terms=[packet.buffer[start:stop].view(dtype) for packet in terms],
+        )
+        for dtype, start, stop in sections
+        if start < stop
+    ]
+    return _Wave(leaves, list(zip(reduction.outputs, outputs, strict=True)))
+
+
+def _waves(reduction: Reduction, op: str) -> Iterator[_Wave]:
+    """Yield the work that is left once the kernels of peers and NCCL have taken theirs."""
+    sizes = memory.sizes_in_bytes(reduction.outputs[0])
+    left: Sequence[int] = range(len(sizes))
+    within_reach = [index for index in left if sizes[index] <= _LARGE_BYTES]
+    if within_reach and _kernel_reaches_all(part := reduction.only(within_reach)):
+        backend_for(part.devices[0]).reduce_many(part.outputs, part.terms, op)
+        left = [index for index in left if sizes[index] > _LARGE_BYTES]
+
+    small = [index for index in left if sizes[index] <= copies.SMALL_BYTES]
+    if len(small) == 1:
+        small = []
+    leaves = []
+    for index in sorted(set(left).difference(small)):
+        leaf = _leaf(reduction, index)
+        if nccl.serves_sum(leaf.outputs, leaf.terms, op):
+            nccl.add_up(leaf.outputs, leaf.terms, op)
+        elif sizes[index]:
+            leaves.append(leaf)
+    if not small:
+        yield _Wave(leaves, [])
         return
-    length = min(-(-len(terms[0]) // len(outputs)), _PIECE_BYTES // terms[0].itemsize)
-    for turn, start in enumerate(range(0, len(terms[0]), length)):
-        owner = turn % len(outputs)
-        pieces: list[list[list[Tensor]]] = [
-            [[tensor[start : start + length]] for tensor in tensors]
-            for tensors in ([*outputs[owner:], *outputs[:owner]], terms)
-        ]
-        _at_first_output(pieces[0], pieces[1], op)
+    for batch in batches(pick(sizes, small), copies.PACKET_BYTES):
+        wave = _packed(reduction.only(pick(small, batch)))
+        yield _Wave([*leaves, *wave.leaves], wave.packets)
+        leaves = []
 
 
-def reduce_all(outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) -> None:
-    """``Backend.reduce_many`` with each list on a device of its own. The outputs have no gaps."""
-    home = outputs[0][0].device
-    if all(row[0].device == home for row in (*outputs, *terms)):
-        return backend_for(home).reduce_many(outputs, terms, op)
-    refuse_capture()
-    sizes = memory.sizes_in_bytes(outputs[0])
-    if small := [index for index, size in enumerate(sizes) if size <= _LARGE_BYTES]:
-        rows = [pick(row, small) for row in (*outputs, *terms)]
-        for batch in batches(pick(sizes, small), _PIECE_BYTES):
-            part = [pick(row, batch) for row in rows]
-            _reduce_small(part[: len(outputs)], part[len(outputs) :], op)
-    for index, size in enumerate(sizes):
-        if size > _LARGE_BYTES:
-            _reduce_large([row[index] for row in outputs], [row[index] for row in terms], op)
+def _reduce_in_turn(leaves: Iterable[_Leaf], op: str) -> None:
+    """Reduce on the current streams, a piece at a time."""
+    for leaf in leaves:
+        length = running.PIECE_SIZES.largest // leaf.outputs[0].itemsize
+        pieces: Iterable[Tensors] = [[*leaf.outputs, *leaf.terms]]
+        if leaf.outputs[0].numel() > length:
+            arrays = (*leaf.outputs, *leaf.terms)
+            pieces = zip(*(flat(array).split(length) for array in arrays), strict=True)
+        for piece in pieces:
+            rows = [[tensor] for tensor in piece]
+            _at_first_output(Reduction(rows[: len(leaf.outputs)], rows[len(leaf.outputs) :]), op)
+
+
+def _reduce_by_schedule(leaves: Sequence[_Leaf], op: str) -> None:
+    buffers = [tensor for leaf in leaves for tensor in (*leaf.terms, *leaf.outputs)]
+    numbers = running.numbered(memory.devices(buffers))
+    described = tuple(
+        reducing.Leaf(
+            size=leaf.outputs[0].nbytes,
+            terms=tuple(numbers[term.device] for term in leaf.terms),
+            outputs=tuple(numbers[output.device] for output in leaf.outputs),
+        )
+        for leaf in leaves
+    )
+    schedule = reducing.schedule_of(described, len(numbers), running.PIECE_SIZES)
+    running.run(schedule, list(numbers), buffers, [leaf.outputs[0].dtype for leaf in leaves], op)
+
+
+def _reduce_leaves(leaves: Sequence[_Leaf], op: str) -> None:
+    scheduled: list[_Leaf] = []
+    in_turn: list[_Leaf] = []
+    is_large = sum(leaf.outputs[0].nbytes for leaf in leaves) > _LARGE_BYTES
+    for leaf in leaves:
+        if is_large and running.can_run_on(memory.devices([*leaf.outputs, *leaf.terms])):
+            scheduled.append(leaf)
+        else:
+            in_turn.append(leaf)
+    if scheduled:
+        _reduce_by_schedule(scheduled, op)
+    _reduce_in_turn(in_turn, op)
+
+
+def reduce_all(reductions: Iterable[Reduction], op: str) -> None:
+    """Carry out reductions that do not depend on each other, side by side."""
+    between_devices = []
+    for reduction in reductions:
+        devices = reduction.devices
+        if copies.is_uniform(devices):
+            backend_for(devices[0]).reduce_many(reduction.outputs, reduction.terms, op)
+        else:
+            refuse_capture()
+            between_devices.append(_waves(reduction, op))
+    for waves in itertools.zip_longest(*between_devices, fillvalue=_Wave([], [])):
+        _reduce_leaves([leaf for wave in waves for leaf in wave.leaves], op)
+        for wave in waves:
+            for outputs, packet in wave.packets:
+                backend_for(packet.buffer.device).unpack(outputs, packet)

@@ -17,7 +17,7 @@ def current_streams(devices: Iterable[torch.device]) -> list[torch.Stream]:
     ]
 
 
-def _set_stream(stream: torch.Stream) -> None:
+def set_stream(stream: torch.Stream) -> None:
     """Make a stream current on its device, and keep the current device."""
     with torch.accelerator.device_index(stream.device_index):
         torch.accelerator.set_stream(stream)
@@ -34,8 +34,8 @@ def on_streams(streams: Sequence[torch.Stream]) -> Iterator[None]:
         for stream in streams:
             previous = torch.accelerator.current_stream(stream.device_index)
             if stream != previous:
-                _set_stream(stream)
-                stack.callback(_set_stream, previous)
+                set_stream(stream)
+                stack.callback(set_stream, previous)
         yield
 
 

@@ -177,6 +177,19 @@ def _gather_like(shape: Shape, value: Any, leaves: list[Any]) -> None:
             raise
 
 
+def flatten_like(shape: Shape, tree: Any, who: str, name: str, model_name: str) -> list[Any]:
+    """Return the leaves of a tree that must have this shape, in the order of the shape's."""
+    leaves: list[Any] = []
+    try:
+        _gather_like(shape, tree, leaves)
+    except Mismatch as at:
+        raise ValueError(
+            f"{who}: {name}{at.path} is {at.found}, but {model_name}{at.path} is {at.wanted}. All "
+            "must have one structure."
+        ) from None
+    return leaves
+
+
 def flatten_alike(
     trees: Sequence[Any], who: str, name: str, *, batched: bool = False
 ) -> tuple[list[list[Any]], Shape]:
@@ -184,12 +197,5 @@ def flatten_alike(
     first, shape = flatten(trees[0], who, f"{name}[0]", batched=batched)
     rows = [first]
     for index in range(1, len(trees)):
-        rows.append([])
-        try:
-            _gather_like(shape, trees[index], rows[-1])
-        except Mismatch as at:
-            raise ValueError(
-                f"{who}: {name}[{index}]{at.path} is {at.found}, but {name}[0]{at.path} is "
-                f"{at.wanted}. All must have one structure."
-            ) from None
+        rows.append(flatten_like(shape, trees[index], who, f"{name}[{index}]", f"{name}[0]"))
     return rows, shape

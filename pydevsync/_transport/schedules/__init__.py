@@ -1,0 +1,1 @@
+"""Transfers that keep every link busy: their steps, the events between those, and their running."""
