@@ -1,5 +1,6 @@
 """``migrate``: a whole tree to one device."""
 
+import operator
 from typing import Any
 
 import torch
@@ -65,7 +66,8 @@ def _move_tensors(
     old_dtypes = memory.dtypes(tensors)
     new_dtypes = old_dtypes
     if dtype is not None:
-        new_dtypes = [dtype if old.is_floating_point else old for old in old_dtypes]
+        casts = {old: dtype if old.is_floating_point else old for old in set(old_dtypes)}
+        new_dtypes = list(map(casts.__getitem__, old_dtypes))
     plan = Plan(
         [sources],
         operands.to([device], new_dtypes),
@@ -73,7 +75,8 @@ def _move_tensors(
         non_blocking=non_blocking,
     )
 
-    if dtype is None and device not in sources and len(set(map(id, tensors))) == len(tensors):
+    all_change = device not in sources or all(map(operator.is_not, old_dtypes, new_dtypes))
+    if all_change and len(set(map(id, tensors))) == len(tensors):
         return copy_apart(tensors, plan)[0]
     distinct = {id(tensor): index for index, tensor in enumerate(tensors)}
     moving = [

@@ -33,13 +33,14 @@ def test_each_fact_is_torchs(devices, seed):
         tensor = tensor.to(rng.choice([CPU, *devices[:2]]), rng.choice(DTYPES))
         tensors.append(rng.choice([tensor, tensor[1:], tensor.mT, tensor.new_empty(())]))
     found = layouts.read(tensors)
-    for name in set(found._fields) - {"shape_key"}:
-        assert getattr(found, name) == getattr(memory, name)(tensors), name
+    assert "devices" in found
+    for name in set(found) - {"shape_key"}:
+        assert found[name] == getattr(memory, name)(tensors), name
 
 
 def test_shapes_with_the_same_numbers_have_different_keys():
     lists = [[(2, 3), (4,)], [(2,), (3, 4)], [(2, 3, 4), ()], [(3, 2), (4,)]]
-    keys = {layouts.read(list(map(torch.zeros, shapes))).shape_key for shapes in lists}
+    keys = {layouts.read(list(map(torch.zeros, shapes)))["shape_key"] for shapes in lists}
     assert len(keys) == len(lists)
 
 

@@ -1,6 +1,6 @@
 """Reads the layouts of a list of tensors, and allocates others like them, in native code.
 
-Each function returns None where it cannot serve, and the caller then asks torch for each tensor.
+Where that cannot serve, the caller asks torch about each tensor.
 """
 
 import ctypes
@@ -15,18 +15,6 @@ from torch import Tensor
 from pydevsync import _torch_private
 
 _native: Any = None  # the Tensors of csrc/cpu/tensors.cpp
-
-
-class Layouts(NamedTuple):
-    """The facts about a list, by the names of the functions of memory.py that return them."""
-
-    devices: list[torch.device]
-    dtypes: list[torch.dtype]
-    counts: list[int]
-    sizes_in_bytes: list[int]
-    unchecked_addresses: list[int]
-    shape_key: bytes
-    are_contiguous: bool
 
 
 @functools.cache
@@ -44,10 +32,26 @@ def use(module: ModuleType) -> None:
     _native = module.Tensors(table, Tensor, torch.nn.Parameter, *addresses)
 
 
-def read(values: list[Any]) -> Layouts | None:
-    """Return the layouts, if every value is a strided tensor of a plain type, with memory."""
+def read(values: list[Any]) -> dict[str, Any]:
+    """Return facts about a list, by the names of the functions of memory.py that give them.
+
+    There are none unless every value is a strided tensor of a plain type, with memory.
+    """
     found = None if _native is None else _native.read(values)
-    return None if found is None else Layouts._make(found)
+    if found is None:
+        return {}
+    devices, dtypes, counts, sizes, addresses, shape_key, are_contiguous = found
+    return {
+        "devices": devices,
+        "dtypes": dtypes,
+        "counts": counts,
+        "sizes_in_bytes": sizes,
+        "unchecked_addresses": addresses,
+        "shape_key": shape_key,
+        "are_contiguous": are_contiguous,
+        "are_plain_types": True,
+        "are_strided_arrays": True,
+    }
 
 
 class _Codes(NamedTuple):

@@ -5,7 +5,7 @@ An address keeps nothing alive: the caller holds the tensor until the kernel has
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -172,18 +172,11 @@ def laid_like(model: Tensor, tensor: Tensor) -> Tensor:
 class Row(list[Tensor]):
     """Tensors that nothing changes during one call, so that each fact about them is read once."""
 
-    __slots__ = ("_facts",)
+    __slots__ = ("facts",)
 
-    @property
-    def facts(self) -> dict[str, Any]:
-        try:
-            return self._facts
-        except AttributeError:
-            self._facts: dict[str, Any] = {}
-        if found := layouts.read(self):
-            self._facts.update(zip(found._fields, found, strict=True))
-            self._facts.update(are_plain_types=True, are_strided_arrays=True)
-        return self._facts
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.extend(tensors)
+        self.facts = layouts.read(self)
 
 
 def _fact(read: Callable[[Any], Fact]) -> Callable[[Any], Fact]:

@@ -24,9 +24,9 @@ def _packed_side(packet: Packet) -> memory.Side:
 
 
 def _other_casts(to: Sequence[torch.dtype], source: Sequence[torch.dtype]) -> list[int]:
-    if to == source:
-        return []
     known = memory.DTYPE_CODES
+    if to == source or known.keys() >= {*to, *source}:
+        return []
     pairs = enumerate(zip(to, source, strict=True))
     return [index for index, (a, b) in pairs if a != b and not (a in known and b in known)]
 

@@ -116,7 +116,7 @@ def execute(inputs: Sequence[Tensors], plan: Plan) -> list[list[Tensor]]:
         ]
         outputs = []
         for output, devices in enumerate(plan.targets):
-            pieces = [memory.Row(parts[output] for parts in row) for row in cuts]
+            pieces = [[parts[output] for parts in row] for row in cuts]
             outputs += _new_outputs(pieces, [devices], plan)
             work.add(outputs[-1:], pieces)
     work.run()

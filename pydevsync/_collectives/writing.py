@@ -15,7 +15,7 @@ from pydevsync._collectives.operands import Operands, are_copies
 from pydevsync._collectives.plan import Plan
 from pydevsync._devices import DeviceLike, resolve_device
 from pydevsync._errors import DeviceMismatch, describe
-from pydevsync._transport.copies import copy_all
+from pydevsync._transport.copies import copy_all, is_uniform
 
 
 def _obstacle(tensor: Tensor) -> tuple[str, str] | None:
@@ -124,7 +124,9 @@ class Out:
 
     def _check_devices(self, device: DeviceLike | None) -> None:
         wanted = None if device is None else resolve_device(device, self._operands.who)
-        for leaf, present in enumerate(memory.devices(self.tensors)):
+        places = memory.devices(self.tensors)
+        for present in dict.fromkeys(places[:1] if is_uniform(places) else places):
+            leaf = places.index(present)
             if present.type == "meta":
                 raise DeviceMismatch(f"{self._about(leaf)}, which cannot hold values.")
             if wanted is not None and present != wanted:

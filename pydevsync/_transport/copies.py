@@ -178,6 +178,10 @@ def _sorted_by_size(route: Route) -> tuple[list[Route], Route]:
 
 def _send_in_turn(route: Route, non_blocking: bool) -> None:
     """Copy on the current streams."""
+    if len(route.sources) == 1 and not route.sources[0].is_cpu:
+        memory.addresses(route.sources)  # torch's copy would read a freed tensor
+        _send_each(route, non_blocking)
+        return
     packets, large = _sorted_by_size(route)
     for packet in packets:
         _send_packed(packet)

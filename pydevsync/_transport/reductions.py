@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from pydevsync._backends import backend_for, memory
 from pydevsync._backends.cuda import CudaBackend
 from pydevsync._backends.interface import Packet, Tensors
 from pydevsync._transport import copies, health, nccl
 from pydevsync._transport.copies import batches, pick, spread
-from pydevsync._transport.links import flat, refuse_capture
+from pydevsync._transport.links import flat, refuse_capture, send
 from pydevsync._transport.schedules import reducing, running
 
 # Up to this size, a reduction is done on one device and on the current streams. For a larger one
@@ -36,6 +37,8 @@ class Reduction(NamedTuple):
         return [row[0].device for row in (*self.outputs, *self.terms)]
 
     def only(self, leaves: Sequence[int]) -> "Reduction":
+        if len(leaves) == len(self.outputs[0]):
+            return self
         return Reduction(*([pick(row, leaves) for row in rows] for rows in self))
 
 
@@ -53,18 +56,26 @@ class _Wave(NamedTuple):
     packets: list[tuple[Tensors, Packet]]
 
 
-def _at_first_output(reduction: Reduction, op: str) -> None:
-    first, *others = reduction.outputs
-    home = first[0].device
+def _copy(target: Tensor, source: Tensor) -> None:
+    if source.is_cpu or source.device == target.device:
+        spread([[target]], [source])
+    else:
+        send([target], [source], non_blocking=False)
+
+
+def _at_first_output(leaf: _Leaf, op: str) -> None:
+    first, *others = leaf.outputs
+    home = first.device
     fetched = []
-    for row in reduction.terms:
-        if row[0].device == home:
-            fetched.append(row)
+    for term in leaf.terms:
+        if term.device == home:
+            fetched.append([term])
         else:
-            fetched.append(memory.empty_like(first, memory.devices(first), None))
-            spread([fetched[-1]], row)
-    backend_for(home).reduce_many([first], fetched, op)
-    spread(others, first)
+            fetched.append([torch.empty_like(first)])
+            _copy(fetched[-1][0], term)
+    backend_for(home).reduce_many([[first]], fetched, op)
+    for output in others:
+        _copy(output, first)
 
 
 def _kernel_reaches_all(reduction: Reduction) -> bool:
@@ -142,13 +153,13 @@ def _reduce_in_turn(leaves: Iterable[_Leaf], op: str) -> None:
     """Reduce on the current streams, a piece at a time."""
     for leaf in leaves:
         length = running.PIECE_SIZES.largest // leaf.outputs[0].itemsize
-        pieces: Iterable[Tensors] = [[*leaf.outputs, *leaf.terms]]
-        if leaf.outputs[0].numel() > length:
-            arrays = (*leaf.outputs, *leaf.terms)
-            pieces = zip(*(flat(array).split(length) for array in arrays), strict=True)
-        for piece in pieces:
-            rows = [[tensor] for tensor in piece]
-            _at_first_output(Reduction(rows[: len(leaf.outputs)], rows[len(leaf.outputs) :]), op)
+        if leaf.outputs[0].numel() <= length:
+            _at_first_output(leaf, op)
+            continue
+        outputs = zip(*(flat(output).split(length) for output in leaf.outputs), strict=True)
+        terms = zip(*(flat(term).split(length) for term in leaf.terms), strict=True)
+        for piece in map(_Leaf, outputs, terms):
+            _at_first_output(piece, op)
 
 
 def _reduce_by_schedule(leaves: Sequence[_Leaf], op: str) -> None:
