@@ -78,7 +78,7 @@ class CudaBackend(NativeBackend):
         self._module.reduce_many(list(map(self.place, devices)), table)
 
     def _run_fingerprint(self, device: torch.device, arrays: Arguments) -> None:
-        self._module.fingerprint_many(self._place(device), arrays)
+        self._module.fingerprint_many(self.place(device), arrays)
 
     def copy_between(self, targets: Tensors, sources: Tensors) -> None:
         """One pair of barriers serves all the copies."""
