@@ -26,6 +26,7 @@ FAMILIES = (
     "fused_head",
     "migration",
     "collectives",
+    "links",
     "data_parallel",
     "auto_align",
     "missing_devices",
@@ -40,8 +41,10 @@ PROCESSES = {
     "huge_page_cases": {"THP_MEM_ALLOC_ENABLE": "1"},
     "cpu_only_cases": {"CUDA_VISIBLE_DEVICES": ""},
     "virtual_cases": {"CUDA_VISIBLE_DEVICES": ""},
+    "eight_device_cases": {"CUDA_VISIBLE_DEVICES": ""},
     "virtual_gpu_cases": {"CUDA_VISIBLE_DEVICES": "0"},
 }
+VIRTUAL_DEVICES = {"virtual_cases": 4, "eight_device_cases": 8}
 ON_A_VIRTUAL_GPU = ["-m", "pydevsync", "run", "--virtual-gpus", "1", "--no-repairs"]
 
 
@@ -64,7 +67,7 @@ def _result_of(case: Case | LazyCase, name: str, config: Config) -> Result:
 
 def _results(kind: str, family: str, config: Config) -> Iterator[Result]:
     """Measure the selected cases of one family. One that raises is reported as failed."""
-    suffix = " (virtual devices: host time only)" if kind == "virtual_cases" else ""
+    suffix = " (virtual devices: host time only)" if kind in VIRTUAL_DEVICES else ""
     torch.manual_seed(0)
     try:
         for case in getattr(_module_of(family), kind)(config):
@@ -81,10 +84,12 @@ def _results(kind: str, family: str, config: Config) -> Iterator[Result]:
 
 
 def run_here(kind: str, families: list[str], config: Config, records: Records) -> None:
-    if kind == "virtual_cases":
+    if kind in VIRTUAL_DEVICES:
         from pydevsync.testing import enable_virtual_devices
 
-        config = dataclasses.replace(config, device=enable_virtual_devices(4)[0])
+        config = dataclasses.replace(
+            config, device=enable_virtual_devices(VIRTUAL_DEVICES[kind])[0]
+        )
     for family in families:
         for result in _results(kind, family, config):
             records.add(family, result)
@@ -120,8 +125,9 @@ def run_all(families: list[str], config: Config, records: Records, virtual: bool
         run_apart("huge_page_cases", having("huge_page_cases"), config, records)
     if having("cpu_only_cases"):
         run_apart("cpu_only_cases", having("cpu_only_cases"), config, records)
-    if virtual and having("virtual_cases"):
-        run_apart("virtual_cases", having("virtual_cases"), config, records)
+    for kind in VIRTUAL_DEVICES:
+        if virtual and having(kind):
+            run_apart(kind, having(kind), config, records)
     if virtual and having("virtual_gpu_cases") and has_virtual_gpus():
         run_apart("virtual_gpu_cases", having("virtual_gpu_cases"), config, records)
 

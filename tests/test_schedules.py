@@ -139,6 +139,29 @@ def test_a_tiny_collective_uses_no_side_stream(copier, devices, monkeypatch, nam
     race(name, devices[:4], length=8)
 
 
+@pytest.mark.virtual
+@pytest.mark.parametrize("name", ["scatter", "gather"])
+def test_pinned_memory_feeds_all_devices_at_once(devices, name):
+    values = torch.rand(4, 1000)
+    pinned = values.pin_memory()
+    pieces = pydevsync.scatter(values, devices[:4])
+
+    def work():
+        if name == "gather":
+            return pydevsync.gather(pieces, out=pinned.zero_()).clone()
+        sent = pydevsync.scatter(pinned.copy_(values), devices[:4])
+        pinned.zero_()
+        return sent
+
+    with timeline(host_bandwidth=1) as line, check_streams(), traffic() as counts:
+        result = work()
+    assert_same(result, values if name == "gather" else list(values.split(1)))
+    assert (line.span, counts.waits) == (4000, 4)
+    for wait in range(counts.waits):
+        with pytest.raises(AssertionError), check_streams(drop_wait=wait):
+            assert_same(work(), result)
+
+
 def in_order(terms, op):
     wide = torch.float32 if terms[0].dtype in (torch.bfloat16, torch.float16) else terms[0].dtype
     combine = {"sum": torch.add, "max": torch.maximum}[op]

@@ -43,6 +43,33 @@ def _large(device: torch.device, megabytes: int, targets: bool) -> Iterator[Case
         )
 
 
+def _into_out(device: torch.device, megabytes: int) -> Iterator[Case]:
+    """Each contender reuses a buffer of its own."""
+    terms = [torch.rand(megabytes << 18, device=device) for _ in range(8)]
+    totals = torch.zeros(2, len(terms[0]), device=device)
+    wholes = torch.zeros(2, 8 * len(terms[0]), device=device)
+
+    def add_in_place() -> torch.Tensor:
+        total = torch.add(terms[0], terms[1], out=totals[1])
+        for term in terms[2:]:
+            total += term
+        return total
+
+    yield Case(
+        f"reduce, 8 x {megabytes} MB, out=",
+        {OURS: lambda: pydevsync.reduce(terms, out=totals[0]), ADDS: add_in_place},
+        traffic=9 * terms[0].nbytes,
+    )
+    yield Case(
+        f"gather, 8 x {megabytes} MB, out=",
+        {
+            OURS: lambda: pydevsync.gather(terms, out=wholes[0]),
+            CAT: lambda: torch.cat(terms, out=wholes[1]),
+        },
+        traffic=16 * terms[0].nbytes,
+    )
+
+
 def _across_gpus(elements: int) -> Iterator[Case]:
     count = torch.cuda.device_count()
     terms = [torch.rand(elements, device=index) for index in range(count)]
@@ -69,6 +96,7 @@ def cases(config: Config) -> Iterator[Case]:
     device = config.device
     for megabytes in (8,) if config.quick else (1, 6, 64, 256):
         yield from _large(device, megabytes, megabytes == 64 and device.type == "cpu")
+    yield from _into_out(device, 1 if config.quick else 64)
     for elements in (256,) if config.quick else (16, 256, 4096):
         trees = [[torch.rand(elements, device=device) for _ in range(300)] for _ in range(4)]
         case = Case(
@@ -79,7 +107,7 @@ def cases(config: Config) -> Iterator[Case]:
                     a + b + c + d for a, b, c, d in zip(*trees, strict=True)
                 ],
             },
-            targets={ADDS: 1} if elements == 256 else {},
+            targets={ADDS: 1.3} if elements == 256 else {},
         )
         if device.type != "cuda" or torch.cuda.device_count() < 2:
             case.contenders |= dict.fromkeys(("torch.cuda.comm", "NCCL"), "needs two GPUs")

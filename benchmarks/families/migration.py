@@ -83,6 +83,7 @@ def cases(config: Config) -> Iterator[Case]:
     yield case
     for count in (1000,) if config.quick else (1000, 10_000, 100_000):
         case = _cast([torch.rand(16, device=device) for _ in range(count)], f"{count} leaves")
+        case.targets = {LOOP: 1} if count == 1000 else {}
         case.observe, case.profile_memory = _python_bytes, False
         yield case
 

@@ -13,7 +13,7 @@ from pydevsync._backends import CPU, backend_for, memory, takes_pinned_memory
 from pydevsync._backends.interface import Packet, Tensors
 from pydevsync._transport.links import refuse_capture, send
 from pydevsync._transport.schedules import running
-from pydevsync._transport.shipments import Shipment
+from pydevsync._transport.shipments import PinnedCopies, Shipment
 
 # A copy of this size takes about as long as starting one does.
 SMALL_BYTES = 128 << 10
@@ -210,7 +210,18 @@ def _can_be_shipped(route: Route) -> bool:
     return running.can_run_on(devices) and all(memory.dtypes(row) == dtypes for row in route.rows)
 
 
-def _is_worth_side_streams(routes: Sequence[Route]) -> bool:
+def _without_pinned(route: Route, pinned: PinnedCopies) -> Route:
+    """Queue the large copies between pinned memory and an accelerator, and return the rest."""
+    left = []
+    for index, (source, *targets) in enumerate(zip(route.sources, *route.rows, strict=True)):
+        if source.nbytes > SMALL_BYTES and pinned.can_take(targets, source):
+            pinned.queue(targets, source)
+        else:
+            left.append(index)
+    return route.only(left)
+
+
+def _is_worth_overlapping(routes: Sequence[Route]) -> bool:
     """They are if several pairs of devices each carry more than a small tensor, on average."""
     if sum(len(route.rows) for route in routes) < 2:
         return False
@@ -237,12 +248,16 @@ def spread_all(routes: Iterable[Route], non_blocking: bool = False) -> None:
     if not far_routes:
         return
     refuse_capture()
-    if _is_worth_side_streams(far_routes):
-        shipped = list(filter(_can_be_shipped, far_routes))
-        far_routes = list(itertools.filterfalse(_can_be_shipped, far_routes))
-        _send_side_by_side(shipped)
-    for route in far_routes:
-        _send_in_turn(route, non_blocking)
+    if not _is_worth_overlapping(far_routes):
+        for route in far_routes:
+            _send_in_turn(route, non_blocking)
+        return
+    _send_side_by_side(list(filter(_can_be_shipped, far_routes)))
+    with PinnedCopies(non_blocking) as pinned:
+        others = itertools.filterfalse(_can_be_shipped, far_routes)
+        for route in [_without_pinned(route, pinned) for route in others]:
+            if route.sources:
+                _send_in_turn(route, non_blocking)
 
 
 def spread(rows: Sequence[Tensors], sources: Tensors, non_blocking: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Copies between several pairs of accelerators at once, by NCCL or by a schedule."""
+"""Copies that run at once: between accelerators, and between them and pinned memory."""
 
 import dataclasses
 import functools
@@ -7,10 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pydevsync._backends import backend_for, memory
+from pydevsync._backends import backend_for, memory, takes_pinned_memory
 from pydevsync._backends.interface import Tensors
 from pydevsync._transport import nccl
 from pydevsync._transport.schedules import copying, running
+from pydevsync._transport.streams import current_streams
 
 
 def _copy_on_device(target: Tensor, source: Tensor) -> None:
@@ -19,7 +20,7 @@ def _copy_on_device(target: Tensor, source: Tensor) -> None:
 
 @dataclasses.dataclass
 class Shipment:
-    """Copies that are collected, and then queued together."""
+    """Copies between accelerators, which are collected and then go by NCCL or by a schedule."""
 
     # Each source with its targets, which lie as it does and are each on a device of their own.
     _copies: list[Tensors] = dataclasses.field(default_factory=list)
@@ -73,3 +74,40 @@ def _send_by_schedule(copies: list[list[Tensor]]) -> None:
     )
     schedule = copying.schedule_of(leaves, len(numbers), running.PIECE_SIZES)
     running.run(schedule, list(numbers), buffers, dtypes=())
+
+
+class PinnedCopies:
+    """Uploads and downloads on the current streams. The host waits for them when the block ends.
+
+    Args:
+        non_blocking: The caller keeps the source of an upload unchanged, so that needs no wait.
+    """
+
+    def __init__(self, non_blocking: bool) -> None:
+        self._non_blocking = non_blocking
+        self._awaited: set[torch.device] = set()
+
+    def __enter__(self) -> "PinnedCopies":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for stream in current_streams(self._awaited):
+            stream.synchronize()
+
+    def can_take(self, targets: Tensors, source: Tensor) -> bool:
+        for target in targets:
+            host, far = (source, target) if source.is_cpu else (target, source)
+            if not (host.is_cpu and takes_pinned_memory(far.device) and host.is_pinned()):
+                return False
+            if target.dtype != source.dtype or not memory.lie_alike(target, source):
+                return False
+        return True
+
+    def queue(self, targets: Tensors, source: Tensor) -> None:
+        memory.addresses([source])  # torch's copy would read a freed tensor
+        for target in targets:
+            if target.is_cpu:
+                self._awaited.add(source.device)
+            elif not self._non_blocking:
+                self._awaited.add(target.device)
+            target.copy_(source, non_blocking=True)

@@ -13,7 +13,7 @@ import pydevsync
 from pydevsync import _backends
 from pydevsync._backends import loading
 from pydevsync._backends.cuda import CudaBackend
-from pydevsync._diagnostics.selftest import selftest
+from pydevsync._diagnostics.selftest import selftest, speeds
 from pydevsync.testing import check_streams
 
 pytestmark = pytest.mark.virtual_gpus
@@ -79,11 +79,31 @@ def test_large_sums_go_through_torchs_nccl_module(like_real_gpus, name):
     assert_near(total, sum(map(exact, terms)))
 
 
+@pytest.mark.parametrize("name", ["broadcast", "all_gather"])
+def test_large_copies_go_through_torchs_nccl_module(like_real_gpus, name):
+    pieces = [torch.randn(600_000).to(device, torch.bfloat16) for device in GPUS]
+    with mock.patch.object(torch.cuda.nccl, name, wraps=getattr(torch.cuda.nccl, name)) as nccl:
+        if name == "broadcast":
+            expected = pieces[2].cpu()
+            results = pydevsync.broadcast(pieces[2], GPUS)
+        else:
+            expected = torch.cat([piece.cpu() for piece in pieces])
+            results = pydevsync.all_gather(pieces)
+    assert nccl.call_count == 1
+    assert all(torch.equal(result.cpu(), expected) for result in results)
+
+
 def test_selftest_with_peer_kernels(like_real_gpus, monkeypatch, capsys):
     monkeypatch.setenv("PYDEVSYNC_PEER_KERNELS", "1")
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    monkeypatch.setattr(speeds, "_CASES", [(4096, torch.float32)])
     assert selftest() == 0
-    assert "cuda:1 (Virtual GPU): cuda kernels" in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert "cuda:1 (Virtual GPU): cuda kernels" in report
+    times = {line.split()[0]: line.count(" us") for line in report.splitlines() if " us" in line}
+    without_nccl = dict.fromkeys(["scatter", "gather", "all_to_all"], 2)
+    with_nccl = ["broadcast", "reduce", "all_reduce", "all_gather", "reduce_scatter"]
+    assert times == without_nccl | dict.fromkeys(with_nccl, 3)
 
 
 def test_replicas_get_different_dropout_masks():

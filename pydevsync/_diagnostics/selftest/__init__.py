@@ -10,7 +10,7 @@ from pydevsync import _settings
 from pydevsync._backends import CPU, backend_for
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._devices import accelerators
-from pydevsync._diagnostics.selftest import bulk, links, losses, transfers
+from pydevsync._diagnostics.selftest import bulk, links, losses, speeds, transfers
 from pydevsync._diagnostics.selftest.checks import Check, run_checks
 from pydevsync._errors import BackendUnavailable
 
@@ -31,8 +31,10 @@ def kernel_checks(device: torch.device) -> Iterator[Check]:
     yield from bulk.checks(device)
 
 
-def _all_checks(devices: Sequence[torch.device], link_rows: list[str]) -> Iterator[Check]:
-    """Yield every check. Those of the links add their rows to ``link_rows`` as they run."""
+def _all_checks(
+    devices: Sequence[torch.device], link_rows: list[str], speed_rows: list[str]
+) -> Iterator[Check]:
+    """Yield every check. Those that measure add their rows to the two tables as they run."""
 
     def measure_link(source: torch.device, target: torch.device) -> None:
         link_rows.append(links.measure(source, target))
@@ -42,6 +44,8 @@ def _all_checks(devices: Sequence[torch.device], link_rows: list[str]) -> Iterat
     yield from transfers.checks(devices)
     for source, target in itertools.permutations(devices, 2):
         yield Check(f"link {source} to {target}", functools.partial(measure_link, source, target))
+    if len(devices) > 2:
+        yield Check("times of collectives", lambda: speed_rows.extend(speeds.measure(devices[1:])))
 
 
 def _describe(device: torch.device) -> str:
@@ -61,8 +65,11 @@ def selftest() -> int:
         return 1
 
     link_rows: list[str] = []
-    outcome = run_checks(list(_all_checks(devices, link_rows)))
+    speed_rows: list[str] = []
+    outcome = run_checks(list(_all_checks(devices, link_rows, speed_rows)))
     if link_rows:
         print("", links.HEADING, *link_rows, sep="\n")
+    if speed_rows:
+        print("", speeds.HEADING, *speed_rows, sep="\n")
     print(f"\n{outcome}")
     return 1 if outcome.failures else 0

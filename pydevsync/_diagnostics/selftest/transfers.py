@@ -74,9 +74,13 @@ def _check_copying_collective(name: str, devices: Devices, dtype: torch.dtype) -
         elif name == "scatter":
             _compare_all(functions.scatter(inputs[0], devices), first.tensor_split(count))
         elif name == "gather":
-            compare(functions.gather(inputs, dim=1), whole)
+            gathered = functions.gather(inputs, dim=1)
+            compare(gathered, whole)
+            compare(functions.gather(inputs, dim=1, out=gathered.zero_()), whole)
         elif name == "all_gather":
             _compare_all(functions.all_gather(inputs, dim=1), [whole] * count)
+            rows = torch.cat([exact(tensor) for tensor in inputs])
+            _compare_all(functions.all_gather(inputs), [rows] * count)
         else:
             _compare_all(functions.all_to_all(inputs, cat_dim=1), whole.tensor_split(count))
 
