@@ -71,7 +71,8 @@ def test_the_kernels_are_clean_under_the_sanitizers(sources):
         "test_fingerprints.py",
         "test_sharded_loss.py",
     )
-    done = run_sanitized(sources, *files, "-k", selection)
+    schedule = "test_schedules.py::test_one_gpu_can_play_every_part_of_a_schedule"
+    done = run_sanitized(sources, *files, schedule, "-k", selection)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
