@@ -165,9 +165,7 @@ class Snapshot:
         if (restorer := _generator_restorer(value)) is not None:
             self._restorers.append(restorer)
         elif isinstance(value, Tensor):
-            is_dense = type(value) in (Tensor, nn.Parameter) and _torch_private.has_storage(value)
-            if is_dense and value.is_leaf and not value.is_nested:
-                self._restorers.append(_tensor_restorer(value))
+            return self._note_tensor(value)
         elif isinstance(value, numpy.ndarray):
             if value.flags.writeable and value.nbytes <= MAX_ARRAY_BYTES:
                 self._restorers.append(functools.partial(numpy.copyto, value, value.copy()))
@@ -186,6 +184,16 @@ class Snapshot:
         elif not isinstance(value, _LEFT_ALONE):
             return self._note_object(value)
         return ()
+
+    def _note_tensor(self, tensor: Tensor) -> Iterable[object]:
+        if _torch_private.has_own_dispatch(tensor):
+            return ()
+        is_known_class = type(tensor) is Tensor or issubclass(type(tensor), nn.Parameter)
+        is_dense = is_known_class and _torch_private.has_storage(tensor)
+        if is_dense and tensor.is_leaf and not tensor.is_nested:
+            self._restorers.append(_tensor_restorer(tensor))
+        # An 8-bit layer takes the scales from its weight's attributes in its first call.
+        return [vars(tensor)] if vars(tensor) else ()
 
     def _note_function(self, function: types.FunctionType) -> Iterator[object]:
         yield from function.__closure__ or ()

@@ -10,6 +10,8 @@ attributes below until `uninstall()`. Those of transformers change once it is im
 
 - `auto_align` makes the first group for the whole process, and they do nothing on other threads.
   `DataParallel` enters `auto_align` for a step if the model has left a tensor on another device.
+- A `DataParallel` that runs an `nn.SyncBatchNorm` patches that class's `forward` for the rest of
+  the process, with or without `install()`. Layers that no wrapper has run go on to torch's.
 - An attribute is restored only while it is still ours. If another library has wrapped ours, its
   patch stays, and ours passes each call on unchanged.
 - If a later torch drops a target, that feature alone is disabled, with a `DeviceWarning`, and

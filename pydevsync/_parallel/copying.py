@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pydevsync import _torch_private
+from pydevsync._parallel.quantized import is_quantized_weight
 from pydevsync._parallel.survey import Survey, cell_value, state_of
 
 # Where a hook of accelerate keeps its device, which may be a bare index.
@@ -30,6 +31,12 @@ class _Globals(dict[str, Any]):
         return self.original[name]
 
 
+def _give_attributes(attributes: dict[str, Any], weight: Tensor | None) -> None:
+    """Give a quantized weight the replica's own scales."""
+    if weight is not None:
+        weight.__dict__ = attributes
+
+
 class Copy:
     """``root`` is the replica, with ``tensors[id(t)]`` wherever the model has the tensor t.
 
@@ -46,6 +53,11 @@ class Copy:
         self.refillable = True
         self._unfilled: list[tuple[Any, Any]] = []
         self.root: nn.Module = self._copy(survey.root)
+        for key, tensor in survey.tensors.items():
+            if is_quantized_weight(tensor):
+                assign = functools.partial(_give_attributes, self._copy(vars(tensor)))
+                self.slots.append((assign, key))
+                assign(tensors[key])
         while self._unfilled:  # a loop, since a chain of modules may be longer than the stack
             self._fill(*self._unfilled.pop())
         del self._tensors

@@ -112,6 +112,14 @@ class DataParallel(nn.DataParallel[Any]):
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_runtime"}
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Free the replicas if ``to``, ``cpu``, ``half`` or the like has changed the model."""
+        before = placement.formats_of(self)
+        result = super()._apply(*args, **kwargs)
+        if placement.formats_of(self) != before:
+            self._runtime.free_replicas()
+        return result
+
     def forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
         if not self.device_ids:
             return self._pass_through(self.module, inputs, kwargs)
@@ -182,7 +190,7 @@ class DataParallel(nn.DataParallel[Any]):
         call = self._runtime.call
         if call is None or module is not self.module:
             return replicas.replicate(module, device_ids)
-        return call.replicas.fill(resolve_devices(device_ids, WHO))
+        return call.replicas.fill(resolve_devices(device_ids, WHO), self._runtime.cache.resident)
 
     def parallel_apply(self, replicas: Sequence[Any], inputs: Any, kwargs: Any) -> list[Any]:
         call = self._runtime.call

@@ -84,6 +84,7 @@ class LostWrites:
         self._inspected: set[object] = set()  # the kinds of step in which all was compared
         self._comparisons: collections.Counter[str] = collections.Counter()
         self._reported: set[str] = set()
+        self._named_keys: set[int] = set()
         self._saw_new_write = False
         # These belong to the step in progress.
         self._can_read = False
@@ -106,6 +107,18 @@ class LostWrites:
                 if _may_count_rows(value):
                     self._before[path] = value.clone() if isinstance(value, Tensor) else value
         self._saw_new_write = False
+
+    def name_earlier(self, replicas: Replicas, keys: set[int]) -> list[str]:
+        """Return the new paths of the tensors, by id, whose fingerprints show a lost write."""
+        keys = keys - replicas.batch_norms.buffer_ids - self._named_keys
+        if not keys or not self._can_read:
+            return []
+        self._named_keys |= keys
+        found = self._pairs(replicas, replicas.copies[-1], with_integers=False)
+        paths = [pair.path for pair in found if id(pair.original) in keys]
+        paths = [path for path in paths if _without_indices(path) not in self._reported]
+        self._reported.update(map(_without_indices, paths))
+        return paths
 
     def after_step(self, replicas: Replicas, chunks: Chunks) -> list[str]:
         """Return the paths of the lost writes that have not been returned before."""
@@ -144,11 +157,9 @@ class LostWrites:
         if not (written or replica.is_changed or compares_all):
             return
         unwritten = set(map(id, replica.tensors.values())) - written
-        # Batch norm has a warning of its own.
-        statistics = {id(buffer) for module in replicas.batch_norms for buffer in module.buffers()}
         for pair in self._pairs(replicas, replica, with_integers=bool(self._before)):
-            if id(pair.original) in statistics:
-                continue
+            if id(pair.original) in replicas.batch_norms.buffer_ids:
+                continue  # batch norm has a warning of its own
             if id(pair.copy) not in unwritten:
                 yield pair, True
             elif compares_all:

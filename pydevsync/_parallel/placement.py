@@ -6,12 +6,18 @@ from torch import Tensor, nn
 from pydevsync._align.calls import can_move
 from pydevsync._devices import resolve_device
 from pydevsync._parallel.copying import HOOK_DEVICE
+from pydevsync._parallel.quantized import is_quantized_weight
 
 _META = torch.device("meta")
 
 
 def named_state(model: nn.Module) -> list[tuple[str, Tensor]]:
     return [*model.named_parameters(), *model.named_buffers()]
+
+
+def formats_of(model: nn.Module) -> list[tuple[torch.device, torch.dtype]]:
+    """Return the device and dtype of each parameter and buffer."""
+    return [(tensor.device, tensor.dtype) for _, tensor in named_state(model)]
 
 
 def hook_device(module: nn.Module) -> torch.device | None:
@@ -49,7 +55,7 @@ def check_copyable(model: nn.Module, caller: str) -> None:
             raise RuntimeError(
                 f"{caller}: {name} is not initialised. Run the bare model once first."
             )
-        if tensor.is_quantized or not can_move(tensor):
+        if tensor.is_quantized or not (can_move(tensor) or is_quantized_weight(tensor)):
             raise RuntimeError(
                 f"{caller}: {name} is quantized or distributed (a {type(tensor).__name__}), and "
                 "cannot be copied. Load it in each of several processes, with pydevsync.launch."

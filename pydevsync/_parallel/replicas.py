@@ -1,6 +1,7 @@
-"""Replicas of a model. Their structure is kept between steps, and their tensors are sent anew."""
+"""Replicas of a model. Their structure is kept, and each step fills in the tensors."""
 
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,43 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from pydevsync import _torch_private
-from pydevsync._backends import CPU, memory
+from pydevsync._backends import CPU
 from pydevsync._backends.interface import Tensors
-from pydevsync._collectives.exchange import copy_apart
 from pydevsync._collectives.operands import resolve_devices
-from pydevsync._collectives.plan import Places, Plan
 from pydevsync._devices import DeviceLike
 from pydevsync._migration import migrate_tensors
-from pydevsync._parallel import placement
+from pydevsync._parallel import placement, quantized, weights
+from pydevsync._parallel.batch_norms import BatchNorms
 from pydevsync._parallel.copying import Copy
+from pydevsync._parallel.resident import ResidentWeights
 from pydevsync._parallel.snapshot import Snapshot
 from pydevsync._parallel.survey import Survey
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-
-
-def batch_norms_in_training(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    return [
-        module
-        for module in modules
-        if isinstance(module, _BATCH_NORMS) and (module.training or not module.track_running_stats)
-    ]
-
-
-def _send(tensors: Tensors, targets: Places) -> Sequence[Tensors]:
-    """Return copies that pass for the originals. All of them are one autograd node."""
-    if not targets:
-        return []
-    tensors = memory.Row(tensors)
-    copies = copy_apart(tensors, Plan([memory.devices(tensors)], targets))
-    for index, tensor in enumerate(tensors):
-        if vars(tensor):
-            for sent in copies:
-                vars(sent[index]).update(vars(tensor))
-        if type(tensor) is nn.Parameter:
-            for sent in copies:
-                _torch_private.mark_parameter(sent[index])
-    return copies
 
 
 def _traits(tensors: Tensors) -> list[object]:
@@ -62,10 +37,29 @@ class Replica:
         self.tensors = tensors  # by the id of the model's tensor
         self.versions: dict[int, int] = {}  # of those that are no parameters, when they were sent
         self.is_changed = False  # by the last step
+        self._matmul_states = quantized.matmul_states(self._copy.made.values())
+        self._own_references = self._references()
+
+    def __del__(self) -> None:
+        # Modules often refer to themselves, and would keep their tensors until a collection.
+        if "_own_references" in vars(self) and not self.is_in_use:
+            self.release()
+
+    def _references(self) -> list[int]:
+        return list(map(sys.getrefcount, self._copy.made.values()))
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether something else holds a part of it, as a checkpoint does until its backward."""
+        return any(map(operator.gt, self._references(), self._own_references))
 
     @property
     def is_reusable(self) -> bool:
         return self._copy.refillable and not self.is_changed
+
+    def counterpart(self, module: nn.Module) -> Any:
+        """Return the replica's copy of a module, or the module itself if it is shared."""
+        return self._copy.made.get(id(module), module)
 
     def refill(self, tensors: dict[int, Tensor]) -> None:
         for assign, key in self._copy.slots:
@@ -81,6 +75,7 @@ class Replica:
         self.versions = {}
 
     def note_changes(self) -> None:
+        quantized.forget_outliers(self._matmul_states)
         self.is_changed = not self._snapshot.is_current()
 
     def written_tensors(self) -> list[Tensor]:
@@ -107,12 +102,14 @@ class Replicas:
         self.survey = survey
         self._tensors = list(survey.tensors.values())
         self._traits = _traits(self._tensors)
+        self._weights = weights.Weights(survey.tensors, primary_device)
         global_variables = [
             (value.__globals__, name)
             for value in survey.objects.values()
             for name in survey.globals_of(value)
         ]
         self._snapshot = Snapshot(list(survey.objects.values()), global_variables)
+        self._matmul_states = quantized.matmul_states(survey.objects.values())
         self._kept: dict[int, Replica] = {}  # by position among the devices
         self._filled: list[int] = []
 
@@ -122,12 +119,11 @@ class Replicas:
         self.is_recurrent = any(isinstance(module, nn.RNNBase) for module in survey.modules)
         self.is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in survey.modules)
         self.modules_in_training = sum(getattr(m, "training", False) for m in survey.modules)
-        self.batch_norms = batch_norms_in_training(survey.modules)
-        statistics = {id(buffer) for module in self.batch_norms for buffer in module.buffers()}
+        self.batch_norms = BatchNorms(survey.modules)
         self._watched = [
             key
             for key, tensor in survey.tensors.items()
-            if not isinstance(tensor, nn.Parameter) and key not in statistics
+            if not isinstance(tensor, nn.Parameter) and key not in self.batch_norms.buffer_ids
         ]
 
     @property
@@ -135,10 +131,24 @@ class Replicas:
         """The replicas of this step, without the model itself."""
         return [self._kept[index] for index in self._filled]
 
+    def synchronized_layers(self) -> list[list[nn.SyncBatchNorm]]:
+        """Return the model's SyncBatchNorm layers and then each replica's, if there are any."""
+        layers = self.batch_norms.synchronized()
+        if not layers:
+            return []
+        return [layers, *(list(map(replica.counterpart, layers)) for replica in self.copies)]
+
     def is_current(self, model: nn.Module) -> bool:
         if model is not self.survey.root:
             return False
+        quantized.forget_outliers(self._matmul_states)
         return self._snapshot.is_current() and _traits(self._tensors) == self._traits
+
+    def note_changes(self) -> None:
+        """Find out which replicas the step has changed."""
+        quantized.forget_outliers(self._matmul_states)
+        for replica in self.copies:
+            replica.note_changes()
 
     def release(self) -> None:
         """Let go of the last step's tensors, and of any replica that the step has changed."""
@@ -149,7 +159,12 @@ class Replicas:
                 del self._kept[index]
         self._filled = []
 
-    def fill(self, devices: Sequence[torch.device]) -> list[nn.Module]:
+    def release_if_unused(self) -> None:
+        """Release the tensors, unless a checkpoint may yet run one of the replicas again."""
+        if not any(replica.is_in_use for replica in self.copies):
+            self.release()
+
+    def fill(self, devices: Sequence[torch.device], resident: ResidentWeights) -> list[nn.Module]:
         """Return the model, and a replica with its present tensors for each further device."""
         # One that this step does not refill may yet be needed by an earlier step's checkpoint.
         self._kept = {
@@ -160,14 +175,7 @@ class Replicas:
         self._filled = [index for index in self._filled if index in self._kept]
         self.release()
 
-        sources = memory.devices(self._tensors)
-        primary_device = devices[0]
-        targets = [
-            [device if source == primary_device else source for source in sources]
-            for device in devices[1:]
-        ]
-        for index, sent in enumerate(_send(self._tensors, targets), start=1):
-            tensors = dict(zip(self.survey.tensors, sent, strict=True))
+        for index, tensors in enumerate(self._weights.send(resident, devices), start=1):
             if index in self._kept:
                 self._kept[index].refill(tensors)
             else:
@@ -176,6 +184,24 @@ class Replicas:
             self._kept[index].versions = versions
             self._filled.append(index)
         return [self.survey.root, *(replica.root for replica in self.copies)]
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    if quantized.is_quantized_weight(tensor):
+        return weights.posing_as(tensor, tensor.detach())
+    return tensor.detach()
+
+
+def _first_copies(tensors: Tensors, device: torch.device) -> Tensors:
+    """Move the tensors. A quantized weight becomes a new object, for attributes of its own."""
+    sources = [
+        weights.without_class(tensor) if quantized.is_quantized_weight(tensor) else tensor
+        for tensor in tensors
+    ]
+    return [
+        weights.posing_as(tensor, moved) if quantized.is_quantized_weight(tensor) else moved
+        for tensor, moved in zip(tensors, migrate_tensors(sources, device), strict=True)
+    ]
 
 
 def replicate(network: nn.Module, devices: Sequence[DeviceLike], detach: bool = False) -> list[Any]:
@@ -191,15 +217,17 @@ def replicate(network: nn.Module, devices: Sequence[DeviceLike], detach: bool = 
     placement.check_copyable(network, "replicate")
     placement.check_on_device(network, source, "replicate")
     survey = Survey(network, source)
-    tensors = [tensor.detach() if detach else tensor for tensor in survey.tensors.values()]
+    tensors = list(survey.tensors.values())
+    if detach:
+        tensors = [_detached(tensor) for tensor in tensors]
 
     def stays(tensor: Tensor) -> bool:
         """A number on the CPU serves any device."""
         return tensor.is_cpu and tensor.dim() == 0 and source != CPU
 
-    moved = iter(migrate_tensors([tensor for tensor in tensors if not stays(tensor)], targets[0]))
+    moved = iter(_first_copies([tensor for tensor in tensors if not stays(tensor)], targets[0]))
     first = [tensor if stays(tensor) else next(moved) for tensor in tensors]
-    others = _send(
+    others = weights.send_all(
         tensors,
         [[CPU if stays(tensor) else device for tensor in tensors] for device in targets[1:]],
     )

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,8 +18,18 @@ from pydevsync._batches.hints import without_hints
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._errors import DeviceWarning
 from pydevsync._migration import migrate_tensors
-from pydevsync._parallel import batching, generation, hooks, lost_writes, placement, workers
+from pydevsync._parallel import (
+    batch_norms,
+    batching,
+    generation,
+    hooks,
+    lost_writes,
+    placement,
+    sync_batch_norm,
+    workers,
+)
 from pydevsync._parallel.batching import Chunks
+from pydevsync._parallel.cache import ReplicaCache
 from pydevsync._parallel.calls import WHO
 from pydevsync._parallel.output_gradients import OutputLinks
 from pydevsync._parallel.replicas import Replicas
@@ -63,16 +73,15 @@ class Runtime(Opaque):
     def _start_in_process(self) -> None:
         """Make anew what a fork leaves unusable, since it copies no other thread."""
         self._process = os.getpid()
-        self._lock = threading.RLock()
         self.call: Call | None = None
         self.chunks: Chunks | None = None  # it goes from ``scatter`` to ``gather``
-        self._drop_workers()
-
-    def _drop_workers(self) -> None:
+        self.cache = ReplicaCache()
         self._pool = workers.Pool()
-        # By grad mode, since a checkpoint runs its replica again during the backward pass.
-        self._replicas: dict[bool, Replicas] = {}
-        self._hook_watches: dict[bool, hooks.HookWatch] = {}
+        self._batch_norm_group: sync_batch_norm.Group | None = None
+
+    def free_replicas(self) -> None:
+        self._notice_fork()
+        self.cache.clear()
 
     def _notice_fork(self) -> None:
         if self._process != os.getpid():
@@ -89,7 +98,13 @@ class Runtime(Opaque):
     ) -> list[Any]:
         self._notice_fork()
         workers.separate_generators(devices)
-        return workers.run_all(self._pool, tasks, devices)
+        run_all = functools.partial(workers.run_all, self._pool, devices=devices)
+        replicas = None if self.call is None else self.call.replicas
+        layers = [] if replicas is None else replicas.synchronized_layers()
+        if len(layers) != len(tasks):  # there are none, or a subclass has made other replicas
+            return run_all(tasks)
+        self._batch_norm_group = sync_batch_norm.Group(layers, devices[0])
+        return self._batch_norm_group.run(tasks, run_all)
 
     def describe_step(self, model: nn.Module) -> batching.Step | None:
         if self.call is None:
@@ -116,8 +131,7 @@ class Runtime(Opaque):
     ) -> Any:
         """Run the wrapper's model, or one of its methods, on all of the wrapper's devices."""
         self._notice_fork()
-        grad_enabled = torch.is_grad_enabled()
-        with self._lock:
+        with self.cache.held_for_step():
             devices = resolve_devices(wrapper.device_ids, WHO)
             replicas = self._current_replicas(wrapper, devices)
             if replicas is None:
@@ -125,19 +139,23 @@ class Runtime(Opaque):
             device_ids: list[Any] = list(wrapper.device_ids)
             if replicas.survey.primary_device != devices[0]:
                 device_ids = placement.starting_from(replicas.survey.primary_device, devices)
+            if len(devices) > 1 and replicas.batch_norms.synchronized() and workers.run_in_turn():
+                self.warn(batch_norms.ON_ONE_DEVICE)
+                device_ids = device_ids[:1]
             self.call = Call(method, is_compiled, replicas, device_ids)
             self.chunks = None
             try:
                 output = self._run_chunks(wrapper, self.call, args, kwargs)
             except KeyboardInterrupt:
-                self._drop_workers()  # they may still be using these replicas
+                # The workers may still be using these replicas.
+                self._pool = workers.Pool()
+                self.cache.clear()
                 raise
             finally:
                 self.call = None
                 self.chunks = None
-            if not grad_enabled:
-                replicas.release()
-            self._replicas[grad_enabled] = replicas
+                self._batch_norm_group = None
+            self.cache.put(replicas)
             return output
 
     def _current_replicas(
@@ -145,14 +163,12 @@ class Runtime(Opaque):
     ) -> Replicas | None:
         """Return replicas of the model as it is now, or None if it is to run as it is."""
         model = wrapper.module
-        kept = self._replicas.pop(torch.is_grad_enabled(), None)
-        if kept is not None and kept.named_devices == devices and kept.is_current(model):
+        kept = self.cache.take(model, devices)
+        if kept is not None:
             return kept
-        del kept  # its tensors go before new ones come
-        self._hook_watches.pop(torch.is_grad_enabled(), None)
-
         primary_device = self.primary_device(wrapper, devices)
         if primary_device is None:
+            self.cache.clear()
             return None
         return Replicas(model, primary_device, devices)
 
@@ -206,21 +222,22 @@ class Runtime(Opaque):
     ) -> Any:
         if call.method == "generate":
             kwargs = generation.with_options_replicated(kwargs, wrapper.module)
-        inputs, keywords = wrapper.scatter(args, kwargs, call.device_ids)
+        sync_layers = call.replicas.batch_norms.synchronized()
+        with sync_batch_norm.in_trial(sync_layers) if sync_layers else contextlib.nullcontext():
+            inputs, keywords = wrapper.scatter(args, kwargs, call.device_ids)
         if self.chunks is None:  # a subclass has cut them itself
             inputs, keywords = _completed(inputs, keywords)
             self.chunks = batching.chunks_of(inputs, keywords, wrapper.dim)
         chunks = self.chunks
-        if len(inputs) > 1 and call.replicas.batch_norms:
-            self.warn(
-                "batch norm in training sees only its own chunk, and keeps the first chunk's "
-                "statistics. Use GroupNorm, or SyncBatchNorm with pydevsync.launch."
-            )
+        if len(inputs) > 1 and (warning := call.replicas.batch_norms.warning()):
+            self.warn(warning)
         modules = wrapper.replicate(wrapper.module, call.device_ids[: len(inputs)])
         # What was left on the CPU may turn out to be needed on the device after all.
         needs_alignment = call.replicas.has_off_device_tensors or chunks.left_on_host
         with self._watching(wrapper, call, chunks), _aligned(needs_alignment):
             outputs = wrapper.parallel_apply(modules, inputs, keywords)
+        if len(inputs) > 1 and sync_layers:
+            self._warn_unless_synchronized()
 
         if not wrapper.gather_outputs:
             return without_hints(outputs)
@@ -233,6 +250,13 @@ class Runtime(Opaque):
             return merged
         return self._output_links.linked(merged, outputs)
 
+    def _warn_unless_synchronized(self) -> None:
+        group = self._batch_norm_group
+        if group is not None and group.met_reentrant_checkpoint:
+            self.warn(batch_norms.IN_REENTRANT_CHECKPOINT)
+        elif group is None or group.has_unmet_subclass():
+            self.warn(batch_norms.OVERRIDDEN)
+
     @contextlib.contextmanager
     def _watching(self, wrapper: "DataParallel", call: Call, chunks: Chunks) -> Iterator[None]:
         """Warn of what the replicas, or their hooks, write inside the block."""
@@ -240,13 +264,14 @@ class Runtime(Opaque):
         # A subclass that prepares its own replicas has its own way to join their state.
         is_watched = bool(replicas.copies) and not wrapper._overrides("replicate")
         if is_watched:
-            hook_watch = self._hook_watch(replicas)
+            hook_watch = self.cache.hook_watch(replicas, self._recording_hooks)
             hook_watch.before_step()
             check = wrapper._batching_options().check and batching.checks_allowed
             self._lost_writes.before_step(replicas, method=call.method, check=check)
+            if paths := self._lost_writes.name_earlier(replicas, self.cache.resident.lost_writes):
+                self.warn(lost_writes.describe(paths))
         yield
-        for replica in replicas.copies:
-            replica.note_changes()
+        replicas.note_changes()
         if not is_watched:
             return
         devices = [replicas.survey.primary_device, *(copy.device for copy in replicas.copies)]
@@ -254,13 +279,6 @@ class Runtime(Opaque):
             self.warn(hooks.describe(paths))
         if paths := self._lost_writes.after_step(replicas, chunks):
             self.warn(lost_writes.describe(paths))
-
-    def _hook_watch(self, replicas: Replicas) -> hooks.HookWatch:
-        grad_enabled = torch.is_grad_enabled()
-        if grad_enabled not in self._hook_watches:
-            watch = hooks.HookWatch(replicas.survey, self._recording_hooks)
-            self._hook_watches[grad_enabled] = watch
-        return self._hook_watches[grad_enabled]
 
 
 def _completed(inputs: Sequence[Any], keywords: Sequence[dict[str, Any]] | None) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pydevsync._batches.undo import global_names
+from pydevsync._parallel.quantized import is_quantized_weight
 from pydevsync._tree import MAX_ITEMS
 from pydevsync._tree.kinds import attributes_of
 
@@ -194,6 +195,8 @@ class Survey:
             is_parked = tensor.is_meta or (is_large and tensor.device != self.primary_device)
             if is_collected or is_parked:
                 return
+        if is_quantized_weight(tensor) and id(tensor) not in self.tensors:
+            self._waiting.appendleft(_Visit(vars(tensor), None, 0, _Zone.OWN))
         self.tensors[id(tensor)] = tensor
 
     def _needs_copy(self, value: object, depth: int, zone: _Zone) -> bool:

@@ -14,9 +14,11 @@ from pydevsync import _tree
 from pydevsync._backends import CPU
 from pydevsync._batches.sandbox import host_generators_kept
 from pydevsync._migration import migrate_tensors
+from pydevsync._parallel.batch_norms import BatchNorms
 from pydevsync._parallel.copying import Copy
-from pydevsync._parallel.replicas import batch_norms_in_training
+from pydevsync._parallel.quantized import is_quantized_weight
 from pydevsync._parallel.survey import Survey
+from pydevsync._parallel.weights import posing_as
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,9 @@ def _isolated_copy(wrapper: Any, devices: list[torch.device]) -> Any:
     tensors = {}
     for key, tensor in survey.tensors.items():
         tensors[key] = tensor.detach().clone()
-        if isinstance(tensor, nn.Parameter):
+        if is_quantized_weight(tensor):
+            tensors[key] = posing_as(tensor, tensors[key]).requires_grad_(tensor.requires_grad)
+        elif isinstance(tensor, nn.Parameter):
             tensors[key] = nn.Parameter(tensors[key], tensor.requires_grad)
         vars(tensors[key]).update(vars(tensor))
     made = copy.copy(wrapper)
@@ -159,7 +163,7 @@ def verify(wrapper: Any, devices: list[torch.device], args: Any, kwargs: Any) ->
         cause = "an argument or an output needs Split or Replicated."
     elif is_random:
         cause = "the model is random, as with dropout. Call .eval() to compare the rest."
-    elif batch_norms_in_training(list(wrapper.module.modules())):
+    elif BatchNorms(list(wrapper.module.modules())).warning():
         cause = "batch norm in training sees only its chunk."
     elif outputs and all(getattr(output, "ndim", None) == 0 for output in outputs):
         cause = (

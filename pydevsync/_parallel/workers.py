@@ -104,16 +104,27 @@ class Pool:
 
     def submit(self, task: Task) -> concurrent.futures.Future[Any]:
         """Start ``task`` on another thread, with the caller's context variables."""
-        task = functools.partial(contextvars.copy_context().run, task)
+        # The thread lets go of the task before its result is known, so that whoever waits for the
+        # result can free the task's replica.
+        pending: list[Task] = [functools.partial(contextvars.copy_context().run, task)]
+
+        def run() -> Any:
+            return pending.pop()()
+
         try:
             if self._executor is None:
                 self._executor = concurrent.futures.ThreadPoolExecutor(1024, _THREAD_NAME)
-            return self._executor.submit(task)
+            return self._executor.submit(run)
         except RuntimeError as error:
             # Executors take no work once the main thread has ended, though other threads go on.
             if "shutdown" not in str(error):
                 raise
-        return _run_on_new_thread(task)
+        return _run_on_new_thread(run)
+
+
+def run_in_turn() -> bool:
+    """Return whether a tracer, or a checkpoint around the call, needs one order of operations."""
+    return _torch_private.is_traced() or _torch_private.has_saved_tensor_hooks()
 
 
 def run_all(pool: Pool, tasks: Sequence[Task], devices: Sequence[torch.device]) -> list[Any]:
@@ -122,8 +133,7 @@ def run_all(pool: Pool, tasks: Sequence[Task], devices: Sequence[torch.device]) 
     When all have ended, the first error is raised.
     """
     jobs = list(zip(tasks, range(len(tasks)), devices, strict=True))
-    # A tracer, or a checkpoint around the whole call, needs one order of operations.
-    if _torch_private.is_traced() or _torch_private.has_saved_tensor_hooks():
+    if run_in_turn():
         return [_run(*job) for job in jobs]
     state = _CallerState(devices)
     futures = [pool.submit(functools.partial(_work, state, *job)) for job in jobs[1:]]

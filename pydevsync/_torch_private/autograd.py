@@ -21,6 +21,27 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+@uses(
+    "torch._C._autograd._top_saved_tensors_default_hooks",
+    fallback=always(None),
+    effect="Hooks are assumed, so the loss takes no short cut and replicas run in turn.",
+)
+def pack_hook() -> Callable[..., object] | None:
+    """Return the function through which tensors are saved at present, if there is one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None else hooks[0]
+
+
+@uses(
+    "torch._C._is_fwd_grad_enabled",
+    fallback=lambda: not torch.is_grad_enabled(),
+    effect="A `no_grad` block around SyncBatchNorm is taken for a reentrant checkpoint.",
+)
+def is_in_function_forward() -> bool:
+    """Return whether the ``forward`` of a custom autograd function is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 @uses("torch.Tensor._backward_hooks", disables=(Feature.INPLACE_LOSS, Feature.OUTPUT_GRADIENTS))
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     """Return whether ``register_hook`` was called on a tensor."""

@@ -1,6 +1,6 @@
 """Private names of ``torch.nn``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,6 +15,11 @@ MODULE_BUFFERS = attribute_name(
 )
 MODULE_CHILDREN = attribute_name(
     "torch.nn.Module()._modules", "Find a module's children.", disables=Feature.DATA_PARALLEL
+)
+attribute_name(
+    "torch.nn.Module._apply",
+    "Override it in DataParallel, to free the replicas when the wrapper is moved.",
+    effect="They are freed when the memory of the model's parameters is.",
 )
 attribute_name(
     "torch.nn.Module()._forward_hooks",
@@ -45,9 +50,10 @@ def mark_replica(module: torch.nn.Module) -> None:
     fallback=always(None),
     effect="A replica's weights are not instances of `nn.Parameter`, as in torch.",
 )
-def mark_parameter(tensor: torch.Tensor) -> None:
+def mark_parameters(tensors: Iterable[torch.Tensor]) -> None:
     """Make ``isinstance(tensor, nn.Parameter)`` true."""
-    vars(tensor)["_is_param"] = True
+    for tensor in tensors:
+        tensor._is_param = True
 
 
 @uses(

@@ -2,6 +2,7 @@
 
 import sys
 import types
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,14 @@ def version_of(tensor: Tensor) -> int:
     Inference mode keeps no count.
     """
     return 0 if tensor.is_inference() else tensor._version
+
+
+@uses("torch.Tensor._version", disables=Feature.DATA_PARALLEL)
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    """Return the version of each of many tensors."""
+    if any(map(Tensor.is_inference, tensors)):
+        return list(map(_torch_private.version_of, tensors))
+    return [tensor._version for tensor in tensors]
 
 
 def _coalesced_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
