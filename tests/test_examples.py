@@ -84,6 +84,21 @@ def test_the_main_job(devices, model_option):
     assert timed == ["pydevsync", 'inplace="forward"']
 
 
+@pytest.mark.virtual
+def test_the_lora_example(tmp_path):
+    save_random_gpt2(tmp_path)
+    output = run("examples/finetune_lora.py", "--steps", "3", "--model", tmp_path)
+    steps = re.findall(r"^ +\d +(\d\.\d+) +(\d\.\d+)$", output, re.MULTILINE)
+    ours, expected = ([float(step[column]) for step in steps] for column in (0, 1))
+    assert ours[0] > ours[1] > ours[2]
+    assert ours == pytest.approx(expected, abs=1e-4)
+    rows = re.findall(r"([\d.]+)x DDP  (measured|computed)", output)
+    (our_ratio, how), (torchs_ratio, _), ddp = rows
+    assert how == "measured"
+    assert 1 <= float(our_ratio) < 1.5 < float(torchs_ratio)
+    assert ddp == ("1.00", "computed")
+
+
 @pytest.mark.parametrize(
     ("script", "gpus", "expected"),
     [
