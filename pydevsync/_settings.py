@@ -41,6 +41,11 @@ def peer_kernels() -> bool:
     return _choice("PYDEVSYNC_PEER_KERNELS", ("0", "1"), "0") == "1"
 
 
+def check_ranks() -> bool:
+    """Whether ranks compare their calls even where none needs to know the others' shapes."""
+    return _choice("PYDEVSYNC_CHECK_RANKS", ("0", "1"), "1") == "1"
+
+
 def recycle_bytes() -> int:
     """The most CPU memory that the losses keep for their next call."""
     value = os.environ.get("PYDEVSYNC_RECYCLE_BYTES") or str(_DEFAULT_RECYCLE_BYTES)

@@ -1,9 +1,11 @@
 """What the workers of the losses' tests run."""
 
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import warm_ranks
 from support import assert_near, exact, exact_confident_loss, exact_loss
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -11,7 +13,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 
 import pydevsync
 from pydevsync import distributed
-from pydevsync.testing import enable_virtual_devices
+from pydevsync.testing import check_streams, enable_virtual_devices
 
 
 def dtensors():
@@ -93,4 +95,13 @@ def on_accelerators():
         assert distributed.sharded_cross_entropy(shard, dim=1, **keywords).isnan()
     for keywords in pydevsync.migrate(unlike_operands(0), device):
         assert distributed.sharded_cross_entropy(shard, dim=1, **keywords).isfinite()
+
+    torch.accelerator.set_device_index(rank)
+    with ranks.small_buckets(), check_streams():
+        ranks.check_collectives(dist.group.WORLD, device, seeds=(1, 3))
+    for seed in range(3):
+        ranks.check_loss(seed, dist.group.WORLD, device)
+    warm_ranks.warm_calls_send_one_header(device=device)
+    warm_ranks.keys_in_any_order(device)
+    warm_ranks.unchecked_calls(device=device)
     return "checked"

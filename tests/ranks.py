@@ -1,7 +1,9 @@
 """What the workers of test_distributed.py and test_launch.py run."""
 
+import contextlib
 import datetime
 import itertools
+import pickle
 import random
 import re
 from unittest import mock
@@ -10,6 +12,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+import warm_ranks
 from meanings import EXACT, NAMES, REDUCING, meaning
 from support import (
     STRIDES,
@@ -22,10 +25,12 @@ from support import (
     random_options,
     strided,
 )
+from torch.autograd import forward_ad
 
 import pydevsync
 from pydevsync import distributed
-from pydevsync.distributed import _transfer
+from pydevsync.distributed import _all_reduce, _transfer
+from pydevsync.distributed._group import Group
 
 
 def _keywords(name, dim, other_dim, op, special):
@@ -41,7 +46,7 @@ def _keywords(name, dim, other_dim, op, special):
     }[name]
 
 
-def check_collective(name, seed, group):
+def check_collective(name, seed, group, device="cpu"):
     """Every rank draws all ranks' inputs, and so knows the one-process result."""
     rng, members = random.Random(f"{name} {seed}"), dist.get_process_group_ranks(group)
     torch.manual_seed(seed)
@@ -54,15 +59,19 @@ def check_collective(name, seed, group):
     dtypes = [torch.float32, torch.float32, torch.bfloat16, torch.float64] + [torch.int16] * (
         how["op"] != "mean"
     )
+    if seed >= 10:  # a lone tensor has ways of its own
+        dtypes = dtypes[seed % 3 :][:1]
     columns = []
     for dtype in dtypes:
         shape = rng.choices([0, 1, 2, 5, 19, 19], k=2)
         columns.append([])
         for _ in members:
-            if "gather" in name or name == "all_to_all":
+            if ("gather" in name or name == "all_to_all") and seed < 10:
                 shape[how["dim"]] = rng.randrange(4)
-            values = strided((torch.rand(shape) + 0.6).to(dtype), rng.choice(STRIDES))
-            columns[-1].append(values.requires_grad_(dtype.is_floating_point and seed < 8))
+            values = strided((torch.rand(shape) + 0.6).to(device, dtype), rng.choice(STRIDES))
+            columns[-1].append(
+                values.requires_grad_(dtype.is_floating_point and seed not in (8, 9))
+            )
     sends = name in ("broadcast", "scatter")
     tree = {"tensors": [column[me] for column in columns], "tag": "same"}
     before = [tensor.detach().clone() for tensor in tree["tensors"]]
@@ -80,6 +89,7 @@ def check_collective(name, seed, group):
         if name in ("gather", "reduce"):
             expected = [expected[0] if rank == special else None for rank in range(len(members))]
         upstream = [None if e is None else torch.rand(e.shape).to(torch.bfloat16) for e in expected]
+        assert output.device.type == torch.device(device).type
         if expected[me] is None:
             assert not output.numel()
         elif output.is_floating_point():
@@ -87,7 +97,7 @@ def check_collective(name, seed, group):
         else:
             assert_same(output, expected[me].detach().to(output.dtype))
         if terms[0].requires_grad:
-            total = total + (output * (1 if expected[me] is None else upstream[me])).sum()
+            total = total + (output.cpu() * (1 if expected[me] is None else upstream[me])).sum()
             exact_total = exact_total + sum(
                 (e * g).sum() for e, g in zip(expected, upstream, strict=True) if e is not None
             )
@@ -98,7 +108,7 @@ def check_collective(name, seed, group):
         assert_near(term.grad, reference.grad, slack=3)
 
 
-def check_loss(seed, group):
+def check_loss(seed, group, device="cpu"):
     rng, size, me = random.Random(seed), dist.get_world_size(group), dist.get_rank(group)
     torch.manual_seed(seed)
     dim, class_dim, shape = seed % 3, rng.choice([1, 2]), [3, 5]
@@ -107,35 +117,101 @@ def check_loss(seed, group):
     ends = [0, *sorted(rng.choices(range(shape[dim] + 1), k=size - 1)), shape[dim]]
     whole, own = leaf(*shape), (dim, ends[me], ends[me + 1] - ends[me])
     reference, given = exact(whole), target.narrow(*own) if dim == 0 and seed % 2 else target
-    for collectives in (None, 1):
-        shard = whole.detach().narrow(*own).clone().requires_grad_()
-        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as calls:
+    for is_warm in (False, True):
+        shard = whole.detach().narrow(*own).to(device, copy=True).requires_grad_()
+        with (
+            mock.patch.object(
+                Group, "all_gather", autospec=True, side_effect=Group.all_gather
+            ) as gathers,
+            warm_ranks.counting() as counts,
+        ):
             loss = distributed.sharded_cross_entropy(
-                shard, given, dim=dim, class_dim=class_dim, inplace=seed > 9, group=group, **options
+                shard,
+                given.to(device),
+                dim=dim,
+                class_dim=class_dim,
+                inplace=seed > 9,
+                group=group,
+                **options,
             )
             reference.grad, expected = (
                 None,
                 exact_loss(reference, target, class_dim=class_dim, **options),
             )
             backward_both(loss, expected)
-        assert collectives in (None, calls.call_count)
+        assert gathers.call_count == 1
+        if is_warm:
+            assert counts == {"pickles": 0, "rounds": 1}
         assert_near(loss, expected)
         assert_near(
             shard.grad, reference.grad.narrow(*own), floor=reference.grad.abs().max().item()
         )
-    assert len(distributed.all_gather(loss.detach().view(1, -1), group=group).unique(dim=0)) == 1
+    assert (
+        len(distributed.all_gather(loss.detach().view(1, -1), group=group).cpu().unique(dim=0)) == 1
+    )
+
+
+@contextlib.contextmanager
+def small_buckets():
+    with (
+        mock.patch.object(_all_reduce, "_BUCKET_BYTES", 1000),
+        mock.patch.object(_transfer, "_ONE_STEP_BYTES", 200),
+    ):
+        yield
+
+
+def check_collectives(group, device, seeds):
+    for name, seed in itertools.product(NAMES, seeds):
+        check_collective(name, seed, group, device)
+        check_collective(name, seed + 10, group, device)
+
+
+def check_products():
+    """Their gradient takes all the terms, as they were, and can be differentiated again."""
+    me, size = dist.get_rank(), dist.get_world_size()
+    terms = torch.arange(2.0 * size, dtype=torch.float64).view(size, 2).requires_grad_()
+    own = terms[me].detach().requires_grad_()
+
+    def penalty(loss, tensor):
+        (gradient,) = torch.autograd.grad(loss, tensor, create_graph=True)
+        return gradient.square().sum()
+
+    term = own.clone()
+    product = distributed.all_reduce(term, op="prod")
+    term.zero_()
+    penalty(product.square().sum(), own).backward()
+    penalty(size * terms.prod(0).square().sum(), terms).backward()
+    assert_near(own.grad, terms.grad[me])
+
+
+def check_outputs_are_no_views():
+    """Autograd refuses a write to a view that a function has returned."""
+    size = dist.get_world_size()
+    for name, length in itertools.product(NAMES, (size, 300)):
+        for dtype in (torch.float32, torch.bfloat16):
+            getattr(distributed, name)(leaf(length, dtype=dtype)).mul_(2).sum().backward()
 
 
 def values_and_gradients():
     me, size = dist.get_rank(), dist.get_world_size()
     groups = [dist.group.WORLD] + ([dist.new_group([1, 2])] if size == 3 else [])
-    _transfer._BUCKET_BYTES, _transfer._ONE_STEP_BYTES = 1000, 100
     for group in groups[: 1 if me == 0 else 2]:
-        for name, seed in itertools.product(NAMES, range(10)):
-            if name in REDUCING or seed in (0, 1, 2, 3, 9):
+        with small_buckets():
+            check_collectives(group, "cpu", seeds=(0, 1, 2, 3, 9))
+            for name, seed in itertools.product(REDUCING, range(4, 9)):
                 check_collective(name, seed, group)
         for seed in range(18):
             check_loss(seed, group)
+        warm_ranks.warm_calls_send_one_header(group)
+        warm_ranks.unchecked_calls(group)
+    with small_buckets():
+        check_outputs_are_no_views()
+    check_products()
+    warm_ranks.keys_in_any_order()
+    with warm_ranks.unchecked():
+        warm_ranks.keys_in_any_order()
+    warm_ranks.python_values_are_never_stale()
+    warm_ranks.forgetting_keeps_the_ranks_in_step()
 
     x = torch.ones(3, requires_grad=True)
     (first,) = torch.autograd.grad(distributed.all_gather(x).pow(3).sum(), x, create_graph=True)
@@ -167,7 +243,43 @@ def values_and_gradients():
 def disagreements():
     me, x = dist.get_rank(), torch.ones(2, 3)
     labels, loss = torch.tensor([0, 5]), distributed.sharded_cross_entropy
+
+    class Unpicklable(dict):
+        pass
+
+    def with_tangent():
+        with forward_ad.dual_level():
+            distributed.all_reduce(forward_ad.make_dual(x, x) if me else x)
+
+    def with_batched_gradients():
+        term = leaf(2)
+        gradients = torch.eye(2) if me else torch.ones(2)
+        torch.autograd.grad(distributed.all_reduce(term), term, gradients, is_grads_batched=me == 1)
+
+    for _ in range(3):  # each disagreement comes after calls that agreed
+        distributed.all_gather([x, 0])
+        distributed.all_reduce({"w": x})
+        distributed.broadcast(x)
+        loss(x, labels, dim=1)
     for bad, error, words in [
+        (
+            lambda: distributed.all_reduce({"w": x, "a": x[me:]} if me else {"a": x, "w": x}),
+            ValueError,
+            "shape of tree['a']",
+        ),
+        (with_tangent, TypeError, "forward-mode AD"),
+        (lambda: torch.func.vmap(distributed.all_reduce)(x), TypeError, "torch.func"),
+        (with_batched_gradients, TypeError, "no batch of gradients"),
+        (lambda: distributed.all_reduce([x, 0] if me else [0, x]), ValueError, "tree[0]"),
+        (lambda: distributed.scatter(x, sizes=[me, 2 - me]), ValueError, "disagree on sizes"),
+        (lambda: distributed.scatter(None if me else x, dim=[] if me else 0), TypeError, "[]"),
+        (lambda: distributed.all_reduce(x.to_sparse() if me else x), TypeError, "sparse"),
+        (lambda: distributed.all_reduce_(leaf(2, 3) if me else x), ValueError, "a gradient"),
+        (
+            lambda: distributed.broadcast(None if me else Unpicklable(x=x)),
+            (RuntimeError, AttributeError, pickle.PicklingError),
+            "pickle",
+        ),
         (
             lambda: (distributed.all_gather if me else distributed.all_reduce)(x),
             ValueError,
@@ -207,6 +319,7 @@ def disagreements():
     outputs = [distributed.all_reduce(leaf(2)) for _ in range(2)]
     with pytest.raises(ValueError, match="backward pass"):
         outputs[me].sum().backward()
+    warm_ranks.unchecked_disagreements()
     hasty = dist.new_group(timeout=datetime.timedelta(seconds=1))
     if me == 0:
         with pytest.raises(RuntimeError, match=r"distributed\.all_gather did not complete"):

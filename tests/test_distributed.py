@@ -24,7 +24,7 @@ def test_unlike_targets_raise_on_the_cpu_and_confident_labels_stay_exact():
 
 
 @pytest.mark.virtual
-def test_unlike_targets_give_nan_on_accelerators():
+def test_on_accelerators_values_are_right_and_unlike_targets_give_nan():
     assert pydevsync.launch(loss_ranks.on_accelerators, 2) == ["checked"] * 2
 
 

@@ -52,6 +52,16 @@ def test_nccl_under_torchrun(command):
     assert passed == re.findall(r"^def (check_\w+)", program.read_text(), re.M)
 
 
+def test_our_collectives_between_ranks_on_nccl():
+    program = TESTS / "cases" / "ranks_on_nccl.py"
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "3"]
+    command = [*RUN, "--virtual-gpus", "3", "--no-repairs", *torchrun, program]
+    done = finish(command, timeout=300, GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stderr
+    passed = re.findall(r"check_\w+", done.stdout)
+    assert passed == re.findall(r"^def (check_\w+)", program.read_text(), re.M)
+
+
 def test_a_mistake_is_repaired_unless_repairs_are_off():
     assert finish([*TWO_GPUS, "-c", MISTAKE]).stdout == "2.0\n"
     done = finish([*TWO_GPUS, "--no-repairs", "-c", MISTAKE])

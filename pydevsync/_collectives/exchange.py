@@ -35,8 +35,8 @@ class RankTransport(Protocol):
         A rank that is no sender passes stand-ins of any shape, with the right dtypes.
         """
 
-    def agree_on_gradients(self, leaves: Sequence[int], plan: Plan) -> list[int]:
-        """Return the leaves that have a gradient on any rank, given those that have one here."""
+    def agree_on_gradients(self, gradients: Sequence[Tensor | None], plan: Plan) -> list[int]:
+        """Return the leaves that have a gradient on any rank, given this rank's gradients."""
 
     def for_backward(self) -> "RankTransport":
         """Return the transport for one more call, within the backward pass of this one."""
@@ -183,9 +183,10 @@ class _Exchange(torch.autograd.Function):
     def backward(ctx: Any, _anchor: None, *flat: Tensor | None) -> tuple[Tensor | None, ...]:
         plan: Plan = ctx.plan
         width = len(plan.sources[0])
-        used = sorted({index % width for index, given in enumerate(flat) if given is not None})
-        if plan.ranks is not None:
-            used = ctx.transport.agree_on_gradients(used, plan)
+        if plan.ranks is None:
+            used = sorted({index % width for index, given in enumerate(flat) if given is not None})
+        else:
+            used = ctx.transport.agree_on_gradients(flat, plan)
         results: list[Tensor | None] = [None] * ctx.input_count
         if used:
             differentiate = _linear_backward if plan.op in _LINEAR_OPS else _nonlinear_backward

@@ -1,12 +1,14 @@
 """Private names of DistributedDataParallel and of process groups."""
 
+import datetime
 from typing import Any
 
 import torch
 
-from pydevsync._torch_private.table import Feature, uses
+from pydevsync._torch_private.table import Feature, always, uses
 
 _DDP = "torch.nn.parallel.DistributedDataParallel"
+_DEFAULT_TIMEOUT = datetime.timedelta(minutes=30)
 
 
 @uses(
@@ -73,3 +75,18 @@ def flat_collective_names() -> tuple[str, str]:
     if hasattr(torch.distributed.ProcessGroup, "all_gather_single"):
         return "all_gather_single", "reduce_scatter_single"
     return "_allgather_base", "_reduce_scatter_base"
+
+
+@uses(
+    "torch.distributed.ProcessGroup._get_backend",
+    "torch._C._distributed_c10d.Backend.Options._timeout",
+    fallback=always(_DEFAULT_TIMEOUT),
+    effect="Ranks wait 30 minutes for each other.",
+    only_if=torch.distributed.is_available,
+)
+def group_timeout(group: Any, device: torch.device) -> datetime.timedelta:
+    """Return how long a process group waits for a rank in a collective on this device."""
+    try:
+        return group._get_backend(device).options._timeout
+    except (AttributeError, RuntimeError):  # a back end need not have options
+        return _DEFAULT_TIMEOUT

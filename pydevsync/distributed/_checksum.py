@@ -10,6 +10,8 @@ from pydevsync._backends.reference import row_slices
 # Odd constants with well-spread bits, from the generator SplitMix64, as signed 64-bit numbers.
 _MULTIPLIERS = (-7046029254386353131, -4658895280553007687, -7723592293110705685)
 _INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Up to this size a tensor is taken as one row, which needs half as many operations.
+_FLAT_ELEMENTS = 1 << 16
 
 
 def _mix(values: Tensor) -> Tensor:
@@ -38,6 +40,10 @@ def checksum(tensor: Tensor) -> Tensor:
 
     It is made of integer sums, so neither the device nor the number of threads changes it.
     """
+    if tensor.numel() == 1:
+        return _bits_of(tensor.detach().reshape(()))
+    if tensor.numel() <= _FLAT_ELEMENTS:
+        return (_bits_of(tensor.detach().flatten()) * _weights(tensor.numel(), tensor.device)).sum()
     values = torch.atleast_2d(tensor.detach())
     row_shape = values.shape[:-1]
     column_weights = _weights(values.shape[-1], values.device)

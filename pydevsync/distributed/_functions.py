@@ -6,120 +6,94 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from pydevsync import _tree
-from pydevsync._backends import CPU
-from pydevsync._backends.interface import Tensors
-from pydevsync._collectives import non_tensors
-from pydevsync._collectives.functions import check_writable, write_back
-from pydevsync._collectives.operands import Operands, even_sizes
-from pydevsync._devices import current_device
+from pydevsync import _settings
+from pydevsync._backends import memory
+from pydevsync._collectives.exchange import exchange_between_ranks
+from pydevsync._collectives.functions import check_writable
+from pydevsync._collectives.operands import Operands, check_sizes
 from pydevsync._tracing import eager
-from pydevsync.distributed._exchange import Job, exchange
-from pydevsync.distributed._route import Outline, Route, check_agreement, outline_of
-from pydevsync.distributed._team import Team
+from pydevsync.distributed import _unchecked
+from pydevsync.distributed._agreement import agreement_for, received_others, tree_of_receiver
+from pydevsync.distributed._description import Call, Description, SortedTree, to_message
+from pydevsync.distributed._group import Group
+from pydevsync.distributed._transport import GroupTransport
+
+# Only in these does a rank's own tree tell it all the others' shapes, so only they go unchecked.
+_REDUCTIONS = ("reduce", "all_reduce", "all_reduce_", "reduce_scatter")
 
 
-def _stand_in(
-    team: Team, source: int, operands: Operands, outline: Outline, *, batched: bool
-) -> Operands:
-    """For ranks that passed None: the sender's tree, with empty tensors."""
-
-    def template() -> Any:
-        if team.rank != source:
-            return None
-        return operands.tree(
-            [torch.empty(t.shape, dtype=t.dtype, device="meta") for t in operands.rows[0]]
-        )
-
-    received = team.share("the structure", template)[source]
-    leaves, shape = _tree.flatten(received, team.who, "tree")
-    if operands.shape is not None or operands.rows[0]:
-        return operands
-    device = (team.memory.device or current_device()) if outline.accelerated else CPU
-    leaves = [
-        torch.empty((), dtype=v.dtype, device=device).expand(v.shape)
-        if isinstance(v, torch.Tensor)
-        else v
-        for v in leaves
-    ]
-    return Operands(team.who, [_tree.unflatten(shape, leaves)], single=True, batched=batched)
+def _make_call(group: Group, name: str, options: dict[str, Any]) -> Call:
+    for key, value in options.items():
+        if key in ("src", "dst"):
+            options[key] = group.ranks[group.member(key, value)]
+        elif key in ("cut", "join") and type(value) is not int:
+            raise TypeError(f"{group.caller}: the dimension is {value!r}, but must be an integer.")
+    return Call(name, **options)
 
 
-def _collective(name: str, tree: Any, group: Any, **options: Any) -> tuple[Operands, Tensors]:
-    """``options`` are the fields of ``Route`` that apply, with global ranks, and ``sizes``."""
-    team = Team(f"distributed.{name}", group)
-    sizes, made = options.pop("sizes", None), []
-    batched = "cut" in options or "join" in options
+def _describe(
+    group: Group, call: Call, tree: object, sizes: Sequence[int] | None
+) -> tuple[SortedTree | None, Description]:
+    """Check this rank's input. Return its tree, unless it is a receiver that passed None."""
+    if sizes is not None:
+        check_sizes(sizes, group.size, group.caller)
+        sizes = tuple(map(int, sizes))
+    is_only_sender = call.src == group.ranks[group.rank]
+    if tree is None and call.src is not None and not is_only_sender:
+        return None, Description(None, (), sizes)
 
-    def prepare() -> tuple[Outline | None, Any]:
-        ends: dict[str, Any] = {
-            key: team.member(key, options[key]) for key in ("src", "dst") if key in options
-        }
-        route = Route(**options | ends)
-        operands = Operands(team.who, [tree], single=True, batched=batched)
-        operands.warn_of_hidden_tensors()
-        team.adopt(set(operands.devices[0]))
-        made.append((route, operands))
-        if tree is None and route.src not in (None, team.rank):
-            return None, sizes
-        for key in {"cut", "join"} & options.keys():
-            operands.check_dim("the dimension", options[key])
-        operands.check_op(route.op)
-        if sizes is not None and route.src == team.rank:
-            operands.lengths(options["cut"], team.size, sizes)
-        if name == "all_reduce_":
-            check_writable(operands)
-        return outline_of(operands), sizes
-
-    words = {
-        key: team.ranks[0] if v is None and key in ("src", "dst") else v
-        for key, v in options.items()
-    }
-    notes = team.share(f"{name} with {words}", prepare)
-    route, operands = made[0]
-    lead, lead_sizes = notes[route.src or 0]
-    assert lead is not None
-    outlines = [outline or lead for outline, _ in notes]
-    if any(outline is None for outline, _ in notes):
-        operands = _stand_in(team, route.src or 0, operands, lead, batched=batched)
-    for index, (_, own) in enumerate(notes):
-        if own is not None and list(own) != list(lead_sizes or ()):
-            raise team.disagreement("sizes", index, notes[0][1], own)
-    free_dim = route.join if route.src is None else route.cut
-    check_agreement(team, outlines, operands, free_dim, others=route.src is None, batched=batched)
-
-    if route.src is not None:
-        outlines = [lead._replace(accelerated=any(o.accelerated for o in outlines))] * team.size
-        operands.set_others(lead.others)
-    if batched:
-        senders = outlines if route.src is None else [lead]
-        operands.set_others(
-            non_tensors.received_by(
-                team.rank,
-                operands,
-                [outline.others for outline in senders],
-                receivers=team.size,
-                cut=route.cut,
-                join=route.join,
-                sizes=lead_sizes,
-            )
-        )
-    shapes = [outline.shapes for outline in outlines]
-    cuts = []
-    if (dim := route.cut) is not None:
-        cuts = [
-            [lead_sizes or even_sizes(shape[dim], team.size) for shape in row] for row in shapes
-        ]
-    learns = list(map(any, zip(*(outline.learns for outline in outlines), strict=True)))
-    job = Job(route, shapes, cuts, learns, any(outline.accelerated for outline in outlines))
-    return operands, exchange(team, job, operands.rows[0])
+    dims = [dim for dim in (call.cut, call.join) if dim is not None]
+    operands = Operands(group.caller, [tree], single=True, batched=bool(dims))
+    group.adopt(operands.devices[0])
+    operands.warn_of_hidden_tensors()
+    for dim in dims:
+        operands.check_dim("the dimension", dim)
+    operands.check_op(call.op)
+    if sizes is not None and is_only_sender:
+        operands.lengths(dims[0], group.size, sizes)
+    if call.name == "all_reduce_":
+        check_writable(operands)
+    own = SortedTree(operands)
+    own.check_untransformed()
+    own.check_dense()
+    metadata = own.metadata(is_only_sender=is_only_sender)
+    return own, Description(metadata, tuple(memory.shapes(own.tensors)), sizes)
 
 
-def _run(name: str, tree: Any, group: Any, **options: Any) -> Any:
-    operands, outputs = eager(_collective)(name, tree, group, **options)
-    return operands.tree(outputs)
+def _collective(
+    name: str, tree: object, process_group: Any, sizes: Sequence[int] | None, **options: Any
+) -> Any:
+    """Describe the call, agree on it with the other ranks, and transfer the tensors."""
+    group = Group(f"distributed.{name}", process_group)
+    is_checked = True
+    try:
+        is_checked = _settings.check_ranks() or name not in _REDUCTIONS or not group.state.is_open
+        call = _make_call(group, name, options)
+        given, description = _describe(group, call, tree, sizes)
+        message = to_message(call, description)
+    except Exception as error:
+        if is_checked:
+            group.report(error)
+        raise
+
+    messages = group.agree(message) if is_checked else [message] * group.size
+    own = tree_of_receiver(group, call, messages, given)
+    agreement = agreement_for(group, call, messages, own)
+    others = received_others(group, call, messages, own, agreement.sizes) if own.others else ()
+
+    # Unchecked, a rank cannot know that none of the others has its tensors on an accelerator.
+    transport = GroupTransport(group, group.comm_device(agreement.accelerated or not is_checked))
+    if name == "all_reduce_":
+        return transport.all_reduce_(own.tensors, agreement.plan)
+    outputs = exchange_between_ranks(own.tensors, agreement.plan, transport)
+    return own.operands.tree(own.unsorted(outputs), others)
+
+
+def _run(
+    name: str, tree: object, group: Any, *, sizes: Sequence[int] | None = None, **options: Any
+) -> Any:
+    """Run a collective. ``options`` are the fields of ``Call`` that apply."""
+    return eager(_collective)(name, tree, group, sizes, **options)
 
 
 def broadcast(tree: Any, *, src: int | None = None, group: Any = None) -> Any:
@@ -156,13 +130,16 @@ def reduce(tree: Any, *, op: str = "sum", dst: int | None = None, group: Any = N
 
 def all_reduce(tree: Any, *, op: str = "sum", group: Any = None) -> Any:
     """All trees combined by ``"sum"``, ``"mean"``, ``"max"``, ``"min"`` or ``"prod"``."""
+    total = _unchecked.all_reduce(tree, op, group)
+    if total is not None:
+        return total
     return _run("all_reduce", tree, group, op=op)
 
 
 def all_reduce_(tree: Any, *, op: str = "sum", group: Any = None) -> None:
     """Write the result of :func:`all_reduce` over the tree. It is not differentiable."""
-    operands, outputs = eager(_collective)("all_reduce_", tree, group, op=op)
-    write_back(operands.rows[0], outputs)
+    if not _unchecked.all_reduce_(tree, op, group):
+        _run("all_reduce_", tree, group, op=op)
 
 
 def all_gather(tree: Any, *, dim: int = 0, group: Any = None) -> Any:

@@ -15,7 +15,6 @@ from pydevsync._loss.options import loss_options, refusal
 from pydevsync._loss.sources import Logits
 from pydevsync._tracing import eager
 from pydevsync.distributed._rank_group import RankGroup, run_on_ranks
-from pydevsync.distributed._team import Team
 
 _CALLER = "distributed.sharded_cross_entropy"
 
@@ -54,7 +53,7 @@ def sharded_cross_entropy(
     """``pydevsync.sharded_cross_entropy`` of all ranks' shards, in rank order.
 
     Every rank gets the same loss, and its shard gets the gradient of that one loss. Forward takes
-    one small collective, or more when the shards' sizes have changed; backward takes none.
+    a header on the host and one small all-gather where the shards are; backward takes nothing.
 
     DistributedDataParallel averages gradients over the ranks, while these must be added. So under
     it, with shards of the batch, multiply the loss by the size of the group before ``backward``.
@@ -97,7 +96,6 @@ def sharded_cross_entropy(
         )
         return loss
 
-    team = Team(_CALLER, group)
     return eager(run_on_ranks)(
-        compute, team, dim=dim, target=target, weight=weight, normalizer=normalizer
+        compute, _CALLER, group, dim=dim, target=target, weight=weight, normalizer=normalizer
     )

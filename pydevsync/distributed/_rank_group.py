@@ -1,53 +1,75 @@
 """How the shards of a loss meet when each is on a rank of its own.
 
 A rank needs its shard's offset before it can find its labels, and that takes the lengths of the
-others. So it assumes those of the last call, and sends its own length with its message. Only if
-the assumption turns out wrong is there a second round.
+others. So it assumes those of the last call, starts its device, and only then sends its own length
+in its message. If the assumption turns out wrong, the call is repeated.
 
-On the CPU that one message also carries the shard's results, and a checksum of each operand that
-must be the same everywhere. What is on an accelerator stays there, and goes in a second collective.
+The statistics stay where they are, and travel in one all-gather. Operands that must be the same on
+every rank are compared by their checksums: in the message for those on the host, and beside the
+statistics for those on an accelerator.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from pydevsync import _settings
 from pydevsync._backends.interface import LossOptions
 from pydevsync._collectives.operands import without
 from pydevsync._errors import dtype_name
 from pydevsync._loss.validation import LogitsInfo
 from pydevsync._transport.links import move
 from pydevsync.distributed._checksum import checksum
-from pydevsync.distributed._team import Team
+from pydevsync.distributed._group import Failure, Group, failure_of
+from pydevsync.distributed._messages import Message, make_message
 
 # These may come from wrong lengths alone, so they count only once the lengths are known.
 _ERRORS_OF_LENGTHS = (IndexError, TypeError, ValueError)
+_CHECKSUM_BYTES = 8
 
 
 class _LengthsChanged(Exception):
     """The shards' lengths were not as assumed. They are known now, so the call can be repeated."""
 
 
-class _Message(NamedTuple):
+class _ShardDescription(NamedTuple):
+    """What a rank says about its shard."""
+
     settings: dict[str, object]  # on which all ranks must agree
-    checksums: dict[str, int | None]  # None for an operand on an accelerator
+    host_checksums: dict[str, int]
+    device_checksums: Sequence[str]  # their subjects
     length: int
     assumes_lengths: bool
-    error: Exception | None = None
+    accelerated: bool
+    failure: Failure | None = None
     shape: Sequence[int] = ()  # of the shard's results
-    values: NDArray[Any] | None = None  # None for results on an accelerator
 
-    def needs_device(self) -> bool:
-        return self.values is None or None in self.checksums.values()
+    def to_message(self, call: str) -> Message:
+        """Return the message, with all that changes from step to step among its numbers."""
+        lasting = self._replace(
+            host_checksums=dict.fromkeys(self.host_checksums, 0), length=0, shape=()
+        )
+        numbers = [self.length, *self.host_checksums.values(), *self.shape]
+        return make_message(call, lasting, numbers)
+
+    def has_checksum(self, subject: str) -> bool:
+        return subject in self.host_checksums or subject in self.device_checksums
+
+
+def _description_in(message: Message) -> _ShardDescription:
+    lasting: _ShardDescription = message.content
+    length, *numbers = message.numbers
+    checksums = dict(zip(lasting.host_checksums, numbers, strict=False))
+    return lasting._replace(
+        host_checksums=checksums, length=length, shape=numbers[len(checksums) :]
+    )
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.flatten().contiguous().view(torch.uint8)
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class RankGroup:
@@ -57,7 +79,7 @@ class RankGroup:
 
     def __init__(
         self,
-        team: Team,
+        group: Group,
         *,
         dim: int,
         target: Tensor,
@@ -65,11 +87,11 @@ class RankGroup:
         normalizer: Tensor | float | None,
     ) -> None:
         self.dim: int | None = dim
-        self._team = team
+        self._group = group
         self._target = target
         self._weight = weight
         self._normalizer = normalizer
-        self._message: _Message | None = None
+        self._own: _ShardDescription | None = None
         self._has_met = False
         self._checksums: dict[str, Tensor] = {}
         self._operands_agree: Tensor | None = None
@@ -99,16 +121,20 @@ class RankGroup:
             operands["the probabilities"] = self._target
         if self._weight is not None:
             operands["the class weights"] = self._weight.float()
-        if self._normalizer is not None:
-            operands["the normalizer"] = torch.as_tensor(self._normalizer).float()
+        normalizer = self._normalizer
+        if normalizer is not None:
+            if not isinstance(normalizer, Tensor):
+                normalizer = torch.tensor(float(normalizer), device="cpu")
+            operands["the normalizer"] = normalizer.float()
         return operands
 
     def locate(
         self, shards: Sequence[LogitsInfo], dim: int, options: LossOptions
     ) -> tuple[list[int], int]:
         (shard,) = shards
-        team, length = self._team, shard.shape[dim]
-        team.adopt([shard.device])
+        group = self._group
+        length = shard.shape[dim]
+        group.adopt([shard.device])
         self._cuts_classes = dim == shard.class_dim
         # With its own rows' target, a shard needs nothing of the others.
         row_dims = without(range(len(shard.shape)), shard.class_dim)
@@ -117,86 +143,105 @@ class RankGroup:
         own_shape = list(shard.shape) if self._target.is_floating_point() else rows
         assumes = self._cuts_classes or shift_crosses or list(self._target.shape) != own_shape
 
-        for subject, operand in self._shared_operands(assumes).items():
-            self._checksums[subject] = checksum(operand)
-        known = {s: int(value) if value.is_cpu else None for s, value in self._checksums.items()}
-        self._message = _Message(self._settings(shard, dim, options), known, length, assumes)
+        if _settings.check_ranks():
+            for subject, operand in self._shared_operands(assumes).items():
+                self._checksums[subject] = checksum(operand)
+        checksums = self._checksums.items()
+        self._own = _ShardDescription(
+            settings=self._settings(shard, dim, options),
+            host_checksums={subject: int(value) for subject, value in checksums if value.is_cpu},
+            device_checksums=[subject for subject, value in checksums if not value.is_cpu],
+            length=length,
+            assumes_lengths=assumes,
+            accelerated=shard.device.type != "cpu",
+        )
         if not assumes:
             return [0], length
-        lengths = team.memory.shard_lengths.get(self._cuts_classes) or [length] * team.size
-        if lengths[team.rank] != length:
-            self._meet(self._message)  # this raises, since the assumption is wrong
-        return [sum(lengths[: team.rank])], sum(lengths)
+        lengths = group.state.shard_lengths.get(self._cuts_classes) or [length] * group.size
+        if lengths[group.rank] != length:
+            self._meet(self._own)  # this raises, since the assumption is wrong
+        return [sum(lengths[: group.rank])], sum(lengths)
 
-    def _check_agreement(self, messages: Sequence[_Message]) -> None:
-        for index, message in enumerate(messages):
-            for subject, value in messages[0].settings.items():
-                if message.settings[subject] != value:
-                    raise self._team.disagreement(subject, index, value, message.settings[subject])
+    def _check_agreement(self, shards: Sequence[_ShardDescription]) -> None:
+        group = self._group
+        for index, shard in enumerate(shards):
+            for subject, value in shards[0].settings.items():
+                if shard.settings[subject] != value:
+                    raise group.disagreement(subject, index, value, shard.settings[subject])
         first_seen: dict[str, tuple[int, int]] = {}
-        for index, message in enumerate(messages):
-            for subject, own in message.checksums.items():
-                if own is None:
-                    continue
+        for index, shard in enumerate(shards):
+            for subject, own in shard.host_checksums.items():
                 first, value = first_seen.setdefault(subject, (index, own))
                 if own != value:
-                    ranks = self._team.ranks
                     raise ValueError(
-                        f"{self._team.who}: the ranks disagree on {subject}: the values on rank "
-                        f"{ranks[index]} are not those on rank {ranks[first]}."
+                        f"{group.caller}: the ranks disagree on {subject}: the values on rank "
+                        f"{group.ranks[index]} are not those on rank {group.ranks[first]}."
                     )
 
-    def _meet(self, own: _Message) -> list[_Message]:
-        """Return every rank's message, or raise the same error on all of them."""
-        team = self._team
+    def _meet(self, own: _ShardDescription) -> list[_ShardDescription]:
+        """Return every rank's description, or raise the same error on all of them."""
+        group = self._group
         self._has_met = True
-        messages = team.share(team.who, lambda: own, grow=True)
-        self._check_agreement(messages)
-        lengths = [message.length for message in messages]
-        assumed = team.memory.shard_lengths.get(self._cuts_classes) or lengths[:1] * team.size
-        team.memory.shard_lengths[self._cuts_classes] = lengths
-        if lengths != assumed and any(message.assumes_lengths for message in messages):
+        shards = list(map(_description_in, group.agree(own.to_message(group.caller))))
+        self._check_agreement(shards)
+        lengths = [shard.length for shard in shards]
+        assumed = group.state.shard_lengths.get(self._cuts_classes) or lengths[:1] * group.size
+        group.state.shard_lengths[self._cuts_classes] = lengths
+        if lengths != assumed and any(shard.assumes_lengths for shard in shards):
             raise _LengthsChanged
-        for rank, message in zip(team.ranks, messages, strict=True):
-            if message.error is not None:
-                raise type(message.error)(f"{message.error} (on rank {rank})")
-        return messages
+        for rank, shard in zip(group.ranks, shards, strict=True):
+            if shard.failure is not None:
+                raise shard.failure.kind(f"{shard.failure.text} (on rank {rank})")
+        return shards
 
-    def _gather_on_devices(self, own: Tensor, messages: Sequence[_Message]) -> list[Tensor]:
-        """Exchange the results with the checksums behind them, and compare those on the device."""
-        subjects = sorted({subject for message in messages for subject in message.checksums})
-        zero = own.new_zeros((), dtype=torch.int64)
-        checksums = [move(self._checksums.get(subject, zero), own.device) for subject in subjects]
-        header = _as_bytes(torch.stack([zero, *checksums]))
-        sizes = [math.prod(message.shape) * own.itemsize for message in messages]
-        # Each rank's bytes are one row of a matrix, and must stay aligned there.
-        padding = header.new_zeros(max(sizes) + -max(sizes) % 8 - own.nbytes)
-        sent = move(torch.cat([header, _as_bytes(own), padding]), self._team.wire(True))
-        received = [move(part, own.device) for part in self._team.gather_bytes(sent)]
-
-        headers = torch.stack([part[: len(header)] for part in received]).view(torch.int64)
-        agreements = [zero == 0]
-        for column, subject in enumerate(subjects, start=1):
-            holders = [index for index, m in enumerate(messages) if subject in m.checksums]
-            values = torch.stack([headers[index, column] for index in holders])
-            agreements.append((values == values[0]).all())
-        self._operands_agree = torch.stack(agreements).all()
-        parts = zip(received, sizes, messages, strict=True)
-        return [
-            part[len(header) : len(header) + size].view(own.dtype).view(message.shape)
-            for part, size, message in parts
-        ]
+    def _compare_on_device(
+        self, checksums: Tensor, subjects: Sequence[str], shards: Sequence[_ShardDescription]
+    ) -> Tensor:
+        """Return whether each column of checksums is the same for all ranks that have one."""
+        columns = []
+        for column, subject in zip(checksums.unbind(1), subjects, strict=True):
+            holders = [index for index, shard in enumerate(shards) if shard.has_checksum(subject)]
+            if len(holders) < len(shards):
+                column = torch.stack([column[index] for index in holders])
+            columns.append(column == column[0])
+        return torch.cat(columns).all()
 
     def gather(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        assert self._message is not None
+        assert self._own is not None
+        group = self._group
         (own,) = parts
-        values = own.detach().contiguous().numpy() if own.is_cpu else None
-        messages = self._meet(self._message._replace(shape=tuple(own.shape), values=values))
-        if any(message.needs_device() for message in messages):
-            gathered = self._gather_on_devices(own.detach(), messages)
-        else:
-            gathered = [torch.from_numpy(message.values) for message in messages]
-        gathered[self._team.rank] = own
+        shards = self._meet(self._own._replace(shape=tuple(own.shape)))
+
+        # Each rank sends one row of a matrix: its checksums, its results, and padding to align.
+        subjects = sorted({subject for shard in shards for subject in shard.device_checksums})
+        sizes = [math.prod(shard.shape) * own.itemsize for shard in shards]
+        start = len(subjects) * _CHECKSUM_BYTES
+        width = start + max(*sizes, 1) + -max(*sizes, 1) % _CHECKSUM_BYTES
+        row = []
+        for subject in subjects:
+            value = self._checksums.get(subject)
+            if value is None:
+                value = own.new_zeros((), dtype=torch.int64)
+            row.append(_as_bytes(move(value, own.device)))
+        row.append(_as_bytes(own.detach()))
+        if start + own.nbytes < width:
+            row.append(own.new_zeros(width - start - own.nbytes, dtype=torch.uint8))
+        device = group.comm_device(any(shard.accelerated for shard in shards))
+        sent = move(torch.cat(row), device)
+        received = sent.new_empty(group.size * width)
+        group.all_gather(received, sent)
+        matrix = move(received, own.device).view(group.size, width)
+
+        if subjects:
+            checksums = matrix[:, :start].view(torch.int64)
+            self._operands_agree = self._compare_on_device(checksums, subjects, shards)
+        gathered = []
+        for index, (shard, size) in enumerate(zip(shards, sizes, strict=True)):
+            if index == group.rank:
+                gathered.append(own)
+            else:
+                values = matrix[index, start : start + size]
+                gathered.append(values.view(own.dtype).view(tuple(shard.shape)))
         return gathered
 
     def confirm(self, loss: Tensor) -> Tensor:
@@ -211,20 +256,19 @@ class RankGroup:
         except Exception as error:
             if self._has_met:
                 raise
-            if self._message is not None and isinstance(error, _ERRORS_OF_LENGTHS):
-                self._meet(self._message._replace(error=error))
-            self._team.share(self._team.who, functools.partial(_raise, error), grow=True)
+            if self._own is not None and isinstance(error, _ERRORS_OF_LENGTHS):
+                self._meet(self._own._replace(failure=failure_of(error)))
+            self._group.report(error)
             raise
 
 
-def _raise(error: Exception) -> None:
-    raise error
-
-
-def run_on_ranks(compute: Callable[[RankGroup], Tensor], team: Team, **operands: Any) -> Tensor:
+def run_on_ranks(
+    compute: Callable[[RankGroup], Tensor], caller: str, process_group: Any, **operands: Any
+) -> Tensor:
     """Run a loss with a ``RankGroup`` for these operands, and again if the lengths have changed."""
+    group = Group(caller, process_group)
     try:
-        return RankGroup(team, **operands).attempt(compute)
+        return RankGroup(group, **operands).attempt(compute)
     except _LengthsChanged:
         pass
-    return RankGroup(team, **operands).attempt(compute)
+    return RankGroup(group, **operands).attempt(compute)

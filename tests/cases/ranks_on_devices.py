@@ -14,6 +14,7 @@ import torch.distributed as dist
 import pydevsync
 from pydevsync import distributed
 from pydevsync._devices import current_device
+from pydevsync.distributed._group import Group
 from pydevsync.testing import enable_virtual_devices
 
 COLLECTIVES = [
@@ -64,12 +65,13 @@ def compare_with_the_cpu(library):
     wires = set()
     for run in runs:
         expected = run(torch.device("cpu"), None)
-        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as all_gather:
+        with mock.patch.object(
+            Group, "all_gather", autospec=True, side_effect=Group.all_gather
+        ) as all_gather:
             actual = run(current_device(), group)
         torch.testing.assert_close(actual, expected, check_device=False)
         for call in all_gather.call_args_list:
-            if group in (*call.args[2:], call.kwargs.get("group")):
-                wires.add(call.args[1].device.type)
+            wires.add(call.args[1].device.type)
     return sorted(wires)
 
 
