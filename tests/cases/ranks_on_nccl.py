@@ -61,9 +61,12 @@ def check_a_rank_with_its_tensor_on_the_host():
     own = torch.full((2,), RANK + 1.0, device=DEVICE if RANK else "cpu")
     for group in (None, mixed):
         for setting in (contextlib.nullcontext(), warm_ranks.unchecked()):
-            with setting:
-                total = distributed.all_reduce(own, group=group)
-            assert (total.device, total.tolist()) == (own.device, [6, 6])
+            with setting, traffic() as moved:
+                totals = [distributed.all_reduce(own, group=group)]
+                totals += distributed.all_reduce([own, own], group=group)
+            assert (moved.copies >= 4) == (RANK == 0)
+            for total in totals:
+                assert (total.device, total.tolist()) == (own.device, [6, 6])
 
 
 def check_disagreements():
