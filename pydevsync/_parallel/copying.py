@@ -40,8 +40,8 @@ def _give_attributes(attributes: dict[str, Any], weight: Tensor | None) -> None:
 class Copy:
     """``root`` is the replica, with ``tensors[id(t)]`` wherever the model has the tensor t.
 
-    ``slots`` lists the places of those tensors, so that new ones can be put there. If one is in a
-    place that cannot be assigned to, such as a tuple, ``refillable`` is False.
+    New tensors can be put in the places of those. If one is in a place that cannot be assigned to,
+    such as a tuple, ``refillable`` is False.
     """
 
     def __init__(self, survey: Survey, device: torch.device, tensors: Mapping[int, Tensor]) -> None:
@@ -49,18 +49,33 @@ class Copy:
         self._device = device
         self._tensors = tensors
         self.made: dict[int, Any] = {}
-        self.slots: list[tuple[Setter, int]] = []
+        # Each slot ends with the id of the model's tensor. Nearly all are in dicts.
+        self._dict_slots: list[tuple[dict[Any, Any], Any, int]] = []
+        self._other_slots: list[tuple[Setter, int]] = []
         self.refillable = True
         self._unfilled: list[tuple[Any, Any]] = []
         self.root: nn.Module = self._copy(survey.root)
         for key, tensor in survey.tensors.items():
             if is_quantized_weight(tensor):
                 assign = functools.partial(_give_attributes, self._copy(vars(tensor)))
-                self.slots.append((assign, key))
+                self._other_slots.append((assign, key))
                 assign(tensors[key])
         while self._unfilled:  # a loop, since a chain of modules may be longer than the stack
             self._fill(*self._unfilled.pop())
         del self._tensors
+
+    def refill(self, tensors: Mapping[int, Tensor]) -> None:
+        for holder, name, key in self._dict_slots:
+            holder[name] = tensors[key]
+        for assign, key in self._other_slots:
+            assign(tensors[key])
+
+    def release(self) -> None:
+        """Put None in the places of the tensors."""
+        for holder, name, _ in self._dict_slots:
+            holder[name] = None
+        for assign, _ in self._other_slots:
+            assign(None)
 
     def _copy(self, value: Any) -> Any:
         key = id(value)
@@ -123,7 +138,10 @@ class Copy:
 
     def _put(self, assign: Callable[..., None], holder: Any, key: Any, value: Any) -> None:
         if id(value) in self._tensors:
-            self.slots.append((functools.partial(assign, holder, key), id(value)))
+            if type(holder) is dict and assign is dict.__setitem__:
+                self._dict_slots.append((holder, key, id(value)))
+            else:
+                self._other_slots.append((functools.partial(assign, holder, key), id(value)))
             assign(holder, key, self._tensors[id(value)])
         elif type(value) is int and key == HOOK_DEVICE:
             assign(holder, key, self._device)

@@ -178,7 +178,7 @@ class DataParallel(nn.DataParallel[Any]):
         chunks = runtime.batching.split(
             tuple(inputs or ()),
             kwargs or {},
-            devices=resolve_devices(device_ids, WHO),
+            devices=runtime.resolve(device_ids),
             options=self._batching_options(),
             model=self.module,
             step=runtime.describe_step(self.module),
@@ -190,14 +190,14 @@ class DataParallel(nn.DataParallel[Any]):
         call = self._runtime.call
         if call is None or module is not self.module:
             return replicas.replicate(module, device_ids)
-        return call.replicas.fill(resolve_devices(device_ids, WHO), self._runtime.cache.resident)
+        return call.replicas.fill(self._runtime.resolve(device_ids), self._runtime.cache.resident)
 
     def parallel_apply(self, replicas: Sequence[Any], inputs: Any, kwargs: Any) -> list[Any]:
         call = self._runtime.call
         method = None if call is None else call.method
         device_ids = self.device_ids if call is None else call.device_ids
         tasks = workers.tasks_for([target_of(each, method) for each in replicas], inputs, kwargs)
-        return self._runtime.run_tasks(tasks, resolve_devices(device_ids[: len(tasks)], WHO))
+        return self._runtime.run_tasks(tasks, self._runtime.resolve(device_ids[: len(tasks)]))
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         return self._runtime.batching.merge(

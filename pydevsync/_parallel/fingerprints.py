@@ -3,23 +3,20 @@
 import itertools
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from pydevsync._backends import backend_for, memory
 from pydevsync._backends.interface import Tensors
 from pydevsync._collectives.exchange import exchange
 from pydevsync._collectives.plan import Plan
 
 
-def in_memory_order(tensors: Tensors, models: Tensors) -> Tensors:
-    """Return views with the dimensions in the order that each model has them in memory.
+def in_memory_order(tensor: Tensor, model: Tensor) -> Tensor:
+    """Return a view with the dimensions in the order that ``model`` has them in memory.
 
     The kernel then reads a channels-last weight where it is, with no temporary copy.
     """
-    if memory.are_contiguous(models):
-        return tensors
-    return [
-        tensor if model.is_contiguous() else tensor.permute(memory.order_of(model))
-        for tensor, model in zip(tensors, models, strict=True)
-    ]
+    return tensor if model.is_contiguous() else tensor.permute(memory.order_of(model))
 
 
 def read_fingerprints(lists: Sequence[Tensors]) -> list[list[int]]:

@@ -1,5 +1,6 @@
 """Replicas of a model. Their structure is kept, and each step fills in the tensors."""
 
+import itertools
 import operator
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pydevsync import _torch_private
-from pydevsync._backends import CPU
+from pydevsync._backends import CPU, memory
 from pydevsync._backends.interface import Tensors
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._devices import DeviceLike
@@ -23,7 +24,8 @@ from pydevsync._parallel.survey import Survey
 
 
 def _traits(tensors: Tensors) -> list[object]:
-    return list(map(operator.attrgetter("device", "requires_grad"), tensors))
+    requires_grad = list(map(operator.attrgetter("requires_grad"), tensors))
+    return [memory.devices(memory.Row(tensors)), requires_grad]
 
 
 class Replica:
@@ -32,6 +34,9 @@ class Replica:
     def __init__(self, survey: Survey, device: torch.device, tensors: dict[int, Tensor]) -> None:
         self._copy = Copy(survey, device, tensors)
         self._snapshot = Snapshot(list(self._copy.made.values()))
+        keys = {id(tensor): key for key, tensor in tensors.items()}
+        positions = self._snapshot.positions_of(keys)
+        self._key_at = {position: keys[tensor_id] for position, tensor_id in positions.items()}
         self.root = self._copy.root
         self.device = device
         self.tensors = tensors  # by the id of the model's tensor
@@ -62,15 +67,13 @@ class Replica:
         return self._copy.made.get(id(module), module)
 
     def refill(self, tensors: dict[int, Tensor]) -> None:
-        for assign, key in self._copy.slots:
-            assign(tensors[key])
-        self._snapshot.retake()
+        self._copy.refill(tensors)
+        self._snapshot.expect(self._key_at, map(tensors.__getitem__, self._key_at.values()))
         self.tensors = tensors
 
     def release(self) -> None:
-        for assign, _ in self._copy.slots:
-            assign(None)
-        self._snapshot.forget()
+        self._copy.release()
+        self._snapshot.expect(self._key_at, itertools.repeat(None))
         self.tensors = {}
         self.versions = {}
 

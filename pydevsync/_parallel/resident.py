@@ -1,6 +1,6 @@
 """Keeps the copies of a model's tensors on their devices, and sends only those that have changed.
 
-A new version, dtype or shape says that a tensor has changed. Nothing says that it has not, since a
+A new version or layout says that a tensor has changed. Nothing says that it has not, since a
 write through ``.data``, numpy or a fused optimizer leaves no version. So a copy is used again only
 if its fingerprint equals the original's at that moment, which also sees what a replica has written.
 
@@ -8,15 +8,15 @@ A copy is never overwritten, because the graph of an earlier step may have saved
 """
 
 import dataclasses
-import operator
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._backends import memory
-from pydevsync._backends.interface import Tensors
 from pydevsync._collectives.exchange import exchange
 from pydevsync._collectives.plan import Plan
 from pydevsync._parallel.fingerprints import in_memory_order, read_fingerprints
@@ -33,7 +33,33 @@ PATIENCE = 8
 # Tensors by the id of the model's tensor. It does no harm if another tensor comes to have that id,
 # since every copy is compared before it is used.
 ById = dict[int, Tensor]
-_LAYOUT = operator.attrgetter("dtype", "shape", "device")
+
+
+def _lies_like(original: Tensor, copy: Tensor) -> bool:
+    if copy.dtype != original.dtype or copy.shape != original.shape:
+        return False
+    if copy.stride() == original.stride():
+        return True
+    has_gaps = not memory.lie_alike(original, original)
+    return has_gaps or memory.lie_alike(original, copy)
+
+
+class _Write(NamedTuple):
+    """The fingerprints of a copy before and after a step."""
+
+    before: int
+    after: int
+
+
+class _Selection(NamedTuple):
+    """Some of the model's tensors, or one replica's copies of them."""
+
+    keys: list[int]
+    tensors: memory.Row
+
+
+def _select(tensors: ById, keys: list[int]) -> _Selection:
+    return _Selection(keys, memory.Row(map(tensors.__getitem__, keys)))
 
 
 @dataclasses.dataclass
@@ -46,25 +72,34 @@ class _Store:
     # Those that the copies had when the replica last got them, if they were compared then.
     fingerprints: dict[int, int] = dataclasses.field(default_factory=dict)
 
-    def keep_only(self, keys: Sequence[int]) -> None:
+    def keep_only(self, keys: list[int]) -> None:
         if list(self.copies) != keys:
             self.copies = {key: self.copies[key] for key in keys if key in self.copies}
 
-    def drop_rebound(self, originals: ById) -> None:
-        """Drop the copies to whose ``.data`` the replica has assigned another kind of tensor."""
-        models = list(map(originals.__getitem__, self.copies))
-        expected = [(model.dtype, model.shape, self.device) for model in models]
-        found = list(map(_LAYOUT, self.copies.values()))
-        if found != expected:
-            for key, layout, right in zip(list(self.copies), found, expected, strict=True):
-                if layout != right:
-                    del self.copies[key]
+    def comparable(self, originals: _Selection) -> _Selection:
+        """Return the copies for the kernel, after dropping those of another dtype or layout.
 
-
-def _states(tensors: Tensors) -> list[object]:
-    versions = _torch_private.versions_of(tensors)
-    strides = map(Tensor.stride, tensors)
-    return list(zip(versions, memory.dtypes(tensors), memory.shapes(tensors), strides, strict=True))
+        An assignment to ``.data``, of the original or of the copy, changes those without a version.
+        """
+        copies = _Selection(list(self.copies), memory.Row(self.copies.values()))
+        if not memory.are_ordinary(copies.tensors):
+            self.copies = {}
+            return _select({}, [])
+        if (
+            copies.keys == originals.keys
+            and memory.are_alike(copies.tensors, originals.tensors)
+            and memory.are_contiguous(copies.tensors)
+            and memory.are_contiguous(originals.tensors)
+            and set(memory.devices(copies.tensors)) == {self.device}
+        ):
+            return copies
+        views = {}
+        for key, original in zip(*originals, strict=True):
+            copy = self.copies.get(key)
+            if copy is not None and copy.device == self.device and _lies_like(original, copy):
+                views[key] = in_memory_order(copy, original)
+        self.keep_only(list(views))
+        return _select(views, list(views))
 
 
 class ResidentWeights:
@@ -78,7 +113,7 @@ class ResidentWeights:
     def __init__(self) -> None:
         self.lost_writes: set[int] = set()
         self._stores: list[_Store] = []
-        self._states: dict[int, object] = {}
+        self._versions: dict[int, int] = {}
         self._changes_in_a_row: dict[int, int] = {}
         self._steps = 0
 
@@ -103,110 +138,109 @@ class ResidentWeights:
         stores = self._stores_for(devices)
         self._steps += 1
         self.lost_writes = set()
-        candidates = self._candidates(originals)
+        everything = _Selection(list(originals), memory.Row(originals.values()))
+        keys = self._maybe_unchanged(everything)
         for store in self._stores[len(stores) :]:
-            store.keep_only(candidates)  # a short batch leaves these devices idle
-        if not self._is_worth_comparing(candidates, originals):
-            candidates = []
+            store.keep_only(keys)  # a short batch leaves these devices idle
+        candidates = everything if keys == everything.keys else _select(originals, keys)
+        if not _is_worth_comparing(candidates.tensors, everything.tensors):
+            keys = []
         for store in stores:
-            store.keep_only(candidates)
-            store.drop_rebound(originals)
-        self._drop_different(stores, {key: originals[key] for key in candidates})
+            store.keep_only(keys)
+        fingerprints = self._drop_different(stores, candidates) if keys else {}
 
         for store in stores:
             aliases = map(Tensor.detach, store.copies.values())
             store.copies = dict(zip(store.copies, aliases, strict=True))
-        self._send_missing(stores, originals)
+            store.fingerprints = fingerprints
+        _send_missing(stores, originals, everything)
         return [store.copies for store in stores]
 
     def _stores_for(self, devices: Sequence[torch.device]) -> list[_Store]:
         for position, device in enumerate(devices):
-            streams = current_streams([device])
+            wanted = _Store(device, current_streams([device]))
             if position == len(self._stores):
-                self._stores.append(_Store(device, streams))
-            elif (device, streams) != (
-                self._stores[position].device,
-                self._stores[position].streams,
-            ):
-                self._stores[position] = _Store(device, streams)
+                self._stores.append(wanted)
+            store = self._stores[position]
+            if store.device != wanted.device or store.streams != wanted.streams:
+                self._stores[position] = wanted
         return self._stores[: len(devices)]
 
-    def _candidates(self, originals: ById) -> list[int]:
+    def _maybe_unchanged(self, originals: _Selection) -> list[int]:
         """Return the ids of the tensors that may be as they were at the last step."""
-        earlier = self._states
-        self._states = dict(zip(originals, _states(list(originals.values())), strict=True))
-        keys = [key for key, state in self._states.items() if earlier.get(key) == state]
+        earlier = self._versions
+        versions = _torch_private.versions_of(originals.tensors)
+        self._versions = dict(zip(originals.keys, versions, strict=True))
+        keys = [key for key, version in self._versions.items() if earlier.get(key) == version]
         if self._changes_in_a_row and self._steps % PATIENCE:
             keys = [key for key in keys if self._changes_in_a_row.get(key, 0) < PATIENCE]
         return keys
 
-    def _is_worth_comparing(self, candidates: list[int], originals: ById) -> bool:
-        if not candidates:
-            return False
-        tensors = list(map(originals.__getitem__, candidates))
-        saved = sum(memory.sizes_in_bytes(tensors))
-        sent = sum(memory.sizes_in_bytes(list(originals.values()))) - saved
-        return saved >= max(MIN_BYTES, MIN_SHARE * sent) and memory.are_ordinary(tensors)
+    def _drop_different(self, stores: list[_Store], originals: _Selection) -> dict[int, int]:
+        """Drop the copies that have come to differ, and return the originals' fingerprints."""
+        compared = [(store, store.comparable(originals)) for store in stores]
+        compared = [(store, copies) for store, copies in compared if copies.keys]
+        if not compared:
+            return {}
+        tensors = originals.tensors
+        if not memory.are_contiguous(tensors):
+            tensors = memory.Row(map(in_memory_order, tensors, tensors))
+        lists = [tensors, *(copies.tensors for _, copies in compared)]
+        of_originals, *of_copies = read_fingerprints(lists)
+        expected = dict(zip(originals.keys, of_originals, strict=True))
 
-    def _drop_different(self, stores: list[_Store], originals: ById) -> None:
-        """Drop the copies whose fingerprints differ from those of their originals."""
-        holding = [store for store in stores if store.copies]
-        expected: dict[int, int] = {}
-        if holding:
-            tensors = list(originals.values())
-            lists = [in_memory_order(tensors, tensors)]
-            for store in holding:
-                models = list(map(originals.__getitem__, store.copies))
-                lists.append(in_memory_order(list(store.copies.values()), models))
-            of_originals, *of_copies = read_fingerprints(lists)
-            expected = dict(zip(originals, of_originals, strict=True))
+        changed: set[int] = set()
+        writes: dict[int, list[_Write]] = {}
+        for (store, copies), values in zip(compared, of_copies, strict=True):
+            for key, value in zip(copies.keys, values, strict=True):
+                if value != expected[key]:
+                    del store.copies[key]
+                    changed.add(key)
+                    if store.fingerprints.get(key, value) != value:
+                        writes.setdefault(key, []).append(_Write(store.fingerprints[key], value))
 
-            changed: set[int] = set()
-            written: dict[int, list[tuple[int, int]]] = {}
-            for store, values in zip(holding, of_copies, strict=True):
-                for key, value in dict(zip(store.copies, values, strict=True)).items():
-                    if value != expected[key]:
-                        del store.copies[key]
-                        changed.add(key)
-                        if store.fingerprints.get(key, value) != value:
-                            written.setdefault(key, []).append((store.fingerprints[key], value))
-            self._changes_in_a_row = {
-                key: count for key, count in self._changes_in_a_row.items() if key not in expected
-            } | {key: self._changes_in_a_row.get(key, 0) + 1 for key in changed}
-            self.lost_writes = {
-                key
-                for key, writes in written.items()
-                if _is_lost(writes, originals[key], expected[key], replicas=len(holding))
-            }
-        for store in stores:
-            store.fingerprints = expected
-
-    def _send_missing(self, stores: list[_Store], originals: ById) -> None:
-        """Send each store what it lacks. Those that lack the same get it in one broadcast."""
-        groups: dict[tuple[int, ...], list[_Store]] = {}
-        for store in stores:
-            missing = tuple(key for key in originals if key not in store.copies)
-            if missing:
-                groups.setdefault(missing, []).append(store)
-        for keys, group in groups.items():
-            tensors = memory.Row(map(originals.__getitem__, keys))
-            plan = Plan([memory.devices(tensors)], [[store.device] * len(keys) for store in group])
-            for store, sent in zip(group, exchange([tensors], plan), strict=True):
-                store.copies.update(zip(keys, sent, strict=True))
+        counts = self._changes_in_a_row
+        self._changes_in_a_row = {key: counts[key] for key in counts if key not in expected}
+        self._changes_in_a_row |= {key: counts.get(key, 0) + 1 for key in changed}
+        if writes:
+            for key, original in zip(*originals, strict=True):
+                if key in writes and _is_lost(writes[key], original, expected[key], len(compared)):
+                    self.lost_writes.add(key)
+        return expected
 
 
-def _is_lost(
-    writes: list[tuple[int, int]], original: Tensor, fingerprint: int, *, replicas: int
-) -> bool:
+def _is_worth_comparing(candidates: memory.Row, everything: memory.Row) -> bool:
+    saved = sum(memory.sizes_in_bytes(candidates))
+    sent = sum(memory.sizes_in_bytes(everything)) - saved
+    return saved >= max(MIN_BYTES, MIN_SHARE * sent) and memory.are_ordinary(candidates)
+
+
+def _send_missing(stores: list[_Store], originals: ById, everything: _Selection) -> None:
+    """Send each store what it lacks. Those that lack the same get it in one broadcast."""
+    groups: dict[tuple[int, ...], list[_Store]] = {}
+    for store in stores:
+        if len(store.copies) < len(originals):
+            missing = itertools.filterfalse(store.copies.__contains__, originals)
+            groups.setdefault(tuple(missing), []).append(store)
+    for missing_keys, group in groups.items():
+        keys, tensors = everything
+        if len(missing_keys) < len(keys):
+            keys, tensors = _select(originals, list(missing_keys))
+        plan = Plan([memory.devices(tensors)], [[store.device] * len(keys) for store in group])
+        for store, sent in zip(group, exchange([tensors], plan), strict=True):
+            store.copies.update(zip(keys, sent, strict=True))
+
+
+def _is_lost(writes: list[_Write], original: Tensor, fingerprint: int, replicas: int) -> bool:
     """Return whether the model missed a write, and did not just change again after making it too.
 
     Args:
-        writes: For each replica that wrote, its copy's fingerprint before and after.
+        writes: One for each replica that wrote.
         fingerprint: The original's, now.
         replicas: How many were compared.
     """
-    if len(writes) < replicas or len({after for _, after in writes}) > 1:
+    if len(writes) < replicas or len({write.after for write in writes}) > 1:
         return True  # the write depends on the chunk
     if original.requires_grad:
         return False  # an optimizer may have changed it since
-    return replicas == 1 or all(before == fingerprint for before, _ in writes)
+    return replicas == 1 or all(write.before == fingerprint for write in writes)

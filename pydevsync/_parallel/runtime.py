@@ -56,6 +56,7 @@ class Call:
     is_compiled: bool
     replicas: Replicas
     device_ids: list[Any]  # the wrapper's, but starting where the model is
+    devices: list[torch.device]  # those that they name
 
 
 class Runtime(Opaque):
@@ -92,6 +93,15 @@ class Runtime(Opaque):
         if text not in self._warned:
             self._warned.add(text)
             warnings.warn(f"{WHO}: {text}", DeviceWarning, stacklevel=2)
+
+    def resolve(self, device_ids: Any) -> list[torch.device]:
+        """Return the devices that these ids name. Within a step they are mostly known already."""
+        call = self.call
+        if call is not None and type(device_ids) is list and device_ids:
+            count = len(device_ids)
+            if device_ids == call.device_ids[:count]:
+                return call.devices[:count]
+        return resolve_devices(device_ids, WHO)
 
     def run_tasks(
         self, tasks: Sequence[workers.Task], devices: Sequence[torch.device]
@@ -138,11 +148,12 @@ class Runtime(Opaque):
                 return self._run_spread_model(wrapper, method, args, kwargs)
             device_ids: list[Any] = list(wrapper.device_ids)
             if replicas.survey.primary_device != devices[0]:
-                device_ids = placement.starting_from(replicas.survey.primary_device, devices)
+                devices = placement.starting_from(replicas.survey.primary_device, devices)
+                device_ids = list(devices)
             if len(devices) > 1 and replicas.batch_norms.synchronized() and workers.run_in_turn():
                 self.warn(batch_norms.ON_ONE_DEVICE)
                 device_ids = device_ids[:1]
-            self.call = Call(method, is_compiled, replicas, device_ids)
+            self.call = Call(method, is_compiled, replicas, device_ids, devices[: len(device_ids)])
             self.chunks = None
             try:
                 output = self._run_chunks(wrapper, self.call, args, kwargs)

@@ -38,5 +38,7 @@ class Placer:
             for key, tensor in moving.items():
                 if tensor.device == device:
                     moving[key] = tensor.clone()
-        moved = migrate_tensors(moving, device)
+        moved = moving
+        if any(tensor.device != device for tensor in moving.values()):
+            moved = migrate_tensors(moving, device)
         return _tree.unflatten(shape, [moved.get(id(leaf), leaf) for leaf in leaves])

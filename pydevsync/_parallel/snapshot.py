@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from pydevsync._parallel.survey import CONTAINERS, cell_value
@@ -19,6 +19,10 @@ def _has_attributes(value: object) -> bool:
     if type(value) in _PLAIN_CONTAINERS or isinstance(value, types.MethodType):
         return False
     return hasattr(value, "__dict__")
+
+
+def _has_only_names(holder: dict[Any, Any]) -> bool:
+    return {str}.issuperset(map(type, holder))
 
 
 class Snapshot:
@@ -47,15 +51,26 @@ class Snapshot:
         self._full = [holder for holder in holders if len(holder)]
         self._dicts = [holder for holder in self._full if isinstance(holder, dict)]
         self._lengths = list(map(len, self._full))
-        self.retake()
-
-    def retake(self) -> None:
-        """Accept the values that are there now. None may have been added or removed."""
+        # Names may be compared by equality, which is several times as fast as by identity.
+        self._named = [holder for holder in self._dicts if _has_only_names(holder)]
+        self._names = list(itertools.chain.from_iterable(self._named))
+        named = set(map(id, self._named))
+        self._unnamed = [holder for holder in self._full if id(holder) not in named]
         self._items = list(self._read())
+
+    def positions_of(self, ids: Container[int]) -> dict[int, int]:
+        """Map each position at which one of these objects is recorded to its id."""
+        return {position: id(item) for position, item in enumerate(self._items) if id(item) in ids}
+
+    def expect(self, positions: Iterable[int], values: Iterable[object]) -> None:
+        """Accept other values at some positions, and let go of those that were recorded there."""
+        items = self._items
+        for position, value in zip(positions, values, strict=False):
+            items[position] = value
 
     def _read(self) -> Iterable[object]:
         return itertools.chain(
-            itertools.chain.from_iterable(self._full),
+            itertools.chain.from_iterable(self._unnamed),
             itertools.chain.from_iterable(map(dict.values, self._dicts)),
             map(type, self._instances),
             map(vars, self._instances),
@@ -65,13 +80,10 @@ class Snapshot:
             itertools.starmap(dict.get, self._globals),
         )
 
-    def forget(self) -> None:
-        """Let go of the recorded values, until the next :meth:`retake`."""
-        self._items = []
-
     def is_current(self) -> bool:
         return (
             not any(self._empty)
             and list(map(len, self._full)) == self._lengths
+            and list(itertools.chain.from_iterable(self._named)) == self._names
             and all(map(operator.is_, self._read(), self._items))
         )

@@ -76,5 +76,5 @@ def attach(
         copies: For each device but the first, new tensors with the weights' values and no graph.
         weights: They are on the first device.
     """
-    _anchor, *outputs = _Broadcast.apply(copies, devices, *weights)
+    _anchor, *outputs = _torch_private.bare_apply(_Broadcast)(copies, devices, *weights)
     return rows_of(outputs, len(weights))
