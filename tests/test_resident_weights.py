@@ -1,8 +1,11 @@
 """An unchanged weight stays on its devices, every change is seen, and copies are freed."""
 
+import contextlib
 import copy
 import gc
 import warnings
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -223,9 +226,19 @@ def test_a_step_on_other_streams_does_not_race_with_the_copies(devices):
                 wrapped(x)
 
 
-def on_later_replicas(write):
-    """The model itself is left as it is, so only the copies can show the write."""
-    return lambda net, x: write(net) if getattr(net, "_is_replica", False) else None
+@contextlib.contextmanager
+def after_forward(action):
+    """Call ``action`` with each replica but the model, and leave the model's structure as it is."""
+    forward = Net.forward
+
+    def forward_and_action(net, x):
+        output = forward(net, x)
+        if getattr(net, "_is_replica", False):
+            action(net)
+        return output
+
+    with mock.patch.object(Net, "forward", forward_and_action):
+        yield
 
 
 REPLICA_WRITES = {
@@ -235,6 +248,8 @@ REPLICA_WRITES = {
     "new data": lambda net: setattr(net.shift, "data", net.shift + 1),
     "another shape": lambda net: setattr(net.shift, "data", net.shift.view(WIDTH, 1)),
     "another dtype": lambda net: setattr(net.shift, "data", net.shift.int()),
+    "a transposed view": lambda net: setattr(net.body.weight, "data", net.body.weight.data.T),
+    "a cut graph": lambda net: net.head.weight.detach_(),
     "a hook": lambda net: net.head.weight.register_hook(lambda gradient: gradient * 2),
 }
 
@@ -244,11 +259,82 @@ def test_what_a_replica_does_to_its_copy_is_gone_at_the_next_step(devices, write
     warnings.filterwarnings("ignore", "DataParallel: the model writes")
     net = Net().to(devices[0])
     wrapped = DataParallel(net, devices[:3], check=False)
-    net.write = on_later_replicas(REPLICA_WRITES[write])
-    wrapped(inputs(devices[0]))
-    wrapped(inputs(devices[0]))
-    net.write = lambda net, x: None
+    for _ in range(2):
+        with after_forward(REPLICA_WRITES[write]):
+            wrapped(inputs(devices[0]))
+        assert_step_is_right(wrapped, inputs(devices[0]))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_steps_run_on_the_same_tensors_with_new_values_versions_and_attributes(devices, mode):
+    net = Net().to(devices[0])
+    wrapped = DataParallel(net, devices[:2], check=False)
+    identities = []
+    seen = []
+
+    def look(replica):
+        bias = replica.head.bias
+        identities.append(weakref.ref(bias))
+        seen.append((bias[0].item(), bias._version, bias.tag, hasattr(bias, "left")))
+        assert isinstance(bias, nn.Parameter)
+        bias.left = True
+
+    for step in range(3):
+        nn.init.constant_(net.head.bias, step)
+        net.head.bias.tag = step
+        with after_forward(look), mode():
+            output = wrapped(inputs(devices[0]))
+        if output.requires_grad:
+            output.sum().backward()
+    assert identities[0]() is identities[2]() is not None
+    values, versions, tags, leftovers = zip(*seen, strict=True)
+    assert values == tags == (0, 1, 2)
+    assert versions[0] < versions[1] < versions[2]
+    assert not any(leftovers)
+
+
+HOLDERS = {
+    "the tensor": lambda bias: bias,
+    "a view": lambda bias: bias[:1],
+    "its data": lambda bias: bias.data,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_copy_that_something_holds_is_not_overwritten(devices, holder):
+    net = Net().to(devices[0])
+    wrapped = DataParallel(net, devices[:2], check=False)
+    held = []
+    for step in range(3):
+        nn.init.constant_(net.head.bias, step)
+        with after_forward(lambda replica: held.append(HOLDERS[holder](replica.head.bias))):
+            wrapped(inputs(devices[0]))
+    assert [tensor[0].item() for tensor in held] == [0, 1, 2]
+
+
+def test_a_graph_keeps_the_values_that_it_has_saved(devices):
+    reference = Net().requires_grad_().double()
+    wrapped = DataParallel(Net().requires_grad_().to(devices[0]), devices[:3])
+    x = inputs("cpu")
+    reference(x.double()).square().sum().backward()
+
+    loss = wrapped(x).square().sum()
+    wrapped.module.head.weight.data.mul_(2)
+    wrapped(x)
+    wrapped.module.head.weight.data.div_(2)
+    loss.backward()
+    assert_same_gradients(wrapped, reference)
+
+
+def test_parameters_that_are_swapped_for_others_get_their_gradients(devices):
+    wrapped = DataParallel(Net().to(devices[0]), devices[:2], check=False)
     assert_step_is_right(wrapped, inputs(devices[0]))
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        wrapped.module.head.to(devices[0])
+        assert_step_is_right(wrapped, inputs(devices[0]))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
 
 
 def test_rows_that_max_norm_has_shrunk_in_one_replica_are_restored(devices):

@@ -54,8 +54,8 @@ class ReplicaCache:
     def put(self, replicas: Replicas) -> None:
         """Keep the replicas of a step that has ended."""
         grad_enabled = torch.is_grad_enabled()
-        if not grad_enabled:
-            replicas.release()
+        if not grad_enabled and any(replica.is_changed for replica in replicas.copies):
+            replicas.release()  # with whatever forward has stored in them
         self._replicas[grad_enabled] = replicas
         if self._move_watch is None:
             survey = replicas.survey

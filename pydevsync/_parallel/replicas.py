@@ -77,6 +77,9 @@ class Replica:
         self.tensors = {}
         self.versions = {}
 
+    def note_versions(self, keys: Sequence[int]) -> None:
+        self.versions = {key: _torch_private.version_of(self.tensors[key]) for key in keys}
+
     def note_changes(self) -> None:
         quantized.forget_outliers(self._matmul_states)
         self.is_changed = not self._snapshot.is_current()
@@ -155,6 +158,7 @@ class Replicas:
 
     def release(self) -> None:
         """Let go of the last step's tensors, and of any replica that the step has changed."""
+        self._weights.forget()
         for index in self._filled:
             if self._kept[index].is_reusable:
                 self._kept[index].release()
@@ -169,6 +173,18 @@ class Replicas:
 
     def fill(self, devices: Sequence[torch.device], resident: ResidentWeights) -> list[nn.Module]:
         """Return the model, and a replica with its present tensors for each further device."""
+        is_intact = all(replica.is_reusable for replica in self.copies)
+        if not (is_intact and self._weights.refresh(self._copied_tensors(), resident, devices)):
+            self._refill(devices, resident)
+            self._weights.remember(self._copied_tensors(), resident, devices)
+        for replica in self.copies:
+            replica.note_versions(self._watched)
+        return [self.survey.root, *(replica.root for replica in self.copies)]
+
+    def _copied_tensors(self) -> list[dict[int, Tensor]]:
+        return [replica.tensors for replica in self.copies]
+
+    def _refill(self, devices: Sequence[torch.device], resident: ResidentWeights) -> None:
         # One that this step does not refill may yet be needed by an earlier step's checkpoint.
         self._kept = {
             index: replica
@@ -183,10 +199,7 @@ class Replicas:
                 self._kept[index].refill(tensors)
             else:
                 self._kept[index] = Replica(self.survey, devices[index], tensors)
-            versions = {key: _torch_private.version_of(tensors[key]) for key in self._watched}
-            self._kept[index].versions = versions
             self._filled.append(index)
-        return [self.survey.root, *(replica.root for replica in self.copies)]
 
 
 def _detached(tensor: Tensor) -> Tensor:

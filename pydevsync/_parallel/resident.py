@@ -4,12 +4,13 @@ A new version or layout says that a tensor has changed. Nothing says that it has
 write through ``.data``, numpy or a fused optimizer leaves no version. So a copy is used again only
 if its fingerprint equals the original's at that moment, which also sees what a replica has written.
 
-A copy is never overwritten, because the graph of an earlier step may have saved it.
+A changed tensor gets a new copy, because the graph of an earlier step may have saved the old one.
+Only a caller that knows better, through reuse.py, has it overwritten.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from pydevsync._backends import memory
 from pydevsync._collectives.exchange import exchange
 from pydevsync._collectives.plan import Plan
 from pydevsync._parallel.fingerprints import in_memory_order, read_fingerprints
+from pydevsync._transport.copies import spread
 from pydevsync._transport.streams import current_streams
 
 # A comparison makes the host wait. That is worth it only to save this many bytes for each device,
@@ -62,7 +64,7 @@ def _select(tensors: ById, keys: list[int]) -> _Selection:
     return _Selection(keys, memory.Row(map(tensors.__getitem__, keys)))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Store:
     """The copies for one replica."""
 
@@ -108,10 +110,12 @@ class ResidentWeights:
     Attributes:
         lost_writes: The ids of the tensors to whose copies a replica has written, in the step
             before the last call, what the model's own tensor did not get.
+        generation: It rises whenever the stores come to hold other tensor objects.
     """
 
     def __init__(self) -> None:
         self.lost_writes: set[int] = set()
+        self.generation = 0
         self._stores: list[_Store] = []
         self._versions: dict[int, int] = {}
         self._changes_in_a_row: dict[int, int] = {}
@@ -120,9 +124,11 @@ class ResidentWeights:
     def clear(self) -> None:
         self._stores = []
         self.lost_writes = set()
+        self.generation += 1
 
     def forget(self, key: int) -> None:
         """Drop the copies of the tensor with this id."""
+        self.generation += 1
         for store in self._stores:
             store.copies.pop(key, None)
 
@@ -135,10 +141,36 @@ class ResidentWeights:
         Args:
             originals: Leaves on one device.
         """
+        self.generation += 1
         stores = self._stores_for(devices)
+        everything = _select(originals, list(originals))
+        self._drop_stale(stores, originals, everything)
+        for store in stores:
+            aliases = map(Tensor.detach, store.copies.values())
+            store.copies = dict(zip(store.copies, aliases, strict=True))
+        for (keys, tensors), group in _missing(stores, originals, everything):
+            plan = Plan([memory.devices(tensors)], [[store.device] * len(keys) for store in group])
+            for store, sent in zip(group, exchange([tensors], plan), strict=True):
+                store.copies.update(zip(keys, sent, strict=True))
+        return [store.copies for store in stores]
+
+    def overwrite(self, originals: ById, copies: Sequence[ById]) -> None:
+        """Write the present values into the copies that were returned last, where they differ."""
+        stores = self._stores[: len(copies)]
+        everything = _select(originals, list(originals))
+        self._drop_stale(stores, originals, everything)
+        by_store = dict(zip(stores, copies, strict=True))
+        for (keys, tensors), group in _missing(stores, originals, everything):
+            targets = [_select(by_store[store], keys).tensors for store in group]
+            spread(targets, tensors)
+            for store, written in zip(group, targets, strict=True):
+                torch.autograd.graph.increment_version(written)
+                store.copies.update(zip(keys, written, strict=True))
+
+    def _drop_stale(self, stores: list[_Store], originals: ById, everything: _Selection) -> None:
+        """Leave in the stores only the copies that are shown to equal their originals."""
         self._steps += 1
         self.lost_writes = set()
-        everything = _Selection(list(originals), memory.Row(originals.values()))
         keys = self._maybe_unchanged(everything)
         for store in self._stores[len(stores) :]:
             store.keep_only(keys)  # a short batch leaves these devices idle
@@ -148,13 +180,8 @@ class ResidentWeights:
         for store in stores:
             store.keep_only(keys)
         fingerprints = self._drop_different(stores, candidates) if keys else {}
-
         for store in stores:
-            aliases = map(Tensor.detach, store.copies.values())
-            store.copies = dict(zip(store.copies, aliases, strict=True))
             store.fingerprints = fingerprints
-        _send_missing(stores, originals, everything)
-        return [store.copies for store in stores]
 
     def _stores_for(self, devices: Sequence[torch.device]) -> list[_Store]:
         for position, device in enumerate(devices):
@@ -215,20 +242,17 @@ def _is_worth_comparing(candidates: memory.Row, everything: memory.Row) -> bool:
     return saved >= max(MIN_BYTES, MIN_SHARE * sent) and memory.are_ordinary(candidates)
 
 
-def _send_missing(stores: list[_Store], originals: ById, everything: _Selection) -> None:
-    """Send each store what it lacks. Those that lack the same get it in one broadcast."""
+def _missing(
+    stores: list[_Store], originals: ById, everything: _Selection
+) -> Iterator[tuple[_Selection, list[_Store]]]:
+    """Yield the originals that some stores lack, with those stores, for one broadcast each."""
     groups: dict[tuple[int, ...], list[_Store]] = {}
     for store in stores:
         if len(store.copies) < len(originals):
             missing = itertools.filterfalse(store.copies.__contains__, originals)
             groups.setdefault(tuple(missing), []).append(store)
-    for missing_keys, group in groups.items():
-        keys, tensors = everything
-        if len(missing_keys) < len(keys):
-            keys, tensors = _select(originals, list(missing_keys))
-        plan = Plan([memory.devices(tensors)], [[store.device] * len(keys) for store in group])
-        for store, sent in zip(group, exchange([tensors], plan), strict=True):
-            store.copies.update(zip(keys, sent, strict=True))
+    for keys, group in groups.items():
+        yield everything if len(keys) == len(originals) else _select(originals, list(keys)), group
 
 
 def _is_lost(writes: list[_Write], original: Tensor, fingerprint: int, replicas: int) -> bool:

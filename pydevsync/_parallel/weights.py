@@ -13,6 +13,7 @@ from pydevsync._collectives.exchange import copy_apart
 from pydevsync._collectives.plan import Places, Plan
 from pydevsync._parallel import weight_gradients
 from pydevsync._parallel.resident import ById, ResidentWeights
+from pydevsync._parallel.reuse import LastStep
 
 
 def _is_parameter_subclass(tensor: Tensor) -> bool:
@@ -54,6 +55,11 @@ def _making_lasting_tensors() -> Iterator[None]:
         yield
 
 
+def _is_recorded() -> bool:
+    """A tracer must see every copy, and neither it nor a capture lets the host read."""
+    return _torch_private.is_traced() or is_capturing()
+
+
 def _find_aliases(tensors: ById) -> dict[int, int]:
     """Map the id of each tensor that is an earlier one's ``.data`` to the id of that one."""
     addresses = memory.addresses(list(tensors.values())) if tensors else []
@@ -88,13 +94,43 @@ class Weights:
         self._resident = self._trainable | self._frozen
         self._subclassed = [key for key, t in self._resident.items() if _is_parameter_subclass(t)]
         self._parameters = [key for key, t in self._resident.items() if type(t) is nn.Parameter]
+        self._last_step: LastStep | None = None
+        self._generation = 0  # that of the resident weights after the last step
+
+    def remember(
+        self, replicas: Sequence[ById], resident: ResidentWeights, devices: Sequence[torch.device]
+    ) -> None:
+        """Record what ``send`` has returned, once it is in the replicas, for ``refresh``."""
+        is_plain = bool(self._resident) and not (self._subclassed or self._always_sent)
+        if is_plain and replicas and not _is_recorded():
+            copies = [tensor for tensors in replicas for tensor in tensors.values()]
+            self._last_step = LastStep(list(self._resident.values()), copies, devices)
+            self._generation = resident.generation
+
+    def forget(self) -> None:
+        self._last_step = None
+
+    def refresh(
+        self, replicas: Sequence[ById], resident: ResidentWeights, devices: Sequence[torch.device]
+    ) -> bool:
+        """Bring the last step's tensors up to date if they can be used again, and say whether."""
+        if self._last_step is None or self._generation != resident.generation or _is_recorded():
+            return False
+        if not self._last_step.can_be_repeated(devices):
+            return False
+        with _making_lasting_tensors():
+            resident.overwrite(self._resident, replicas)
+        for tensors in replicas:
+            for tensor in tensors.values():
+                tensor.__dict__.clear()
+        self._pose(replicas)
+        return True
 
     def send(self, resident: ResidentWeights, devices: Sequence[torch.device]) -> list[ById]:
         """Return the tensors of a replica on each device but the first, by the originals' ids."""
         if len(devices) == 1:
             return []
-        if _torch_private.is_traced() or is_capturing():
-            # A tracer must see every copy, and neither it nor a capture lets the host read.
+        if _is_recorded():
             resident.clear()
             return _send_anew(self._tensors, devices)
         replicas = self._resident_copies(resident, devices[1:])
@@ -103,16 +139,21 @@ class Weights:
             attached = weight_gradients.attach(copies, list(self._trainable.values()), devices)
             for tensors, outputs in zip(replicas, attached, strict=True):
                 tensors.update(zip(self._trainable, outputs, strict=True))
-
-        with_attributes = [key for key, tensor in self._resident.items() if vars(tensor)]
-        for tensors in replicas:
-            _torch_private.mark_parameters(map(tensors.__getitem__, self._parameters))
-            for key in {*self._subclassed, *with_attributes}:
-                tensors[key] = posing_as(self._resident[key], tensors[key])
+        self._pose(replicas)
         if self._always_sent:
             for tensors, sent in zip(replicas, _send_anew(self._always_sent, devices), strict=True):
                 tensors.update(sent)
         return replicas
+
+    def _pose(self, replicas: Sequence[ById]) -> None:
+        """Do as ``posing_as`` for all the copies, most of which need only a parameter's mark."""
+        with_attributes = [key for key, tensor in self._resident.items() if tensor.__dict__]
+        for tensors in replicas:
+            _torch_private.mark_parameters(map(tensors.__getitem__, self._parameters))
+            for key in with_attributes:
+                tensors[key].__dict__.update(self._resident[key].__dict__)
+            for key in self._subclassed:
+                tensors[key] = posing_as(self._resident[key], tensors[key])
 
     def _resident_copies(
         self, resident: ResidentWeights, devices: Sequence[torch.device]

@@ -101,6 +101,25 @@ def storage_use_count(storage: torch.UntypedStorage) -> int:
 
 
 @uses(
+    "torch.Tensor._use_count",
+    "torch.Tensor._backward_hooks",
+    "torch._C._storage_Use_Count",
+    "torch.UntypedStorage._cdata",
+    fallback=always(False),
+    effect="The replicas of DataParallel get new tensors at each step, which is slower.",
+)
+def are_unshared(tensors: Sequence[Tensor]) -> bool:
+    """Return whether no view, alias, autograd node or gradient hook is tied to any tensor."""
+    if max(map(Tensor._use_count, tensors)) > 1:  # type: ignore[attr-defined]
+        return False
+    if any(tensor._backward_hooks is not None for tensor in tensors):
+        return False
+    # A storage is used by its tensor and by its Python object.
+    storages = list(map(Tensor.untyped_storage, tensors))
+    return max(map(torch._C._storage_Use_Count, [storage._cdata for storage in storages])) == 2
+
+
+@uses(
     "torch.Tensor._version",
     disables=(Feature.ALIGNMENT, Feature.DATA_PARALLEL, Feature.TRANSFORMERS),
 )
