@@ -95,7 +95,7 @@ def print_bytes(model: nn.Module, ours: int | None, torchs: int | None) -> None:
     print(f"\nBytes between devices in a step. Of {weights:,} bytes, {trained:,} are trained.")
     for name, measured, computed in [
         ("pydevsync.DataParallel", ours, ddp),
-        ("torch.nn.DataParallel", torchs, others * (weights + trained)),
+        ("torch.nn.DataParallel", torchs, 2 * others * weights),  # frozen ones return zeros
         ("DistributedDataParallel", None, ddp),
     ]:
         count = computed if measured is None else measured

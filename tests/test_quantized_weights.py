@@ -95,8 +95,11 @@ def test_a_device_gets_the_weight_once_and_keeps_its_replica(model, devices, mon
     assert moved.bytes < 1.5 * WIDTH * WIDTH
     assert set(seen[-2:]) == set(seen[-4:-2])
 
+    loss = wrapped(x).sum()
     seen.clear()
     del wrapped
+    loss.backward()
+    del loss
     assert torch.accelerator.memory_allocated(devices[1]) == before
 
 

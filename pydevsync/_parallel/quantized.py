@@ -22,6 +22,13 @@ def is_quantized_weight(value: object) -> bool:
     return not _WEIGHT_CLASSES.isdisjoint(_bitsandbytes_bases(cls))
 
 
+def is_state(value: object) -> bool:
+    """Return whether this is quantization state, or the dict of a quantized weight's attributes."""
+    if type(value) is dict:
+        return "quant_state" in value or "SCB" in value
+    return type(value).__name__ in ("QuantState", "MatmulLtState")
+
+
 def matmul_states(objects: Iterable[object]) -> list[Any]:
     """Return those of the objects in which an 8-bit layer keeps its state."""
     return [value for value in objects if type(value).__name__ == "MatmulLtState"]

@@ -46,17 +46,25 @@ class Replica:
         self._own_references = self._references()
 
     def __del__(self) -> None:
-        # Modules often refer to themselves, and would keep their tensors until a collection.
-        if "_own_references" in vars(self) and not self.is_in_use:
+        """Modules often refer to themselves, and would keep their tensors until a collection."""
+        if "_own_references" not in vars(self):
+            return
+        held = self.parts_in_use()
+        if not held:
             self.release()
+        elif all(map(quantized.is_state, held)):
+            # A graph needs the scales for its backward pass, but none of the modules.
+            for part in self._copy.made.values():
+                if isinstance(part, nn.Module):
+                    vars(part).clear()
 
     def _references(self) -> list[int]:
         return list(map(sys.getrefcount, self._copy.made.values()))
 
-    @property
-    def is_in_use(self) -> bool:
-        """Whether something else holds a part of it, as a checkpoint does until its backward."""
-        return any(map(operator.gt, self._references(), self._own_references))
+    def parts_in_use(self) -> list[object]:
+        """Return the parts that something else holds, as a checkpoint does until its backward."""
+        is_held = map(operator.gt, self._references(), self._own_references)
+        return list(itertools.compress(self._copy.made.values(), is_held))
 
     @property
     def is_reusable(self) -> bool:
@@ -168,7 +176,7 @@ class Replicas:
 
     def release_if_unused(self) -> None:
         """Release the tensors, unless a checkpoint may yet run one of the replicas again."""
-        if not any(replica.is_in_use for replica in self.copies):
+        if not any(replica.parts_in_use() for replica in self.copies):
             self.release()
 
     def fill(self, devices: Sequence[torch.device], resident: ResidentWeights) -> list[nn.Module]:

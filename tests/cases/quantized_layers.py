@@ -25,6 +25,20 @@ class QuantState:
         return self.absmax * self.state2.absmax + self.offset
 
 
+class MatMul4Bit(torch.autograd.Function):
+    """Its node holds the state for as long as the graph lives."""
+
+    @staticmethod
+    def forward(ctx, x, codes, state):
+        ctx.codes = codes.view(codes.shape)
+        ctx.state = state
+        return F.linear(x, codes * state.scales())
+
+    @staticmethod
+    def backward(ctx, grad_output):
+        return grad_output @ (ctx.codes * ctx.state.scales()), None, None
+
+
 class Params4bit(nn.Parameter):
     __module__ = "bitsandbytes.nn.modules"
 
@@ -64,7 +78,7 @@ class Linear4bit(nn.Module):
     def forward(self, x):
         assert isinstance(self.weight, Params4bit)  # peft goes by the class
         assert self.weight.module is self and self.weight.quant_state is self.quant_state
-        return F.linear(x, self.dequantized())
+        return MatMul4Bit.apply(x, self.weight, self.weight.quant_state)
 
 
 class Linear8bitLt(nn.Module):
