@@ -475,3 +475,28 @@ def test_a_move_to_the_same_place_or_new_data_for_one_weight_keeps_the_others(de
         for parameter in net.head.parameters():
             parameter.data = parameter.data * 2
         assert traffic_of_step(wrapped, x).bytes < WEIGHT_BYTES / 2
+
+
+class Picky(Net):
+    """The check of the first call meets errors, for a few rows or for the whole batch."""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.rows = rows
+
+    def forward(self, x):
+        try:
+            self.rows.index(len(x))
+        except ValueError as error:
+            raise RuntimeError("another size") from error
+        return super().forward(x)
+
+
+@pytest.mark.virtual
+@pytest.mark.usefixtures("no_collection")
+@pytest.mark.parametrize("rows", [(4, 8), (4,)], ids=str)
+def test_errors_in_the_check_do_not_keep_the_wrapper_alive(devices, rows):
+    warnings.filterwarnings("ignore", "DataParallel")
+    before = allocated(devices[1])
+    DataParallel(Picky(rows).to(devices[0]), devices[:2])(inputs(devices[0], rows=8))
+    assert allocated(devices[1]) == before

@@ -1,7 +1,6 @@
 """Finds out how a call may be cut, by trying its readings against the model on one device."""
 
 import dataclasses
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +53,13 @@ class _Verdict(NamedTuple):
 
 class _WholeCallFails(Exception):
     """The model does not run on the call in one piece. The cause is its own error."""
+
+
+def _without_frames(error: Exception) -> Exception:
+    """A kept traceback would hold every caller's tensors, in a cycle, until a collection."""
+    error.__cause__ = None
+    error.__context__ = None
+    return error.with_traceback(None)
 
 
 def _label_weightings(chunks: Sequence[Arguments]) -> list[list[float]]:
@@ -118,8 +124,7 @@ class Trial:
         try:
             return self.sandbox.run(arguments)
         except Exception as error:
-            traceback.clear_frames(error.__traceback__)
-            return error
+            return _without_frames(error)
 
     def _run_chunks(self, chunks: Sequence[Arguments]) -> list[Any] | Exception:
         outputs = []
@@ -141,7 +146,7 @@ class Trial:
             (whole_call,) = split(self.arguments, reading, [sum(samples)])
             chunks = split(self.arguments, reading, samples)
         except Exception as error:  # a container may refuse it, as a TensorDict cut in part does
-            return _Verdict(reading, error, [])
+            return _Verdict(reading, _without_frames(error), [])
         rows = cuts if on_few else None
         if rows not in self._wholes:
             self._wholes[rows] = self._attempt(whole_call)
