@@ -465,6 +465,17 @@ def test_no_copy_is_left(devices, how):
 
 
 @pytest.mark.virtual
+@pytest.mark.usefixtures("no_collection")
+def test_a_device_that_is_taken_off_the_list_keeps_nothing(devices):
+    before = allocated(devices[2])
+    wrapped = DataParallel(Net().to(devices[0]), devices[:3], check=False)
+    wrapped(inputs(devices[0]))
+    wrapped.device_ids.pop()
+    assert_step_is_right(wrapped, inputs(devices[0]))
+    assert allocated(devices[2]) == before
+
+
+@pytest.mark.virtual
 def test_a_move_to_the_same_place_or_new_data_for_one_weight_keeps_the_others(devices):
     net = Net().to(devices[0])
     wrapped = DataParallel(net, devices[:2], check=False)

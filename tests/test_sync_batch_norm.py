@@ -267,6 +267,16 @@ def test_a_replica_that_raises_leaves_nobody_waiting(devices, failing, error):
     assert_near(wrapped(x / 100), Net().double().second(x.double() / 100), slack=10)
 
 
+def test_a_replica_that_cannot_start_leaves_nobody_waiting(devices, monkeypatch):
+    def refuse(index):
+        raise RuntimeError("the device is lost")
+
+    wrapped = DataParallel(converted(Net(), devices[0]), devices[:2], check=False)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", refuse)
+    with pytest.raises(RuntimeError, match="the device is lost"):
+        wrapped(images(4))
+
+
 def test_what_torch_refuses_is_refused(devices):
     net = Net(lambda net, x: net.second(x[x.flatten(1)[:, 0] > 0]))
     wrapped = DataParallel(converted(net, devices[0]), devices[:2], check=False)

@@ -11,6 +11,8 @@ from case import OURS, Case, Config, Work
 from torch import Tensor, nn
 
 import pydevsync
+from pydevsync._backends import backend_for
+from pydevsync._backends.reference import REFERENCE
 from pydevsync._devices import accelerators
 from pydevsync.testing import traffic
 from pydevsync.testing._comm import stock_data_parallel
@@ -253,7 +255,23 @@ def _all(config: Config) -> Iterator[Case]:
     yield _balance()
 
 
+def _fingerprints(count: int, size: int, device: torch.device) -> Case:
+    weights = [torch.randn(size, device=device) for _ in range(count)]
+    return Case(
+        f"fingerprints of {count} tensors of {size:,} float32",
+        {
+            OURS: lambda: [backend_for(device).fingerprint_many(weights)],
+            "plain torch": lambda: [REFERENCE.fingerprint_many(weights)],
+            "a sum of each": lambda: [weight.sum() for weight in weights],
+        },
+        traffic=sum(weight.nbytes for weight in weights),
+        tolerance=0,
+        unchecked=("a sum of each",),
+    )
+
+
 def cases(config: Config) -> Iterator[Case]:
+    yield _fingerprints(16, 1 << 14 if config.quick else 1 << 22, config.device)
     if config.device.type == "cuda" and torch.cuda.device_count() > 1:
         yield from _all(config)
 

@@ -42,10 +42,12 @@ class ReplicaCache:
     def take(self, model: nn.Module, devices: list[torch.device]) -> Replicas | None:
         """Remove this grad mode's replicas, and return them if they still match the model."""
         grad_enabled = torch.is_grad_enabled()
+        if any(replicas.named_devices != devices for replicas in self._replicas.values()):
+            self.clear()
         kept = self._replicas.pop(grad_enabled, None)
         # The other mode's would keep the old values of the weights beside the new.
         self._release_unused()
-        if kept is not None and kept.named_devices == devices and kept.is_current(model):
+        if kept is not None and kept.is_current(model):
             return kept
         self._hook_watches.pop(grad_enabled, None)
         self._move_watch = None

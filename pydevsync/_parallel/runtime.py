@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import operator
 import os
 import warnings
@@ -108,13 +107,12 @@ class Runtime(Opaque):
     ) -> list[Any]:
         self._notice_fork()
         workers.separate_generators(devices)
-        run_all = functools.partial(workers.run_all, self._pool, devices=devices)
         replicas = None if self.call is None else self.call.replicas
         layers = [] if replicas is None else replicas.synchronized_layers()
         if len(layers) != len(tasks):  # there are none, or a subclass has made other replicas
-            return run_all(tasks)
+            return workers.run_all(self._pool, tasks, devices)
         self._batch_norm_group = sync_batch_norm.Group(layers, devices[0])
-        return self._batch_norm_group.run(tasks, run_all)
+        return self._batch_norm_group.run(self._pool, tasks, devices)
 
     def describe_step(self, model: nn.Module) -> batching.Step | None:
         if self.call is None:

@@ -23,7 +23,7 @@ from pydevsync._parallel.batch_statistics import Statistics
 from pydevsync._parallel.calls import WHO
 from pydevsync._parallel.meeting import Abandoned, Meetings, Missed
 from pydevsync._parallel.recomputation import History
-from pydevsync._parallel.workers import Task
+from pydevsync._parallel.workers import Pool, Task, run_all
 from pydevsync._patches import Patch, applied, lasting_stack
 from pydevsync._tracing import eager
 from pydevsync._transport.streams import current_streams, on_streams
@@ -130,13 +130,14 @@ class Group:
         for of_replica in layers:
             _take_over(of_replica)
 
-    def run(self, tasks: Sequence[Task], run_all: Callable[[list[Task]], list[Any]]) -> list[Any]:
-        """Run each replica's task, with ``run_all``, which must give each a thread."""
+    def run(self, pool: Pool, tasks: Sequence[Task], devices: Sequence[torch.device]) -> list[Any]:
+        """Run each replica's task on a thread of its own."""
         if len(tasks) == 1:
-            return run_all(list(tasks))
+            return run_all(pool, tasks, devices)
+        members = [functools.partial(self._run, *each) for each in enumerate(tasks)]
         _open_groups.append(id(self))
         try:
-            return run_all([functools.partial(self._run, *each) for each in enumerate(tasks)])
+            return run_all(pool, members, devices, on_failure=self.meetings.abandon)
         finally:
             self.meetings.abandon()  # after an interrupt, some may be waiting yet
             _open_groups.remove(id(self))
@@ -150,7 +151,7 @@ class Group:
         except Abandoned:
             return None  # the step raises the error of the replica that failed
         except BaseException:
-            self.meetings.abandon()
+            self.meetings.abandon()  # before it leaves, or the others would go on without it
             raise
         finally:
             _this_thread.member = outer

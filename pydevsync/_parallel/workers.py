@@ -59,12 +59,22 @@ def _run(task: Task, index: int, device: torch.device) -> Any:
         raise
 
 
-def _work(state: _CallerState, task: Task, index: int, device: torch.device) -> Any:
-    # First, so that no other device is ever current here and gets a context.
-    if device.index is not None:
-        torch.accelerator.set_device_index(device.index)
-    with state.restored():
-        return _run(task, index, device)
+def _work(
+    state: _CallerState,
+    on_failure: Callable[[], None],
+    task: Task,
+    index: int,
+    device: torch.device,
+) -> Any:
+    try:
+        # First, so that no other device is ever current here and gets a context.
+        if device.index is not None:
+            torch.accelerator.set_device_index(device.index)
+        with state.restored():
+            return _run(task, index, device)
+    except BaseException:
+        on_failure()
+        raise
 
 
 def separate_generators(devices: Sequence[torch.device]) -> None:
@@ -127,19 +137,28 @@ def run_in_turn() -> bool:
     return _torch_private.is_traced() or _torch_private.has_saved_tensor_hooks()
 
 
-def run_all(pool: Pool, tasks: Sequence[Task], devices: Sequence[torch.device]) -> list[Any]:
+def run_all(
+    pool: Pool,
+    tasks: Sequence[Task],
+    devices: Sequence[torch.device],
+    on_failure: Callable[[], None] = lambda: None,
+) -> list[Any]:
     """Run the first task on this thread, and the others in the pool.
 
     When all have ended, the first error is raised.
+
+    Args:
+        on_failure: Called as soon as a task fails, or cannot start, for tasks that wait for others.
     """
     jobs = list(zip(tasks, range(len(tasks)), devices, strict=True))
     if run_in_turn():
         return [_run(*job) for job in jobs]
     state = _CallerState(devices)
-    futures = [pool.submit(functools.partial(_work, state, *job)) for job in jobs[1:]]
+    futures = [pool.submit(functools.partial(_work, state, on_failure, *job)) for job in jobs[1:]]
     try:
         first = _run(*jobs[0])
     except Exception:
+        on_failure()
         concurrent.futures.wait(futures)
         raise
     concurrent.futures.wait(futures)
