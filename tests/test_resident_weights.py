@@ -214,7 +214,7 @@ def test_nothing_is_read_under_a_tracer(devices):
 
 
 @pytest.mark.virtual
-def test_a_step_on_other_streams_does_not_race_with_the_copies(devices):
+def test_a_step_on_other_streams_gets_copies_of_its_own(devices):
     wrapped = DataParallel(Net().to(devices[0]), devices[:2], check=False)
     x = inputs(devices[0])
     wrapped(x)
@@ -223,7 +223,8 @@ def test_a_step_on_other_streams_does_not_race_with_the_copies(devices):
             wrapped.module.body.weight.add_(1)
             wrapped(x)
             with torch.Stream(devices[1]):
-                wrapped(x)
+                # The allocator would take back a kept copy in the order of the stream that made it.
+                assert traffic_of_step(wrapped, x).bytes > WEIGHT_BYTES
 
 
 @contextlib.contextmanager
