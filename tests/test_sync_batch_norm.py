@@ -166,7 +166,10 @@ RUNS = {
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("program", [one_call, twice_backward, gradient_penalty, two_calls])
 def test_checkpoints_and_further_backward_passes(devices, run, program):
-    assert_like_one_device(Net(RUNS[run]), devices[:3], rows=(7, 7, 1), program=program)
+    # A checkpoint updates the running statistics again, as in torch. Autograd's threads recompute
+    # two calls in either order, which only a cumulative average does not show.
+    net = Net(RUNS[run], momentum=None if program is two_calls else 0.1)
+    assert_like_one_device(net, devices[:3], rows=(7, 7, 1), program=program)
 
 
 def test_the_model_itself_may_run_between_a_checkpoint_and_its_backward(devices):
@@ -176,7 +179,7 @@ def test_the_model_itself_may_run_between_a_checkpoint_and_its_backward(devices)
         return output
 
     assert_like_one_device(
-        Net(RUNS["a checkpoint for each"]), devices[:3], rows=[6], program=program
+        Net(RUNS["a checkpoint for each"], momentum=None), devices[:3], rows=[6], program=program
     )
 
 
