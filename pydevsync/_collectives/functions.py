@@ -8,9 +8,7 @@ from pydevsync._collectives import non_tensors
 from pydevsync._collectives.exchange import exchange
 from pydevsync._collectives.operands import Operands, resolve_devices
 from pydevsync._collectives.plan import Places, Plan
-from pydevsync._collectives.writing import Out
-from pydevsync._collectives.writing import check_writable as check_writable
-from pydevsync._collectives.writing import write_back as write_back
+from pydevsync._collectives.writing import Out, check_writable, write_back
 from pydevsync._devices import DeviceLike
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from pydevsync import _settings
 from pydevsync._backends import memory
 from pydevsync._collectives.exchange import exchange_between_ranks
-from pydevsync._collectives.functions import check_writable
 from pydevsync._collectives.operands import Operands, check_sizes
+from pydevsync._collectives.writing import check_writable
 from pydevsync._tracing import eager
 from pydevsync.distributed import _unchecked
 from pydevsync.distributed._agreement import agreement_for, received_others, tree_of_receiver

@@ -8,8 +8,8 @@ from torch import Tensor
 from pydevsync import _torch_private
 from pydevsync._backends import memory
 from pydevsync._backends.interface import Tensors
-from pydevsync._collectives.functions import write_back
 from pydevsync._collectives.plan import Plan, with_length
+from pydevsync._collectives.writing import write_back
 from pydevsync.distributed._all_reduce import AllReduce
 from pydevsync.distributed._group import Group, unobserved
 from pydevsync.distributed._messages import make_message
