@@ -28,6 +28,7 @@ FAMILIES = (
     "collectives",
     "links",
     "data_parallel",
+    "pipeline",
     "auto_align",
     "missing_devices",
     "distributed",

@@ -28,6 +28,7 @@ from pydevsync._migration import migrate
 from pydevsync._parallel.data_parallel import DataParallel
 from pydevsync._parallel.replicas import replicate
 from pydevsync._parallel.workers import parallel_apply
+from pydevsync._pipeline.enabling import disable_pipeline, enable_pipeline
 from pydevsync._tree.kinds import register_tree_type
 
 __all__ = [
@@ -46,8 +47,10 @@ __all__ = [
     "broadcast",
     "comm",
     "cross_entropy",
+    "disable_pipeline",
     "distributed",
     "doctor",
+    "enable_pipeline",
     "gather",
     "install",
     "launch",

@@ -8,6 +8,7 @@ import gc
 import importlib
 import inspect
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -242,3 +243,29 @@ def applied(patches: Iterable[Patch]) -> Iterator[None]:
         for parts in features.values():
             _apply_feature(stack, parts)
         yield
+
+
+class SharedPatches:
+    """Patches that several threads may need at once."""
+
+    def __init__(self, patches: Sequence[Patch]) -> None:
+        self._patches = patches
+        self._lock = threading.Lock()
+        self._users = 0
+        self._applied = lasting_stack()
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Keep the patches in place until the last thread that needs them has left this block."""
+        with self._lock:
+            if not self._users:
+                self._applied.enter_context(applied(self._patches))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                # Python ends a block that was never left at exit, with half its modules gone.
+                if not self._users and not sys.is_finalizing():
+                    self._applied.close()

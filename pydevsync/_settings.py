@@ -4,6 +4,7 @@ import os
 
 RUN_FEATURES = "PYDEVSYNC_RUN"
 RUN_MAX_BYTES = "PYDEVSYNC_RUN_MAX_BYTES"
+RUN_MICRO_BATCHES = "PYDEVSYNC_RUN_MICRO_BATCHES"
 VIRTUAL_GPUS = "PYDEVSYNC_VIRTUAL_GPUS"  # _cli/startup/sitecustomize.py reads it too
 JOB_MARK = "PYDEVSYNC_JOB"
 FAIL_FAST = "PYDEVSYNC_FAIL_FAST"
@@ -60,6 +61,12 @@ def recycle_bytes() -> int:
 def run_features() -> list[str]:
     """The options of ``install`` that ``pydevsync run`` has turned on for its children."""
     return os.environ.get(RUN_FEATURES, "").split(",")
+
+
+def run_micro_batches() -> int | None:
+    """The count that was given to ``pydevsync run --micro-batches``."""
+    value = os.environ.get(RUN_MICRO_BATCHES, "")
+    return int(value) if value.isdecimal() else None
 
 
 def run_max_bytes() -> int | None:

@@ -1,12 +1,14 @@
-"""Every language model of transformers gives under DataParallel what it gives on one device.
+"""Every language model of transformers keeps its results under DataParallel, and in a pipeline.
 
 It runs only with --architectures. One that cannot be built tiny, or run on one device, is skipped.
 """
 
 import copy
+import warnings
 
 import pytest
 import torch
+from accelerate import dispatch_model
 from architectures import FAMILIES, CannotBuild, tiny_architecture
 
 import pydevsync
@@ -59,3 +61,44 @@ def test_an_architecture_matches_one_device(devices, family, model_type, inputs)
         torch.testing.assert_close(
             step(wrapped, batch), on_one_device, rtol=1e-3, atol=1e-4, equal_nan=True
         )
+
+
+def in_blocks_over(model, devices):
+    """Spread each stack of layers over the devices, and put the rest on the first."""
+    names = list(map(str, devices))
+
+    def places(module, path):
+        if isinstance(module, torch.nn.ModuleList):
+            count = len(module)
+            return {f"{path}{i}": names[i * len(names) // count] for i in range(count)}
+        if not any(isinstance(inner, torch.nn.ModuleList) for inner in module.modules()):
+            return {path.rstrip("."): names[0]}
+        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        found = {path + name: names[0] for name, _ in own}
+        for name, child in module.named_children():
+            found |= places(child, f"{path}{name}.")
+        return found
+
+    return dispatch_model(model, places(model, ""), main_device=names[0], force_hooks=True)
+
+
+@pytest.mark.parametrize(("family", "model_type", "inputs"), CASES)
+def test_an_architecture_matches_its_uncut_self(devices, family, model_type, inputs):
+    try:
+        model, make_batch = tiny_architecture(family, model_type, inputs == "images")
+    except CannotBuild as error:
+        pytest.skip(f"cannot be built tiny: {error}")
+    batches = [pydevsync.migrate(make_batch(rows), devices[0]) for rows in (6, 5)]
+    with pydevsync.auto_align():
+        try:
+            model = in_blocks_over(model, devices[:2])
+            expected = [step(model, batch) for batch in batches]
+        except Exception as error:
+            pytest.skip(f"does not run with a device map: {error!r:.200}")
+        pydevsync.enable_pipeline(model, micro_batches=3)
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always", pydevsync.DeviceWarning)
+            actual = [step(model, batch) for batch in batches]
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+    if reasons := [str(each.message) for each in seen if "runs uncut" in str(each.message)]:
+        pytest.xfail(reasons[0][:200])

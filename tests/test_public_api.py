@@ -32,6 +32,11 @@ PUBLIC = {
         "register_tree_type": "(cls, flatten, unflatten)",
         "broadcast": "(tree, devices)",
         "scatter": "(tree, devices, *, dim=0, sizes=None)",
+        "enable_pipeline": (
+            "(model, *, micro_batches=None, dim=0, scalars=None, in_dims=None, out_dims=None, "
+            "check=True)"
+        ),
+        "disable_pipeline": "(model)",
         "gather": "(trees, device=None, *, dim=0, out=None)",
         "reduce": "(trees, device=None, *, op='sum', out=None)",
         "all_reduce": "(trees, *, op='sum')",
@@ -52,7 +57,7 @@ PUBLIC = {
         "auto_align": "(*, strict=False, max_bytes=1073741824, fast_loss=False)",
         "install": (
             "(*, align=True, data_parallel=True, ddp=True, fast_loss=False, missing_devices=True, "
-            "check=True, max_bytes=1073741824)"
+            "check=True, max_bytes=1073741824, pipeline=False, micro_batches=None)"
         ),
         "uninstall": "()",
         "doctor": "(model=None)",

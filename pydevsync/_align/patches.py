@@ -5,10 +5,7 @@ and transformers' Trainer do about devices outside any operation. These patches 
 while some thread aligns, and do nothing on the other threads.
 """
 
-import contextlib
-import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,12 +15,8 @@ from pydevsync import _torch_private
 from pydevsync._align import attention
 from pydevsync._align.mode import aligning, current_policy, is_aligning
 from pydevsync._align.repair import send_to
-from pydevsync._patches import Patch, applied, lasting_stack, replaced
+from pydevsync._patches import Patch, SharedPatches, replaced
 from pydevsync._transport.links import move
-
-_lock = threading.Lock()
-_users = 0
-_applied = lasting_stack()
 
 
 def _under_present_policy(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -171,19 +164,4 @@ PATCHES = (
 )
 
 
-@contextlib.contextmanager
-def patched() -> Iterator[None]:
-    """Keep the patches in place until the last thread that needs them has left this block."""
-    global _users
-    with _lock:
-        if not _users:
-            _applied.enter_context(applied(PATCHES))
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            # Python ends a block that was never left at exit, with half its modules gone.
-            if not _users and not sys.is_finalizing():
-                _applied.close()
+patched = SharedPatches(PATCHES).applied

@@ -16,6 +16,7 @@ _SIZED_BY_BATCH = (
     "does. Take that size from a tensor's shape, or from total_length=. If an argument is cut "
     "wrongly, say how with in_dims."
 )
+_NOT_TRIED = "this call could not be tried on one device"
 _WAY_OUT = "check=False, or `pydevsync run --no-check`, turns this check off."
 
 
@@ -38,19 +39,30 @@ def for_no_reading(found: Evidence | Exception, *, better_dim: int | None) -> st
             f"The batch is along dimension {better_dim}, and what is being cut may be time. Pass "
             f"dim={better_dim} to the wrapper, or use batch_first=True."
         )
-    return f"no way of cutting this call gives the one-device result: {symptom}. {cause} {_WAY_OUT}"
+    return f"no way of cutting this call gives the one-device result: {symptom}. {cause}"
 
 
 def for_scalars(path: str) -> str:
     return (
         f"{path} differs from the one-device result, since `scalars` combines it in another way "
         "than the model reduces it. Choose 'mean', 'sum', or a function that counts a chunk's "
-        f"labels. {_WAY_OUT}"
+        "labels."
     )
+
+
+def for_no_merge(path: str) -> str:
+    return f"{path} is no sum or mean of its values for parts of the batch. {_RELATES_ROWS}"
 
 
 def for_no_trial(reason: str) -> str:
-    return (
-        f"this call could not be tried on one device ({reason}), so it is cut by its shapes alone. "
-        f"If those may mislead, say how to cut it with in_dims and out_dims. {_WAY_OUT}"
-    )
+    return f"{_NOT_TRIED} ({reason})."
+
+
+def warning_for(problem: str) -> str:
+    """Return what DataParallel says about one of the problems above."""
+    if problem.startswith(_NOT_TRIED):
+        problem = (
+            f"{problem.removesuffix('.')}, so it is cut by its shapes alone. If those may mislead, "
+            "say how to cut it with in_dims and out_dims."
+        )
+    return f"{problem} {_WAY_OUT}"

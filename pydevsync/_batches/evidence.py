@@ -19,8 +19,9 @@ from pydevsync._batches.shapes import is_sequence
 from pydevsync._collectives.operands import without
 
 # A mean of many values rounds far less than they do, and hides far more.
-_SCALAR_STRICTNESS = 30
+SCALAR_STRICTNESS = 30
 _SAMPLED_VALUES = 1 << 16
+REDUCED = Decision("scalars", "it is reduced over rows")
 
 
 class _Stated(NamedTuple):
@@ -80,6 +81,7 @@ class Evidence:
         differences: By path, how an output differs that no merge makes right.
         misshapen: Those of these paths that differ in their shape, and not only their values.
         reduced: By path, each value that is reduced over the rows: whole, and the chunks' stacked.
+        same_shape: By path, each value that has one shape in the whole call and in its chunks.
         error: The largest error of the outputs that agree.
         is_weak: Whether some output only may be right, such as a mean with unknown weights.
         follows_rows: Whether any output depends on what was cut.
@@ -89,6 +91,7 @@ class Evidence:
     differences: dict[str, str] = dataclasses.field(default_factory=dict)
     misshapen: set[str] = dataclasses.field(default_factory=set)
     reduced: dict[str, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+    same_shape: dict[str, tuple[Tensor, Sequence[Tensor]]] = dataclasses.field(default_factory=dict)
     error: float = 0.0
     is_weak: bool = False
     follows_rows: bool = False
@@ -171,6 +174,7 @@ class _Comparison:
     def _visit_tensors(self, whole: Tensor, pieces: Sequence[Tensor], path: str) -> None:
         if all(piece.shape == whole.shape for piece in pieces):
             if whole.numel():
+                self.evidence.same_shape[path] = whole, pieces
                 self._visit_reduced(whole, pieces, path)
             return
         for dim in range(whole.dim()):
@@ -191,7 +195,7 @@ class _Comparison:
         """Look at an output whose shape does not follow the rows: a constant, a mean or a sum."""
         evidence = self.evidence
         is_number = whole.shape in ((), (1,))
-        limit = self.tolerance / _SCALAR_STRICTNESS
+        limit = self.tolerance / SCALAR_STRICTNESS
         error = max(distance(piece, whole) for piece in pieces)
         if len(pieces) == 1 or whole.is_complex():
             self._accept(error, path)
@@ -215,7 +219,7 @@ class _Comparison:
         evidence.follows_rows = True
         evidence.reduced[path] = whole, stacked
         if not is_number:
-            evidence.decisions[path, whole.dim()] = Decision("scalars", "it is reduced over rows")
+            evidence.decisions[path, whole.dim()] = REDUCED
 
 
 def compare(

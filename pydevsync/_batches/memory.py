@@ -22,7 +22,7 @@ class _Entry:
     known: Known
 
 
-def _flags(arguments: Arguments) -> dict[str, object]:
+def flags(arguments: Arguments) -> dict[str, object]:
     """Return the arguments that may switch a model to other work, such as ``mode="encode"``."""
 
     def is_flag(value: object) -> bool:
@@ -73,7 +73,7 @@ class Memory:
             run_trial: It returns None if there can be no trial now.
         """
         default = cut_rules.default_reading(arguments, dim)
-        context = state, dim, _flags(arguments)
+        context = state, dim, flags(arguments)
         recalled = self._recall(arguments, default, dim=dim, context=context)
         if recalled is not None:
             return recalled

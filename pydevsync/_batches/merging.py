@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -21,6 +21,7 @@ from pydevsync._collectives import functions
 from pydevsync._collectives.operands import without
 from pydevsync._errors import describe
 from pydevsync._migration import migrate_tensors
+from pydevsync._transport.links import move
 from pydevsync._tree.kinds import Kind, is_transformers_cache, kind_of
 from pydevsync._tree.parts import Attribute
 
@@ -31,6 +32,14 @@ _HINTS = (
 # What a trial has shown, by an output's path and its number of dimensions, or None for a sequence.
 Known = Mapping[tuple[str, int | None], Decision]
 Builder = Callable[[], Any]
+
+
+class Combination(NamedTuple):
+    """How values that the chunks have reduced over their rows become one."""
+
+    how: str  # "stack", "sum", "mean" or "first"
+    weights: Sequence[Any]
+    values: Sequence[Tensor]
 
 
 def _fit_together(values: Sequence[Any], dim: int) -> bool:
@@ -60,9 +69,11 @@ def _is_note(container: object, key: object, value: object) -> bool:
 
 def _weighted_mean(terms: Tensor, weights: Sequence[Any]) -> Tensor:
     """Return the mean over the first dimension. A term of weight 0 may even be NaN."""
-    placed = migrate_tensors(list(weights), terms.device)
-    numbers = [torch.as_tensor(weight, device=terms.device).reshape(()) for weight in placed]
-    column = torch.stack([number.to(terms.dtype) for number in numbers])
+    if any(isinstance(weight, Tensor) for weight in weights):
+        placed = migrate_tensors(list(map(torch.as_tensor, weights)), terms.device)
+        column = torch.stack([weight.reshape(()).to(terms.dtype) for weight in placed])
+    else:
+        column = move(torch.tensor(weights, dtype=terms.dtype, device="cpu"), terms.device)
     column = column.view(-1, *[1] * (terms.dim() - 1))
     total = column.sum()
     shares = (column / total).where(column != 0, 0)
@@ -74,18 +85,23 @@ class Merger:
     """It lists all that must be joined, so that it travels together, and then builds the result.
 
     Attributes:
+        device: That of the result. With None, each tensor is where its first piece is.
         scalars: ``"stack"``, ``"sum"`` or ``"mean"``.
         weights: Those of the chunks, for a mean.
         falls_back_on_torch: Whether an unclear output is merged as torch would, or raises.
+        combine: Decides for each such value by its path, in place of ``scalars`` and ``weights``.
+        before_joining: Gets the tensors of each chunk in turn, and returns those to be joined.
     """
 
     caller: str
     chunking: Chunking
-    device: torch.device
+    device: torch.device | None
     scalars: str
     weights: Sequence[Any]
     known: Known
     falls_back_on_torch: bool
+    combine: Callable[[str, Sequence[Tensor]], Combination] | None = None
+    before_joining: Callable[[Sequence[Tensor]], list[Tensor]] = list
 
     def merge(self, outputs: Sequence[Any]) -> Any:
         for output in outputs:
@@ -94,7 +110,7 @@ class Merger:
         build = self._plan(outputs, "output", hinted_dim=None)
         self._joined = {}
         for dim, columns in self._columns.items():
-            by_chunk = [list(row) for row in zip(*columns, strict=True)]
+            by_chunk = [self.before_joining(row) for row in zip(*columns, strict=True)]
             self._joined[dim] = functions.gather(by_chunk, self.device, dim=dim)
         return build()
 
@@ -120,15 +136,23 @@ class Merger:
         index = len(columns) - 1
         return lambda: self._joined[dim][index]
 
+    def _placed(self, tree: Any) -> Any:
+        return tree if self.device is None else migrate_tensors(tree, self.device)
+
     def _take(self, value: Any) -> Builder:
-        return lambda: migrate_tensors(without_hints(value), self.device)
+        return lambda: self._placed(without_hints(value))
 
     def _combine(self, values: Sequence[Tensor], path: str) -> Builder:
         """Stack, add or average a value that each chunk has reduced over its rows."""
+        how, weights = self.scalars, self.weights
+        if self.combine is not None:
+            how, weights, values = self.combine(path, values)
         first = values[0]
-        if self.scalars == "stack":
+        if how == "first":
+            return self._take(first)
+        if how == "stack":
             return self._join([value.reshape(1) for value in values], path, 0)
-        if self.scalars == "mean" and not (first.is_floating_point() or first.is_complex()):
+        if how == "mean" and not (first.is_floating_point() or first.is_complex()):
             if len(values) == 1:
                 return self._take(first)
             raise self._refusal(path, values, "it is an integer, which cannot hold a mean")
@@ -137,8 +161,8 @@ class Merger:
 
         def combine() -> Tensor:
             terms = stacked().to(accumulator_dtype(first.dtype))
-            if self.scalars == "mean":
-                return _weighted_mean(terms, self.weights).to(dtype)
+            if how == "mean":
+                return _weighted_mean(terms, weights).to(dtype)
             return terms.sum(0).to(dtype)
 
         return combine
@@ -147,9 +171,7 @@ class Merger:
         """This is the one step that reads values, and so makes the host wait."""
         if any(value.shape != values[0].shape for value in values):
             return False
-        first, *others = migrate_tensors(
-            [torch.as_tensor(value).detach() for value in values], self.device
-        )
+        first, *others = self._placed([torch.as_tensor(value).detach() for value in values])
         return all(((first == other) | (first.isnan() & other.isnan())).all() for other in others)
 
     def _choice_for(self, values: Sequence[Any], path: str) -> Choice:
@@ -201,7 +223,7 @@ class Merger:
     def _plan_leaves(self, values: Sequence[Any], path: str) -> Builder:
         if all(_tree.equal(values[0], value) for value in values):
             return lambda: values[0]
-        if isinstance(values[0], torch.device):
+        if isinstance(values[0], torch.device) and self.device is not None:
             return lambda: self.device
         raise self._refusal(path, values, "it differs between replicas and is no tensor")
 
@@ -240,9 +262,7 @@ class Merger:
             return self._plan([value.value for value in values], path, first.dim)
         if isinstance(first, PackedSequence):
             samples = [sample for value in values for sample in unpack_sequence(value)]
-            return lambda: pack_sequence(
-                migrate_tensors(samples, self.device), enforce_sorted=False
-            )
+            return lambda: pack_sequence(self._placed(samples), enforce_sorted=False)
         if isinstance(first, (Tensor, numpy.ndarray)):
             if hinted_dim is not None:
                 return self._join(values, path, hinted_dim)

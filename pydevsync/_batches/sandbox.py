@@ -14,12 +14,15 @@ from torch import Tensor
 from pydevsync import _torch_private, _tree
 from pydevsync._batches import evidence, trial_mode
 from pydevsync._batches.cut_rules import Arguments
-from pydevsync._batches.undo import Snapshot
+from pydevsync._batches.undo import Place, Snapshot
 
 # The largest relative error that rounding explains, by the coarsest arithmetic of a run.
 _TOLERANCES = {"full": 1e-3, "tf32": 2e-2, "16-bit": 2e-1}
 # A trial changes settings of the whole process, which two at once would restore wrongly.
 _lock = threading.RLock()
+
+# What a run has left in the model, as ``evidence.record`` gives it.
+Traces = dict[Place, Any]
 
 
 def _copied(arguments: Arguments) -> Any:
@@ -88,26 +91,53 @@ class Sandbox:
         self.is_simplified = True
         self.tolerance = _TOLERANCES["full"]
 
+    @property
+    def has_seen_batch_norm(self) -> bool:
+        return bool(self._statistics)
+
+    def dispatching(self) -> contextlib.AbstractContextManager[object]:
+        """Return the present run's dispatch mode, for another thread that takes part in it."""
+        return _torch_private.dispatching_to(self._run.dispatch)
+
     def run(self, arguments: Arguments, *, shows_chance: bool = False) -> Any:
         """Return a record of the model's output for these arguments.
 
         Python's and numpy's generators start each run in one state, which fixes a number that is
         drawn once for each call. With ``shows_chance`` they do not, if runs have drawn unequally.
         """
-        run = trial_mode.Run(widens=self.is_simplified, statistics=self._statistics)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(host_generators_kept())
-            stack.callback(self._snapshot.restore)
-            stack.callback(run.undo_writes)
+        with self._undone():
             if shows_chance and len(self._next_draws) > 1:
                 random.seed(random.getrandbits(32))
                 numpy.random.seed(random.getrandbits(32))
+            return self._record(self._call, arguments)
+
+    def run_and_trace(
+        self, arguments: Arguments, call: Callable[[Arguments], Any] | None = None
+    ) -> tuple[Any, Traces]:
+        """Return a record of the output, and of what the model, or ``call``, has stored."""
+        with self._undone():
+            output = self._record(call or self._call, arguments)
+            written = self._run.written().items()
+            stored = {Place(region, "a buffer that it writes"): value for region, value in written}
+            changes = stored | self._snapshot.restore()
+            return output, {place: evidence.record(value) for place, value in changes.items()}
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[None]:
+        self._run = trial_mode.Run(widens=self.is_simplified, statistics=self._statistics)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(host_generators_kept())
+            stack.callback(self._snapshot.restore)
+            stack.callback(self._run.undo_writes)
             stack.enter_context(
                 torch.set_grad_enabled(self._has_gradients and not self.is_simplified)
             )
-            placed = self._place(arguments)
-            with _torch_private.dispatching_to(run.dispatch):
-                output = self._call(_copied(placed))
-            self._next_draws.add((random.random(), numpy.random.rand()))
-            self.tolerance = max(self.tolerance, _TOLERANCES[run.precision])
-            return evidence.record(output)
+            yield
+
+    def _record(self, call: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+        placed = self._place(arguments)
+        with self.dispatching():
+            output = call(_copied(placed))
+        self._next_draws.add((random.random(), numpy.random.rand()))
+        self.tolerance = max(self.tolerance, _TOLERANCES[self._run.precision])
+        return evidence.record(output)

@@ -17,7 +17,7 @@ from pydevsync._batches.splitting import split
 
 # The samples of two chunks that are tried before the whole batch. Batch norm needs two in each.
 # With 2 and 2, an untrained in-batch loss would pass for a sum, since log 4 is log 2 + log 2.
-_FEW = [2, 3]
+FEW = [2, 3]
 _IGNORE_INDEX = -100
 
 
@@ -27,13 +27,21 @@ class Outcome(NamedTuple):
     Attributes:
         is_final: Whether another call of this layout could show no more.
         agrees: Whether the reading has agreed, alone or not.
+        problem: Why the result may be wrong, as a clause and the sentences that follow it.
+        is_on_few: Whether a few rows made a valid call.
     """
 
     reading: Reading
     known: Known
     is_final: bool
-    warning: str | None = None
     agrees: bool = False
+    problem: str | None = None
+    is_on_few: bool = False
+
+    @property
+    def warning(self) -> str | None:
+        """What DataParallel says, which cuts the call all the same."""
+        return None if self.problem is None else advice.warning_for(self.problem)
 
     @property
     def is_proved(self) -> bool:
@@ -137,11 +145,11 @@ class Trial:
     def _judge(self, reading: Reading, *, on_few: bool) -> _Verdict:
         """Compare the chunks of a reading with the same rows in one piece."""
         count = cut_rules.sample_count(reading)
-        on_few = on_few and count > sum(_FEW)
+        on_few = on_few and count > sum(FEW)
         cuts = tuple(cut_rules.dims_of(reading).items())
         if (cuts, on_few) in self._verdicts:
             return self._verdicts[cuts, on_few]
-        samples = _FEW if on_few else self.samples_for(count)
+        samples = FEW if on_few else self.samples_for(count)
         try:
             (whole_call,) = split(self.arguments, reading, [sum(samples)])
             chunks = split(self.arguments, reading, samples)
@@ -244,13 +252,14 @@ class Trial:
         best = [pair for pair in agreeing if not pair[1].is_weak] or agreeing
         noise = 10 * min(found.error for _, found in best) + self.sandbox.tolerance / 100
         (verdict, found), *rivals = [pair for pair in best if pair[1].error <= noise]
-        warning = self._check_scalars(verdict, found)
+        problem = self._check_scalars(verdict, found)
         return Outcome(
             verdict.reading,
             verdict.known,
             is_final=not rivals,
-            warning=warning,
+            problem=problem,
             agrees=True,
+            is_on_few=on_few,
         )
 
     def _weights(self, reading: Reading, chunks: Sequence[Arguments]) -> list[float] | None:
@@ -287,22 +296,22 @@ class Trial:
     def _without_a_reading(self) -> Outcome:
         verdict = self._judge(self._default, on_few=False)
         if isinstance(verdict.found, (torch.OutOfMemoryError, MemoryError)):
-            warning = advice.for_no_trial(advice.describe_error(verdict.found))
-            return Outcome(self._default, {}, is_final=True, warning=warning)
+            problem = advice.for_no_trial(advice.describe_error(verdict.found))
+            return Outcome(self._default, {}, is_final=True, problem=problem)
         as_torch = self._judge(self._torchs, on_few=False)
         if isinstance(verdict.found, Exception) and isinstance(as_torch.found, Evidence):
             verdict = as_torch
-        warning = advice.for_no_reading(verdict.found, better_dim=self._better_dim())
-        return Outcome(verdict.reading, verdict.known, is_final=True, warning=warning)
+        problem = advice.for_no_reading(verdict.found, better_dim=self._better_dim())
+        return Outcome(verdict.reading, verdict.known, is_final=True, problem=problem)
 
     def _without_a_whole(self, error: BaseException) -> Outcome:
         """Take the default reading, or torch's if only that one runs."""
-        warning = advice.for_no_trial(advice.describe_error(error))
+        problem = advice.for_no_trial(advice.describe_error(error))
         self._forget_runs()
         for reading in (self._default, self._torchs):
             samples = self.samples_for(cut_rules.sample_count(reading))
             first_chunk, *_ = split(self.arguments, reading, samples)
             if not isinstance(self._attempt(first_chunk), Exception):
-                return Outcome(reading, {}, is_final=True, warning=warning)
+                return Outcome(reading, {}, is_final=True, problem=problem)
         # The real call may well raise the same error, which a warning would only bury.
-        return Outcome(self._default, {}, is_final=False, warning=None)
+        return Outcome(self._default, {}, is_final=False)

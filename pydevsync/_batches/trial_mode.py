@@ -71,6 +71,10 @@ class Run:
         self._draws = 0
         self.precision = "full"
 
+    def written(self) -> dict[object, Tensor]:
+        """Return the tensors that it has written and not made, by their places in memory."""
+        return {region: alias for region, (alias, _) in self._overwritten.items()}
+
     def undo_writes(self) -> None:
         for alias, values in reversed(self._overwritten.values()):
             alias.copy_(values)

@@ -9,7 +9,7 @@ import random
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -22,7 +22,9 @@ from pydevsync._tree import MAX_ITEMS
 MAX_FOREIGN_DEPTH = 5
 MAX_ARRAY_BYTES = 16 << 20
 
+# It may return a dict of the values that it has removed, by the names that they had.
 Restorer = Callable[[], object]
+Removed = dict[object, object] | None
 
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
@@ -39,17 +41,32 @@ def _same_items(now: Iterable[Any], before: list[Any]) -> bool:
     return len(items) == len(before) and all(map(operator.is_, items, before))
 
 
+def _new_items(now: dict[Any, Any], before: dict[Any, Any]) -> Removed:
+    return {key: item for key, item in now.items() if key not in before or before[key] is not item}
+
+
+def _globals_restorer(variables: dict[str, Any], before: dict[str, Any]) -> Restorer:
+    def restore() -> Removed:
+        removed = _new_items({name: variables.get(name) for name in before}, before)
+        variables.update(before)
+        return removed
+
+    return restore
+
+
 def _dict_restorer(value: dict[Any, Any]) -> Restorer:
     base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
     keys = list(base.keys(value))
     items = list(base.values(value))
 
-    def restore() -> None:
+    def restore() -> Removed:
         if _same_items(base.values(value), items) and _same_items(base.keys(value), keys):
-            return
+            return None
+        removed = _new_items(dict(base.items(value)), dict(zip(keys, items, strict=True)))
         base.clear(value)
         for key, item in zip(keys, items, strict=True):
             base.__setitem__(value, key, item)
+        return removed
 
     return restore
 
@@ -59,10 +76,14 @@ def _collection_restorer(value: Any) -> Restorer:
     items = list(base.__iter__(value))
     refill = set.update if base is set else base.extend
 
-    def restore() -> None:
-        if not _same_items(base.__iter__(value), items):
-            base.clear(value)
-            refill(value, items)
+    def restore() -> Removed:
+        if _same_items(base.__iter__(value), items):
+            return None
+        earlier = set(map(id, items))
+        added = [item for item in base.__iter__(value) if id(item) not in earlier]
+        base.clear(value)
+        refill(value, items)
+        return {f"a {base.__name__}": added}
 
     return restore
 
@@ -76,13 +97,16 @@ def _tensor_restorer(tensor: Tensor) -> Restorer:
     def place(each: Tensor) -> tuple[object, ...]:
         return each.data_ptr(), each.shape, each.stride(), each.dtype
 
-    def restore() -> None:
+    def restore() -> Removed:
+        removed: Removed = None
         if place(tensor) != place(data):
+            removed = {"the data of a weight or buffer": tensor.data}
             tensor.data = data
         if tensor.requires_grad != requires_grad:
             tensor.requires_grad_(requires_grad)
         if tensor.grad is not grad:
             tensor.grad = grad
+        return removed
 
     return restore
 
@@ -90,9 +114,12 @@ def _tensor_restorer(tensor: Tensor) -> Restorer:
 def _attribute_restorer(owner: Any, name: str, assign: Callable[..., None]) -> Restorer:
     before = getattr(owner, name)
 
-    def restore() -> None:
-        if getattr(owner, name, None) is not before:
-            assign(owner, name, before)
+    def restore() -> Removed:
+        now = getattr(owner, name, None)
+        if now is before:
+            return None
+        assign(owner, name, before)
+        return {"a variable" if name == "cell_contents" else name: now}
 
     return restore
 
@@ -133,6 +160,13 @@ def _is_filled(cell: types.CellType) -> bool:
     return cell != types.CellType()
 
 
+class Place(NamedTuple):
+    """Where a value was stored."""
+
+    owner: object
+    name: str
+
+
 class Snapshot:
     """The state of all that the ``roots`` lead to, which ``restore`` may bring back many times."""
 
@@ -155,10 +189,14 @@ class Snapshot:
                 children = [child for child in self._note(value) if type(child) not in _ATOMS]
                 waiting.extend((child, depth) for child in children)
 
-    def restore(self) -> None:
+    def restore(self) -> dict[Place, object]:
+        """Bring the state back, and return the values that had been stored since."""
+        stored: dict[Place, object] = {}
         with _torch_private.without_function_modes():
-            for restorer in self._restorers:
-                restorer()
+            for number, restorer in enumerate(self._restorers):
+                if isinstance(removed := restorer(), dict):
+                    stored |= {Place(number, str(name)): value for name, value in removed.items()}
+        return stored
 
     def _note(self, value: Any) -> Iterable[object]:
         """Note the state of one object, and return the objects that it leads to."""
@@ -204,7 +242,7 @@ class Snapshot:
             variables = function.__globals__
             named = global_names(function.__code__) & variables.keys()
             before = {name: variables[name] for name in named}
-            self._restorers.append(functools.partial(variables.update, before))
+            self._restorers.append(_globals_restorer(variables, before))
             yield from before.values()
 
     def _note_class(self, cls: type) -> Iterator[object]:

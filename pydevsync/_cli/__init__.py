@@ -23,7 +23,8 @@ _REPAIR_HELP = {
     "ddp": "repair DistributedDataParallel calls that cannot work here (default: on)",
     "fast_loss": "send torch's cross-entropy to pydevsync's kernels (default: off)",
     "missing_devices": "use the CPU, or another GPU, for a device that is not here (default: on)",
-    "check": "check DataParallel's first call against one device (default: on)",
+    "check": "check the first call of DataParallel and of a pipeline (default: on)",
+    "pipeline": "keep all GPUs of a model with a device map busy (default: off)",
 }
 _REFUSED_FLAGS = {
     "I": "ignores PYTHONPATH",
@@ -31,6 +32,7 @@ _REFUSED_FLAGS = {
     "S": "does not import sitecustomize",
 }
 _MAX_GPUS = 32  # MAX_DEVICES in testing/_machine.py
+_MAX_MICRO_BATCHES = 1024  # as in _pipeline/options.py
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 _DEFAULT_GPU_MEMORY = 16 * 2**30
@@ -50,6 +52,12 @@ def _size(text: str) -> int:
     )
 
 
+def _micro_batch_count(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,4}", text) or not 1 <= int(text) <= _MAX_MICRO_BATCHES:
+        raise argparse.ArgumentTypeError(f"{text!r} is no number from 1 to {_MAX_MICRO_BATCHES}.")
+    return int(text)
+
+
 def _gpu_count(text: str) -> int:
     if not re.fullmatch("[0-9]{1,2}", text) or not 1 <= int(text) <= _MAX_GPUS:
         raise argparse.ArgumentTypeError(f"{text!r} is no number from 1 to {_MAX_GPUS}.")
@@ -61,9 +69,15 @@ def _add_run_options(runner: argparse.ArgumentParser) -> None:
         runner.add_argument(
             f"--{repair.replace('_', '-')}",
             action=argparse.BooleanOptionalAction,
-            default=repair != "fast_loss",
+            default=repair not in ("fast_loss", "pipeline"),
             help=_REPAIR_HELP[repair],
         )
+    runner.add_argument(
+        "--micro-batches",
+        type=_micro_batch_count,
+        metavar="M",
+        help="how many --pipeline makes of a batch (default: four for each GPU, if large enough)",
+    )
     runner.add_argument(
         "--max-bytes",
         type=_size,
@@ -71,7 +85,7 @@ def _add_run_options(runner: argparse.ArgumentParser) -> None:
         help="refuse to move a larger tensor between devices (default: 1GiB)",
     )
     runner.add_argument(
-        "--no-repairs", action="store_true", help="skip install(), and with it all of the above"
+        "--no-repairs", action="store_true", help="turn all of the above off, but for --pipeline"
     )
     runner.add_argument(
         "--virtual-gpus",
@@ -117,14 +131,17 @@ def _run(runner: argparse.ArgumentParser, words: Sequence[str]) -> NoReturn:
         runner.error("--fast-loss is a part of install(), which --no-repairs skips")
     if chosen.no_repairs and chosen.max_bytes:
         runner.error("--max-bytes is a part of install(), which --no-repairs skips")
+    if chosen.micro_batches and not chosen.pipeline:
+        runner.error("--micro-batches needs --pipeline")
     features = [name for name in REPAIRS if getattr(chosen, name)]
     if chosen.no_repairs:
         # The program may use pydevsync.DataParallel itself, so --no-check still applies.
-        features = [name for name in features if name == "check"]
+        features = [name for name in features if name in ("check", "pipeline")]
     run(
         arguments.python,
         features=features,
         max_bytes=chosen.max_bytes,
+        micro_batches=chosen.micro_batches,
         virtual_gpus=chosen.virtual_gpus,
         gpu_memory=chosen.gpu_memory or _DEFAULT_GPU_MEMORY,
         fail_fast=chosen.fail_fast,

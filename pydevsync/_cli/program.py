@@ -25,7 +25,9 @@ def begin() -> None:
     if not any(repairs[name] for name in REPAIRS if name != "check"):
         batching.checks_allowed = repairs["check"]
         return
-    installation.install(**repairs, max_bytes=max_bytes)
+    installation.install(
+        **repairs, max_bytes=max_bytes, micro_batches=_settings.run_micro_batches()
+    )
     if threading.current_thread() is not threading.main_thread():
         message = "pydevsync run: the main thread is not aligned, as another imported torch first."
         warnings.warn(message, DeviceWarning, stacklevel=1)

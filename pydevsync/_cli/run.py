@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .. import _settings
 
-REPAIRS = ("align", "data_parallel", "ddp", "fast_loss", "missing_devices", "check")
+REPAIRS = ("align", "data_parallel", "ddp", "fast_loss", "missing_devices", "check", "pipeline")
 PACKAGE_FOLDER = Path(__file__).parent.parent
 
 
@@ -18,6 +18,7 @@ def run(
     *,
     features: Sequence[str],
     max_bytes: int | None,
+    micro_batches: int | None,
     virtual_gpus: int | None,
     gpu_memory: int,
     fail_fast: bool,
@@ -28,6 +29,7 @@ def run(
         command: The arguments for Python.
         features: The options of ``install`` that are on.
         max_bytes: The largest tensor that alignment may move, if not the default.
+        micro_batches: Their count in each pipeline, if not the default.
         virtual_gpus: How many virtual GPUs the program gets, if any.
         gpu_memory: The bytes of each.
         fail_fast: Whether a child's failure ends the job.
@@ -38,6 +40,7 @@ def run(
         "PYTHONPATH": os.pathsep.join(filter(None, folders)),
         _settings.RUN_FEATURES: ",".join(features),
         _settings.RUN_MAX_BYTES: "" if max_bytes is None else str(max_bytes),
+        _settings.RUN_MICRO_BATCHES: str(micro_batches or ""),
         _settings.JOB_MARK: _new_job_mark(),
         _settings.FAIL_FAST: str(os.getpid()) if fail_fast else "",
     }

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from pydevsync import _torch_private, _tree
 from pydevsync._parallel.placement import hook_device, named_state
+from pydevsync._pipeline import stages
+from pydevsync._pipeline.enabling import pipeline_of
 
 _TorchDataParallel = nn.DataParallel  # before install() can replace it
 _REGISTRIES = (
@@ -139,6 +141,16 @@ def model_findings(model: nn.Module, accelerators: Sequence[torch.device]) -> It
             "stray-tensors",
             f"{some_of(list(dict.fromkeys(strays)))}: not on the device of their module's weights.",
             "Register each with register_buffer, so that it moves with its module.",
+        )
+    split_over = stages.accelerators_of(model)
+    if len(split_over) > 1 and not any(map(pipeline_of, model.modules())):
+        yield Finding(
+            "devices-take-turns",
+            f"The model is split over {some_of(list(map(str, split_over)), 8)}, which work one at "
+            "a time. By the balance of its weights, a pipeline could make it up to "
+            f"{stages.most_gain(model):.1f} times as fast.",
+            "Call pydevsync.enable_pipeline(model), or use `pydevsync run --pipeline`. "
+            "pydevsync.plan_device_map evens out the work.",
         )
     idle = [str(device) for device in accelerators if str(device) not in used]
     if idle and not (torch.distributed.is_available() and torch.distributed.is_initialized()):

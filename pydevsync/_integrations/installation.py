@@ -8,9 +8,10 @@ from pydevsync._align.missing import log
 from pydevsync._align.moves import Ledger
 from pydevsync._align.repair import Policy
 from pydevsync._integrations import ddp as ddp_repair
-from pydevsync._integrations import missing, parallel_names, threads
+from pydevsync._integrations import dispatch, missing, parallel_names, threads
 from pydevsync._parallel import batching
 from pydevsync._patches import applied, lasting_stack
+from pydevsync._pipeline.options import check_micro_batches
 
 _lock = threading.RLock()
 _installed = lasting_stack()
@@ -31,6 +32,8 @@ def install(
     missing_devices: bool = True,
     check: bool = True,
     max_bytes: int = MAX_BYTES,
+    pipeline: bool = False,
+    micro_batches: int | None = None,
 ) -> None:
     """Repair this process, until :func:`uninstall`. A second call replaces the first.
 
@@ -46,11 +49,17 @@ def install(
             index past the last device round. Let numpy, CPU generators, random states and
             DataLoaders take tensors that are on an accelerator. The first repair of each kind
             prints a line to stderr.
-        check: Let ``DataParallel`` check its first call against one device. ``False`` turns that
-            off for every wrapper.
+        check: Let ``DataParallel`` and pipelines check a first call against the uncut one.
+            ``False`` turns that off for every model.
         max_bytes: Raise ``DeviceMismatch`` rather than move a larger tensor.
+        pipeline: Call :func:`enable_pipeline` on every model that accelerate or transformers
+            spreads over several accelerators from now on.
+        micro_batches: Their count in those pipelines.
     """
     check_max_bytes("install", max_bytes)
+    check_micro_batches("install", micro_batches)
+    if micro_batches is not None and not pipeline:
+        raise ValueError("install: micro_batches has no effect without pipeline=True.")
     with _lock:
         uninstall()
         log.announce_anew()
@@ -58,6 +67,8 @@ def install(
             _forbid_checks()
         if data_parallel:
             _installed.enter_context(applied(parallel_names.PATCHES))
+        if pipeline:
+            _installed.enter_context(dispatch.pipelined(micro_batches))
         if ddp:
             _installed.enter_context(ddp_repair.patched())
         if missing_devices:

@@ -1,8 +1,9 @@
 """The table of all that ``install`` and ``auto_align`` change in other libraries."""
 
 from pydevsync._align import patches as align_patches
-from pydevsync._integrations import ddp, missing, nccl_rules, parallel_names, threads
+from pydevsync._integrations import ddp, dispatch, missing, nccl_rules, parallel_names, threads
 from pydevsync._patches import Patch
+from pydevsync._pipeline import checkpoints
 
 # The keys say when the patches are in place.
 TABLE: dict[str, tuple[Patch, ...]] = {
@@ -12,5 +13,7 @@ TABLE: dict[str, tuple[Patch, ...]] = {
     "With `ddp`": ddp.PATCHES,
     "With `ddp`, once gloo stands in for NCCL": tuple(nccl_rules.patches("cpu")),
     "With `missing_devices`": missing.PATCHES,
+    "With `pipeline`": dispatch.PATCHES,
+    "While the micro-batches of a pipeline run": checkpoints.PATCHES,
 }
 PATCHES = tuple(patch for patches in TABLE.values() for patch in patches)

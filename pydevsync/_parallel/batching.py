@@ -158,8 +158,8 @@ class _Cut:
         except Exception as error:
             # The trial is an extra, so none of its own failures may end a program that would run.
             default = cut_rules.default_reading(self.call.arguments, self.options.dim)
-            warning = advice.for_no_trial(advice.describe_error(error))
-            return Outcome(default, {}, is_final=True, warning=warning)
+            problem = advice.for_no_trial(advice.describe_error(error))
+            return Outcome(default, {}, is_final=True, problem=problem)
 
     def chunks(self, reading: Reading, known: Known) -> Chunks:
         samples = _samples_for(cut_rules.sample_count(reading), len(self.devices), self.options)

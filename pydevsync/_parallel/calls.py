@@ -54,19 +54,19 @@ class Call:
                     tensors.append(leaf)
         return tensors
 
-    def state_dims(self, in_dims: Any, target: Any) -> None:
+    def state_dims(self, in_dims: Any, target: Any, caller: str = WHO) -> None:
         """Put hints around the arguments that ``in_dims`` names, by position or by name."""
         if isinstance(in_dims, int):
             dims = dict.fromkeys(self._paths, in_dims)
         else:
-            dims = _by_position_and_name(stated.by_key(in_dims), target)
+            dims = _by_position_and_name(stated.by_key(in_dims), target, caller)
         for key, path in self._paths.items():
             if key in dims:
                 value = self.arguments[path]
-                self.arguments[path] = stated.with_hints(value, dims[key], caller=WHO, path=path)
+                self.arguments[path] = stated.with_hints(value, dims[key], caller=caller, path=path)
 
 
-def _by_position_and_name(dims: Mapping[Any, Any], target: Any) -> dict[Any, Any]:
+def _by_position_and_name(dims: Mapping[Any, Any], target: Any, caller: str) -> dict[Any, Any]:
     """Return each entry under both keys, since the caller may pass an argument either way."""
     parameters = inspect.signature(_function_of(target)).parameters
     kinds = {parameter.kind for parameter in parameters.values()}
@@ -87,7 +87,7 @@ def _by_position_and_name(dims: Mapping[Any, Any], target: Any) -> dict[Any, Any
             )
             if takes_any not in kinds:
                 raise ValueError(
-                    f"{WHO}: in_dims has an entry for {key!r}, but the model's arguments are "
+                    f"{caller}: in_dims has an entry for {key!r}, but the model's arguments are "
                     f"{list(parameters)}."
                 )
     return both

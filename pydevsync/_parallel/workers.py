@@ -19,7 +19,7 @@ Task = Callable[[], Any]
 _THREAD_NAME = "pydevsync-replica"
 
 
-class _CallerState:
+class CallerState:
     """What torch keeps for each thread, and a new thread does not inherit."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
@@ -60,7 +60,7 @@ def _run(task: Task, index: int, device: torch.device) -> Any:
 
 
 def _work(
-    state: _CallerState,
+    state: CallerState,
     on_failure: Callable[[], None],
     task: Task,
     index: int,
@@ -153,7 +153,7 @@ def run_all(
     jobs = list(zip(tasks, range(len(tasks)), devices, strict=True))
     if run_in_turn():
         return [_run(*job) for job in jobs]
-    state = _CallerState(devices)
+    state = CallerState(devices)
     futures = [pool.submit(functools.partial(_work, state, on_failure, *job)) for job in jobs[1:]]
     try:
         first = _run(*jobs[0])

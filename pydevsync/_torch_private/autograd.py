@@ -68,7 +68,7 @@ def saved_through_hooks(node: Node) -> bool:
     return False
 
 
-@uses("torch._C._autograd._get_sequence_nr", disables=Feature.INPLACE_LOSS)
+@uses("torch._C._autograd._get_sequence_nr", disables=(Feature.INPLACE_LOSS, Feature.PIPELINE))
 def next_sequence_number() -> int:
     """Return the number that this thread will give to its next autograd node."""
     return torch._C._autograd._get_sequence_nr()
@@ -80,13 +80,16 @@ def sequence_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-@uses("torch._C._FunctionBase._set_sequence_nr", disables=Feature.INPLACE_LOSS)
+@uses("torch._C._FunctionBase._set_sequence_nr", disables=(Feature.INPLACE_LOSS, Feature.PIPELINE))
 def set_sequence_number(node: Any, number: int) -> None:
     """Change a node's number, and so its turn in the backward pass."""
     node._set_sequence_nr(number)
 
 
-@uses("torch._C._current_graph_task_id", disables=(Feature.INPLACE_LOSS, Feature.OUTPUT_GRADIENTS))
+@uses(
+    "torch._C._current_graph_task_id",
+    disables=(Feature.INPLACE_LOSS, Feature.OUTPUT_GRADIENTS, Feature.PIPELINE),
+)
 def backward_pass_id() -> int:
     """Return a number that is the same throughout one backward pass, and differs in the next."""
     return torch._C._current_graph_task_id()
@@ -181,3 +184,9 @@ def wrap_backward(node: Any, wrapper: Callable[..., Any]) -> None:
         return wrapper(functools.partial(backward, node, *grad_outputs), devices)
 
     node.apply = apply
+
+
+@uses("torch._C._is_fwd_grad_enabled", disables=Feature.PIPELINE)
+def is_inside_autograd_function() -> bool:
+    """Return whether the ``forward`` of a custom function runs, as in a reentrant checkpoint."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

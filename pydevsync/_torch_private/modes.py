@@ -10,7 +10,7 @@ import torch
 from pydevsync import _torch_private
 from pydevsync._torch_private.table import Feature, uses
 
-_NEED_THE_STACK = (Feature.ALIGNMENT, Feature.DATA_PARALLEL)
+_NEED_THE_STACK = (Feature.ALIGNMENT, Feature.DATA_PARALLEL, Feature.PIPELINE)
 
 
 @uses(
@@ -43,7 +43,7 @@ def set_function_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-@uses("torch._GLOBAL_DEVICE_CONTEXT", disables=Feature.ALIGNMENT)
+@uses("torch._GLOBAL_DEVICE_CONTEXT", disables=(Feature.ALIGNMENT, Feature.PIPELINE))
 def with_lowest(mode: Any) -> list[Any]:
     """Return this thread's modes, with one more below all but that of ``set_default_device``."""
     modes = _torch_private.function_modes()

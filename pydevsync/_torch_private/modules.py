@@ -39,6 +39,17 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
+@uses(
+    "torch.nn.Module()._forward_hooks",
+    "torch.nn.Module()._forward_pre_hooks",
+    fallback=always(0),
+    effect="A pipeline does not try its model anew when a hook is added.",
+)
+def forward_hook_count(module: torch.nn.Module) -> int:
+    """Return how many hooks a module has for its forward pass."""
+    return len(module._forward_hooks) + len(module._forward_pre_hooks)
+
+
 @uses("torch.nn.Module()._is_replica", fallback=always(None), effect="Nothing reads the mark.")
 def mark_replica(module: torch.nn.Module) -> None:
     """Mark a module as torch's own ``replicate`` does."""

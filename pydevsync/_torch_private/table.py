@@ -26,6 +26,7 @@ class Feature(enum.Enum):
     INPLACE_LOSS = "the loss's reuse of the logits' memory"
     NCCL_RULES = "gloo in the place of NCCL"
     OUTPUT_GRADIENTS = "the gradient of one output of DataParallel by another"
+    PIPELINE = "enable_pipeline"
     SCRIPT_REPLICAS = "the replication of TorchScript modules"
     TRIAL = "the check of DataParallel's first call"
     TRANSFORMERS = "patch_transformers"

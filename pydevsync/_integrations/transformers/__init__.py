@@ -20,6 +20,7 @@ from pydevsync._integrations.transformers.deferred import DeferredLogits, refusa
 from pydevsync._integrations.transformers.interception import active, intercepting
 from pydevsync._integrations.transformers.label_count import start_count
 from pydevsync._loss.linear import check_skip_ignored
+from pydevsync._pipeline.enabling import PipelinedForward
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -168,6 +169,19 @@ def _is_ours(forward: Any) -> bool:
     return isinstance(forward, functools.partial) and forward.func is _forward
 
 
+def _instance_forward(model: nn.Module) -> Any:
+    """Return what runs for each micro-batch, if the model has a pipeline, or else for each call."""
+    forward = vars(model).get("forward")
+    return forward.inner if isinstance(forward, PipelinedForward) else forward
+
+
+def _set_instance_forward(model: nn.Module, forward: Callable[..., Any]) -> None:
+    if isinstance(present := vars(model).get("forward"), PipelinedForward):
+        present.inner = forward
+    else:
+        vars(model)["forward"] = forward
+
+
 def patch_transformers(
     model: Model, *, fuse_head: bool = False, skip_ignored: bool | None = None
 ) -> Model:
@@ -201,9 +215,9 @@ def patch_transformers(
     for found in models:
         found.__class__ = _patched_class(_unpatched_class(found), bool(fuse_head), skip_ignored)
         # A device map, or mixed precision, has put a forward on the instance, past its class.
-        if (inner := vars(found).get("forward")) is not None and not _is_ours(inner):
+        if (inner := _instance_forward(found)) is not None and not _is_ours(inner):
             ours = functools.partial(_forward, found, inner)
-            found.forward = functools.update_wrapper(ours, inner)
+            _set_instance_forward(found, functools.update_wrapper(ours, inner))
     return model
 
 
@@ -211,6 +225,6 @@ def unpatch_transformers(model: Model) -> Model:
     """Undo :func:`patch_transformers`, if it was applied, and return the model."""
     for found in _find(model, "unpatch_transformers"):
         found.__class__ = _unpatched_class(found)
-        if _is_ours(forward := vars(found).get("forward")):
-            found.forward = forward.args[1]
+        if _is_ours(forward := _instance_forward(found)):
+            _set_instance_forward(found, forward.args[1])
     return model

@@ -15,6 +15,7 @@ from pydevsync._integrations.transformers.deferred import DeferredLogits
 from pydevsync._integrations.transformers.label_count import LabelCount
 from pydevsync._loss.cross_entropy import cross_entropy
 from pydevsync._loss.validation import autocast_dtype
+from pydevsync._pipeline.mode import note_loss
 
 _active = threading.local()
 
@@ -58,8 +59,11 @@ class Interception(TorchFunctionMode):
         dtype = torch.float32 if self.in_stock_loss else None
         if isinstance(args[0], DeferredLogits):
             self.took_head = True
-            return self._fused_loss(*args, **kwargs, output_dtype=dtype)
-        return cross_entropy(*args, **kwargs, output_dtype=dtype)
+            loss = self._fused_loss(*args, **kwargs, output_dtype=dtype)
+        else:
+            loss = cross_entropy(*args, **kwargs, output_dtype=dtype)
+        note_loss(loss, args[1], kwargs)
+        return loss
 
 
 _torch_private.never_compile_alone(Interception.__torch_function__)

@@ -1,0 +1,166 @@
+"""Replays a micro-batch's checkpoints with its own random numbers and its one-way copies."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from pydevsync import _torch_private
+from pydevsync._patches import Patch, SharedPatches, replaced
+from pydevsync._pipeline import copies
+from pydevsync._pipeline.mode import CopyMode, MicroBatch, current_micro_batch, is_inside, lowest
+from pydevsync._pipeline.random_states import RandomStates
+
+
+class _Region:
+    """One checkpoint of one micro-batch."""
+
+    def __init__(self, micro_batch: MicroBatch, preserves_rng_state: bool) -> None:
+        self.fetcher = micro_batch.fetcher
+        self.devices = micro_batch.devices
+        self._preserves_rng_state = preserves_rng_state
+        with _torch_private.without_function_modes():
+            self._states = RandomStates(self.devices)
+
+    @contextlib.contextmanager
+    def first_run(self, micro_batch: MicroBatch) -> Iterator[None]:
+        micro_batch.checkpoints.append(self._states)
+        try:
+            yield
+        finally:
+            micro_batch.checkpoints.pop()
+        with _torch_private.without_function_modes():
+            self._states.keep_those_drawn_from()
+
+    @contextlib.contextmanager
+    def replay(self, mode: CopyMode) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(is_inside.reset, is_inside.set(True))
+            if self._preserves_rng_state:
+                stack.enter_context(self._states.replayed())
+            stack.enter_context(lowest(mode))
+            yield
+
+
+def _without_reentrant(
+    generator: Callable[..., Generator[None, None, None]],
+    function: Callable[..., Any],
+    preserve_rng_state: bool = True,
+    *args: Any,
+    **kwargs: Any,
+) -> Generator[None, None, None]:
+    micro_batch = current_micro_batch()
+    if micro_batch is None or not torch.is_grad_enabled():
+        yield from generator(function, preserve_rng_state, *args, **kwargs)
+        return
+    region = _Region(micro_batch, preserve_rng_state)
+
+    def replay(*args: Any, **kwargs: Any) -> Any:
+        with region.replay(CopyMode(region.fetcher, region.devices)):
+            return function(*args, **kwargs)
+
+    with region.first_run(micro_batch):
+        yield from generator(replay, False, *args, **kwargs)
+
+
+class _InputsLeftOut(CopyMode):
+    """Ends the graph of a reentrant replay at the copies of its inputs.
+
+    Its backward pass then stays on one device. Otherwise it would wait for the thread of another,
+    and make that one's stream wait in the middle of another micro-batch.
+    """
+
+    def __init__(self, region: _Region, inputs: tuple[Any, ...]) -> None:
+        super().__init__(region.fetcher, region.devices)
+        self._inputs = inputs
+        self.leaves: list[tuple[int, Tensor]] = []  # each with the position of its input
+
+    def _linked(self, source: Tensor, values: Tensor) -> Tensor:
+        if source.requires_grad and torch.is_grad_enabled():
+            for position, value in enumerate(self._inputs):
+                if value is source:
+                    self.leaves.append((position, values.requires_grad_()))
+                    return values.clone()  # the model may write to it
+        return super()._linked(source, values)
+
+
+class _ReentrantCheckpoint(torch.autograd.Function):
+    """torch's own, to which it adds the gradients that the replay has left out."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Any], region: _Region, *args: Any) -> Any:
+        ctx.function = function
+        ctx.region = region
+        return CheckpointFunction.forward(ctx, function, False, *args)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
+        # The closure must not hold the node, which would then hold itself.
+        function, region = ctx.function, ctx.region
+        left_out: list[tuple[int, torch.device, Tensor]] = []
+
+        def replay(*inputs: Any) -> Any:
+            mode = _InputsLeftOut(region, inputs)
+            with region.replay(mode):
+                outputs = function(*inputs)
+            left_out.extend((place, inputs[place].device, leaf) for place, leaf in mode.leaves)
+            return outputs
+
+        with replaced(ctx, "run_function", replay):
+            gradients = list(CheckpointFunction.backward(ctx, *grad_outputs)[2:])
+        for position, device, leaf in left_out:
+            if leaf.grad is None:
+                continue
+            consumer = copies.current_stream(device)
+            sent = copies.send_back(leaf.grad, consumer)
+            if gradients[position] is not None:
+                producer = copies.current_stream(leaf.device)
+                consumer.wait_stream(producer)
+                sent = gradients[position] + sent
+                producer.wait_stream(consumer)
+            gradients[position] = sent
+        return None, None, *gradients
+
+
+def _reentrant(
+    apply: Callable[..., Any], function: Callable[..., Any], preserve_rng_state: bool, *args: Any
+) -> Any:
+    micro_batch = current_micro_batch()
+    if micro_batch is None or not torch.is_grad_enabled():
+        return apply(function, preserve_rng_state, *args)
+    region = _Region(micro_batch, preserve_rng_state)
+    arrivals = micro_batch.arrivals
+    number = next(micro_batch.checkpoint_numbers)
+    # The copies inside get no nodes until the replay, so the inputs join the chain out here.
+    if number not in arrivals.checkpoints_that_stay:
+        args = tuple(arrivals.chained(args))
+    device = micro_batch.device
+    with region.first_run(micro_batch):
+        outputs = _ReentrantCheckpoint.apply(function, region, *args)
+    if micro_batch.device == device:
+        arrivals.checkpoints_that_stay.add(number)
+    return outputs
+
+
+_FEATURE = "the pipeline's checkpoints"
+_REASON = "A replay must use its micro-batch's copies, and the generators of all its devices."
+PATCHES = (
+    Patch(
+        owner="torch.utils.checkpoint",
+        name="_checkpoint_without_reentrant_generator",
+        reason=_REASON,
+        feature=_FEATURE,
+        value=_without_reentrant,
+    ),
+    Patch(
+        owner="torch.utils.checkpoint:CheckpointFunction",
+        name="apply",
+        reason=_REASON,
+        feature=_FEATURE,
+        value=_reentrant,
+    ),
+)
+patched = SharedPatches(PATCHES).applied

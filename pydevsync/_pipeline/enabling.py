@@ -1,0 +1,169 @@
+"""``enable_pipeline`` and ``disable_pipeline``."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from pydevsync import _torch_private
+from pydevsync._errors import describe
+from pydevsync._pipeline import mode, stages
+from pydevsync._pipeline.options import Options
+from pydevsync._pipeline.pipeline import Pipeline
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# The attribute by which a module's pipeline is found, however much has wrapped it since.
+_ATTRIBUTE = "_pydevsync_pipeline"
+
+
+class PipelinedForward:
+    """Stands in front of one module's ``forward``, on the instance.
+
+    Attributes:
+        inner: The ``forward`` that the instance had, or None for that of its class.
+        options: None once the pipeline is disabled.
+    """
+
+    # functools.wraps would copy a __dict__ into each wrapper of this.
+    __slots__ = ("_pipeline", "inner", "module", "options")
+
+    def __init__(self, module: nn.Module, options: Options) -> None:
+        self.module = module
+        self.inner: Callable[..., Any] | None = vars(module).get("forward")
+        self.options: Options | None = options
+        self._pipeline = Pipeline()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module, "inner": self.inner, "options": self.options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.module = state["module"]
+        self.inner = state["inner"]
+        self.options = state["options"]
+        self._pipeline = Pipeline()
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Trainer reads the signature of ``forward``, which ``inspect`` finds through this."""
+        if self.inner is not None:
+            return self.inner
+        return type(self.module).forward.__get__(self.module)
+
+    @property
+    def __name__(self) -> str:
+        return "forward"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        inner = self.__wrapped__
+        if torch.compiler.is_compiling() or self.options is None or mode.is_inside.get():
+            return inner(*args, **kwargs)
+        token = mode.is_inside.set(True)
+        try:
+            return self._pipeline.call(self.module, inner, self.options, args, kwargs)
+        finally:
+            mode.is_inside.reset(token)
+
+
+def pipeline_of(module: nn.Module) -> PipelinedForward | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+def _only_wraps_a_mapped_model(module: nn.Module) -> bool:
+    """Return whether all its weights are those of a model inside that accelerate has dispatched.
+
+    PEFT's wrappers are such. The inner model is cut then, so that its outputs are merged before
+    accelerate's hook returns them to the first device.
+    """
+    count = len(list(module.parameters()))
+    return any(
+        getattr(vars(inner).get("_hf_hook"), "io_same_device", False)
+        and len(list(inner.parameters())) == count
+        for inner in module.modules()
+        if inner is not module
+    )
+
+
+def _spread_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the inner modules that span several accelerators, since callers may skip the outer."""
+    for child in module.children():
+        if len(stages.accelerators_of(child)) > 1:
+            has_forward = type(child).forward is not nn.Module.forward
+            if has_forward and not _only_wraps_a_mapped_model(child):
+                yield child
+            yield from _spread_modules(child)
+
+
+def _attach(module: nn.Module, options: Options) -> None:
+    if pipeline_of(module) is None and not isinstance(module, torch.jit.ScriptModule):
+        forward = PipelinedForward(module, options)
+        vars(module).update({"forward": forward, _ATTRIBUTE: forward})
+
+
+def _check_module(caller: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller}: model is {describe(model)}, but must be an nn.Module.")
+
+
+def enable_pipeline(
+    model: Model,
+    *,
+    micro_batches: int | None = None,
+    dim: int = 0,
+    scalars: str | Callable[..., Any] | None = None,
+    in_dims: Any = None,
+    out_dims: Any = None,
+    check: bool = True,
+) -> Model:
+    """Cut each call of a split model into micro-batches that keep all its devices busy.
+
+    The model is changed in place and returned. Its parts may be placed by a device map or by hand.
+    Outputs and gradients stay the same, apart from dropout's masks and rounding. A call whose
+    result would differ runs uncut, with a warning. A second call of this replaces the first.
+
+    Args:
+        micro_batches: Their count. By default it is four for each device, but no more than leave
+            256 tokens in each.
+        dim: The dimension of the batch.
+        scalars: How a value such as a loss is merged: ``"mean"``, ``"sum"``, ``"stack"``, or a
+            function of a micro-batch's arguments that returns its weight. By default it is found.
+        in_dims: As for :class:`DataParallel`, and so is ``out_dims``.
+        check: Try the first call of each layout against the uncut model. With False every call is
+            cut by its shapes, even if its result then differs.
+
+    Raises:
+        TypeError, ValueError: An argument is wrong. The model has not changed.
+    """
+    _check_module("enable_pipeline", model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("enable_pipeline: the copies of a TorchScript module cannot be seen.")
+    options = Options(micro_batches, dim, scalars, in_dims, out_dims, bool(check))
+    if not _torch_private.supports(_torch_private.Feature.PIPELINE):
+        return model
+    disable_pipeline(model)
+    inner_options = options.for_inner_modules()
+    if options != inner_options or not _only_wraps_a_mapped_model(model):
+        _attach(model, options)
+    for module in _spread_modules(model):
+        _attach(module, inner_options)
+    return model
+
+
+def disable_pipeline(model: Model) -> Model:
+    """Undo :func:`enable_pipeline`, if it was applied, and return the model."""
+    _check_module("disable_pipeline", model)
+    for module in model.modules():
+        forward = pipeline_of(module)
+        if forward is None:
+            continue
+        forward.options = None  # for whatever has wrapped it since
+        del vars(module)[_ATTRIBUTE]
+        inner = forward.inner
+        if vars(module).get("forward") is not forward:
+            continue
+        if inner is None:
+            del vars(module)["forward"]
+        else:
+            vars(module)["forward"] = inner
+    return model

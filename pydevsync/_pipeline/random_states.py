@@ -1,0 +1,61 @@
+"""The generators of the CPU and of all of a model's devices."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pydevsync._backends import CPU
+
+# Autograd replays checkpoints on a thread for each device, and they share the generators.
+_replay_lock = threading.RLock()
+
+
+def _state_of(device: torch.device) -> Tensor:
+    if device == CPU:
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_state(device: torch.device, state: Tensor) -> None:
+    if device == CPU:
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+class RandomStates:
+    """The states at the start of a checkpoint.
+
+    torch keeps only those of its inputs' devices, but the first layer of a stage has its input on
+    the device before.
+    """
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._states = {device: _state_of(device) for device in (CPU, *devices)}
+
+    def retake(self) -> None:
+        self._states = {device: _state_of(device) for device in self._states}
+
+    def _changed(self) -> dict[torch.device, Tensor]:
+        states = self._states.items()
+        return {device: state for device, state in states if not state.equal(_state_of(device))}
+
+    def are_current(self) -> bool:
+        return not self._changed()
+
+    def keep_those_drawn_from(self) -> None:
+        self._states = self._changed()
+
+    @contextlib.contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Draw the same numbers again in the block, and leave the generators as they are."""
+        with contextlib.ExitStack() as stack:
+            if self._states:
+                stack.enter_context(_replay_lock)
+            for device, state in self._states.items():
+                stack.callback(_set_state, device, _state_of(device))
+                _set_state(device, state)
+            yield

@@ -1,0 +1,56 @@
+"""Where a model's weights are, and what that allows a pipeline to gain."""
+
+import collections
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from pydevsync import _torch_private
+from pydevsync._parallel.batch_norms import BatchNorms
+
+
+class Survey(NamedTuple):
+    """What is read from a model at each call, since the program may have changed it.
+
+    Attributes:
+        devices: Its accelerators, in the order of its weights. There are none if it is offloaded.
+        state: What a trial holds for: the modes of the modules, and their counts of hooks.
+    """
+
+    devices: list[torch.device]
+    has_batch_norm: bool
+    state: tuple[object, ...]
+
+
+def accelerators_of(module: nn.Module) -> list[torch.device]:
+    """Return the devices of a module's weights but the CPU, or none if some are offloaded."""
+    devices = list(dict.fromkeys(parameter.device for parameter in module.parameters()))
+    if any(device.type == "meta" for device in devices):
+        return []
+    return [device for device in devices if device.type != "cpu"]
+
+
+def survey(model: nn.Module) -> Survey:
+    modules = list(model.modules())
+    with _torch_private.without_function_modes():
+        devices = accelerators_of(model)
+    hooks = sum(map(_torch_private.forward_hook_count, modules))
+    in_training = sum(getattr(module, "training", False) for module in modules)
+    state = *devices, len(modules), in_training, hooks
+    return Survey(devices, bool(BatchNorms(modules).layers), state)
+
+
+def most_gain(model: nn.Module) -> float:
+    """Return all the work over that of the busiest device, counted by the weights that multiply.
+
+    A weight that is tied counts at each use, and an embedding only looks its rows up.
+    """
+    work: collections.Counter[torch.device] = collections.Counter()
+    for module in model.modules():
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+            continue
+        for parameter in module.parameters(recurse=False):
+            if not nn.parameter.is_lazy(parameter) and parameter.dim() > 1:
+                work[parameter.device] += parameter.numel()
+    return work.total() / max(work.values()) if work.total() else 1.0
