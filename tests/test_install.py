@@ -184,3 +184,20 @@ def test_run_passes_on_the_check_and_the_limit(options, expected):
     """
     done = run(*options, "-c", textwrap.dedent(code))
     assert (done.stdout.strip(), done.stderr) == (expected, "")
+
+
+@pytest.mark.parametrize("options", [[], ["--no-repairs"]], ids=str)
+def test_run_passes_on_the_pipeline(options):
+    code = """
+        import accelerate
+        from pydevsync._integrations import dispatch
+        print(hasattr(accelerate.dispatch_model, "__wrapped__"), dispatch._micro_batches)
+    """
+    done = run("--pipeline", "--micro-batches", "3", *options, "-c", textwrap.dedent(code))
+    assert done.stdout.split() == ["True", "3"], done.stderr
+
+
+@pytest.mark.parametrize("options", [["--micro-batches=2"], ["--pipeline", "--micro-batches=0"]])
+def test_run_refuses_a_count_of_micro_batches_that_cannot_apply(options):
+    done = run(*options, "-c", "print('ran')")
+    assert (done.returncode, done.stdout) == (2, "") and "--micro-batches" in done.stderr

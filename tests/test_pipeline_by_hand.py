@@ -172,6 +172,10 @@ def writes_a_buffer(model, x, y):
     return out.detach() + model.layers[0].bias.to(model.last)
 
 
+def returns_a_number(model, x, y):
+    return model.body(x), len(x)
+
+
 def writes_an_argument(model, x, y):
     return model.body(x.mul_(2))
 
@@ -185,6 +189,7 @@ def writes_an_argument(model, x, y):
         (keeps_a_loss, "keeps a tensor in extra_loss"),
         (passes_a_tensor_through_an_attribute, "could not be tried"),
         (writes_a_buffer, "keeps a tensor in a buffer"),
+        (returns_a_number, r"cannot merge output\[1\]"),
         (writes_an_argument, "writes to its arguments"),
     ],
 )
@@ -194,6 +199,22 @@ def test_a_call_that_would_differ_runs_uncut_and_says_why_once(devices, work, ca
     with pytest.warns(pydevsync.DeviceWarning, match=f"Split runs uncut, since.*{cause}"):
         assert_close(step(model, *rows()), step(reference, *rows()))
     assert_close(step(model, *rows(seed=1)), step(reference, *rows(seed=1)))
+
+
+def test_a_number_that_equal_micro_batches_share_is_not_taken_for_the_calls(devices):
+    model = pydevsync.enable_pipeline(Split(devices, returns_a_number), micro_batches=2)
+    with pytest.warns(pydevsync.DeviceWarning, match="a Python value in its output"):
+        assert model(*rows(4))[1] == 4
+
+
+def test_a_later_call_whose_outputs_do_not_fit_together_runs_uncut(devices):
+    def work(model, x, y):
+        return model.body(x)[:, : int(y.max())]
+
+    model = pydevsync.enable_pipeline(Split(devices, work), micro_batches=4)
+    model(rows()[0], torch.full((8,), 3))
+    with pytest.warns(pydevsync.DeviceWarning, match="its pieces do not fit"):
+        assert model(rows()[0], torch.arange(8) // 2).shape == (8, 3)
 
 
 def test_batch_norm_is_cut_only_in_eval_mode_or_without_the_check(devices):

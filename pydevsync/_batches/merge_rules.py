@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from pydevsync._batches import cut_rules
+from pydevsync._batches.cut_rules import Reading
+
 Shape = tuple[int, ...]
 # "join" concatenates arrays, or the items of sequences. "open" merges a sequence item by item.
 Action = Literal["join", "first", "scalars", "open", "unclear"]
@@ -33,6 +36,14 @@ class Chunking:
     dim: int
     hinted_dims: frozenset[int] = frozenset()
     stacks_scalars: bool = True
+
+
+def chunking_of(reading: Reading, samples: Sequence[int], dim: int) -> Chunking:
+    """Describe the cut of a call into chunks with these counts of samples."""
+    lengths = cut_rules.cut_lengths(reading)
+    rows = cut_rules.sizes_by_length(reading, samples)[lengths[0]] if lengths else samples
+    hinted = {part.dim for part in reading if part.is_stated and part.dim is not None}
+    return Chunking(rows, dim, frozenset(hinted), stacks_scalars=False)
 
 
 def always(decision: Decision) -> Choice:

@@ -34,6 +34,15 @@ Known = Mapping[tuple[str, int | None], Decision]
 Builder = Callable[[], Any]
 
 
+class Unmergeable(ValueError):
+    """The chunks' outputs do not show what the whole call's would be."""
+
+    @property
+    def problem(self) -> str:
+        """The message as a clause, without the caller's name."""
+        return "it " + str(self).partition(": ")[2]
+
+
 class Combination(NamedTuple):
     """How values that the chunks have reduced over their rows become one."""
 
@@ -114,14 +123,14 @@ class Merger:
             self._joined[dim] = functions.gather(by_chunk, self.device, dim=dim)
         return build()
 
-    def _refusal(self, path: str, values: Sequence[Any], problem: str) -> ValueError:
+    def _refusal(self, path: str, values: Sequence[Any], problem: str) -> Unmergeable:
         shown = [
             describe(value)
             if isinstance(value, Tensor) or kind_of(type(value))
             else f"{value!r:.40}"
             for value in values
         ]
-        return ValueError(
+        return Unmergeable(
             f"{self.caller}: cannot merge {path}: {problem}. For chunks of "
             f"{list(self.chunking.rows)} rows it is {', '.join(shown)}. {_HINTS}"
         )

@@ -19,7 +19,7 @@ from pydevsync._batches import advice, cut_rules, sandbox, stated
 from pydevsync._batches.cut_rules import Arguments, Reading
 from pydevsync._batches.hints import Replicated, without_hints
 from pydevsync._batches.memory import Memory
-from pydevsync._batches.merge_rules import Chunking
+from pydevsync._batches.merge_rules import Chunking, chunking_of
 from pydevsync._batches.merging import Known, Merger
 from pydevsync._batches.splitting import split
 from pydevsync._batches.trial import Outcome, Trial
@@ -163,10 +163,9 @@ class _Cut:
 
     def chunks(self, reading: Reading, known: Known) -> Chunks:
         samples = _samples_for(cut_rules.sample_count(reading), len(self.devices), self.options)
-        lengths = cut_rules.cut_lengths(reading)
-        rows = cut_rules.sizes_by_length(reading, samples)[lengths[0]] if lengths else samples
-        hinted = {part.dim for part in reading if part.is_stated and part.dim is not None}
-        chunks = Chunks([], [], rows, frozenset(hinted), self.leaves_tensors_on_host, known)
+        chunking = chunking_of(reading, samples, self.options.dim)
+        rows = list(chunking.rows)
+        chunks = Chunks([], [], rows, chunking.hinted_dims, self.leaves_tensors_on_host, known)
         for index, chunk in enumerate(split(self.call.arguments, reading, samples)):
             device = self.devices[index]
             chunk.update({path: pieces[index] for path, pieces in self.per_device_pieces.items()})

@@ -18,8 +18,8 @@ from pydevsync._backends import is_capturing
 from pydevsync._batches import cut_rules, memory, stated
 from pydevsync._batches.cut_rules import Arguments, Reading
 from pydevsync._batches.hints import without_hints
-from pydevsync._batches.merge_rules import Chunking
-from pydevsync._batches.merging import Combination, Merger
+from pydevsync._batches.merge_rules import chunking_of
+from pydevsync._batches.merging import Combination, Merger, Unmergeable
 from pydevsync._batches.splitting import split
 from pydevsync._errors import DeviceWarning
 from pydevsync._parallel import batching
@@ -196,16 +196,20 @@ class Pipeline:
         layout = cut_rules.layout_of(default, step.options.dim)
         key = survey.state, torch.is_grad_enabled(), given, *memory.flags(arguments).items(), layout
 
-        verdict = self._verdict(step, survey, key, on_all_rows=False)
-        if verdict is not None and verdict.refusal is None:
-            with contextlib.suppress(_Undecided):
-                return self._run(step, verdict, may_ask=verdict.trials < memory.MAX_TRIES + 1)
-            verdict = self._verdict(step, survey, key, on_all_rows=True)
-        if verdict is None:
-            return uncut()
-        if verdict.refusal is None:
-            return self._run(step, verdict, may_ask=False)
-        self._warn(f"{type(step.module).__name__} runs uncut, since {verdict.refusal}")
+        for is_first in (True, False):
+            verdict = self._verdict(step, survey, key, on_all_rows=not is_first)
+            if verdict is None:
+                break
+            if verdict.refusal is None:
+                may_ask = is_first and verdict.trials <= memory.MAX_TRIES
+                try:
+                    return self._run(step, verdict, may_ask=may_ask)
+                except _Undecided:
+                    continue
+                except Unmergeable as error:
+                    verdict.refusal = error.problem
+            self._warn(f"{type(step.module).__name__} runs uncut, since {verdict.refusal}")
+            break
         return uncut()
 
     def _warn(self, text: str) -> None:
@@ -270,16 +274,14 @@ class Pipeline:
             step.forward, chunks, step.devices, pool=self._pool, arrivals=arrivals
         )
 
-        lengths = cut_rules.cut_lengths(reading)
-        rows = cut_rules.sizes_by_length(reading, samples)[lengths[0]] if lengths else samples
-        hinted = {part.dim for part in reading if part.is_stated and part.dim is not None}
+        chunking = chunking_of(reading, samples, options.dim)
         pieces = list(map(scalars.Piece, samples, chunks, (each.mean_losses for each in results)))
         merger = Merger(
             caller=WHO,
-            chunking=Chunking(rows, options.dim, frozenset(hinted), options.scalars == "stack"),
+            chunking=dataclasses.replace(chunking, stacks_scalars=options.scalars == "stack"),
             device=None,
             scalars=options.scalars if isinstance(options.scalars, str) else "mean",
-            weights=list(map(step.weigh, chunks)) if callable(options.scalars) else rows,
+            weights=list(map(step.weigh, chunks)) if callable(options.scalars) else chunking.rows,
             known=verdict.known,
             falls_back_on_torch=False,
             before_joining=arrivals.chained,

@@ -15,7 +15,8 @@ from pydevsync import _torch_private, _tree
 from pydevsync._batches import advice, cut_rules, evidence, sandbox
 from pydevsync._batches.cut_rules import Arguments, Dims, Reading
 from pydevsync._batches.hints import without_hints
-from pydevsync._batches.merging import Known
+from pydevsync._batches.merge_rules import Chunking, chunking_of
+from pydevsync._batches.merging import Known, Merger, Unmergeable
 from pydevsync._batches.splitting import split
 from pydevsync._batches.trial import FEW, Trial
 from pydevsync._parallel.workers import Pool
@@ -59,6 +60,12 @@ def _identities(arguments: Arguments) -> list[tuple[int, int]]:
     ]
 
 
+def _plain_values(output: Any) -> list[object]:
+    """Return an output's integers and texts. Floats would differ by rounding."""
+    leaves, _ = _tree.flatten(without_hints(output), WHO, "output")
+    return [leaf for leaf in leaves if isinstance(leaf, (int, str))]
+
+
 def _first_that_differs(
     left: sandbox.Traces, other: sandbox.Traces, tolerance: float
 ) -> str | None:
@@ -93,11 +100,13 @@ class Examination:
 
     def __post_init__(self) -> None:
         self._writes_to_arguments = False
+        self._plain_values: list[object] = []  # of the last uncut run
 
     def _call_model(self, arguments: Arguments) -> Any:
         before = _identities(arguments)
         output = self.forward(arguments)
         self._writes_to_arguments |= _identities(arguments) != before
+        self._plain_values = _plain_values(output)
         return output
 
     def verdict(self, earlier: Verdict | None, *, on_all_rows: bool) -> Verdict | None:
@@ -158,58 +167,90 @@ class Examination:
     def _rehearse(
         self, model: sandbox.Sandbox, reading: Reading, samples: list[int], verdict: Verdict
     ) -> None:
+        """Raise _Refusal if the pipeline differs from the whole call, or else add to the rules."""
         (whole_call,) = split(self.arguments, reading, [sum(samples)])
         whole, left_by_whole = model.run_and_trace(whole_call)
-        weights: dict[str, list[float]] = {}
-        divisors: dict[str, list[float]] = {}
+        rehearsal = _Rehearsal(self, model, chunking_of(reading, samples, self.dim), verdict.known)
+        chunks = {"chunks": split(self.arguments, reading, samples)}
+        outputs, left_by_chunks = model.run_and_trace(chunks, call=rehearsal.run)
 
-        def pipelined(copied: Arguments) -> list[Any]:
-            chunks = copied["chunks"]
-            results = run_micro_batches(
-                self.forward,
-                chunks,
-                self.devices,
-                pool=self.pool,
-                arrivals=Arrivals(),
-                context=model.dispatching,
-            )
-            if self.stated_scalars is None:
-                losses = [result.mean_losses for result in results]
-                pieces = list(map(scalars.Piece, samples, chunks, losses))
-                weights.update(scalars.read_weights(pieces))
-                divisors.update(_own_divisors([each.output for each in results], pieces))
-            return [result.output for result in results]
-
-        chunks = split(self.arguments, reading, samples)
-        outputs, left_by_chunks = model.run_and_trace({"chunks": chunks}, call=pipelined)
-        found = evidence.compare(
-            whole, outputs, weightings=list(weights.values()), tolerance=model.tolerance
-        )
-        if (
-            name := _first_that_differs(left_by_whole, left_by_chunks, model.tolerance)
-        ) is not None:
+        name = _first_that_differs(left_by_whole, left_by_chunks, model.tolerance)
+        if name is not None:
             raise _Refusal(
                 f"the model, or a hook, keeps a tensor in {name} that would hold only some of the "
                 "micro-batches. Return it from forward instead."
             )
+        if rehearsal.plain_values != self._plain_values:
+            raise _Refusal("a Python value in its output depends on the whole batch.")
+        weightings = list(rehearsal.weights.values())
+        found = evidence.compare(whole, outputs, weightings=weightings, tolerance=model.tolerance)
         for path, difference in found.differences.items():
             raise _Refusal(f"in a pipeline its {path} {difference}.")
         if self.stated_scalars is not None:
             return
         for path, (value, values) in found.same_shape.items():
-            if verdict.known.get((path, value.dim()), evidence.REDUCED).action != "scalars":
-                continue
-            own = {scalars.OWN_DIVISOR: divisors[path]} if path in divisors else {}
-            rules = scalars.fitting_rules(
-                value,
-                values,
-                own | weights,
-                among=verdict.rules.get(path),
-                limit=model.tolerance / evidence.SCALAR_STRICTNESS,
-            )
-            if not rules:
-                raise _Refusal(advice.for_no_merge(path))
-            verdict.rules[path] = rules
+            if verdict.known.get((path, value.dim()), evidence.REDUCED).action == "scalars":
+                verdict.rules[path] = scalars.fitting_rules(
+                    value,
+                    values,
+                    rehearsal.weights_for(path),
+                    among=verdict.rules.get(path),
+                    limit=model.tolerance / evidence.SCALAR_STRICTNESS,
+                )
+                if not verdict.rules[path]:
+                    raise _Refusal(advice.for_no_merge(path))
+
+
+class _Rehearsal:
+    """One pipelined run in the sandbox, and what it shows that a record of its output would not."""
+
+    def __init__(
+        self, examination: Examination, model: sandbox.Sandbox, chunking: Chunking, known: Known
+    ) -> None:
+        self._examination = examination
+        self._model = model
+        self._chunking = chunking
+        self._known = known
+        self._divisors: dict[str, list[float]] = {}
+        self.weights: dict[str, list[float]] = {}
+        self.plain_values: list[object] = []
+
+    def weights_for(self, path: str) -> dict[str, list[float]]:
+        if path in self._divisors:
+            return {scalars.OWN_DIVISOR: self._divisors[path]} | self.weights
+        return self.weights
+
+    def run(self, arguments: Arguments) -> list[Any]:
+        examination = self._examination
+        chunks = arguments["chunks"]
+        results = run_micro_batches(
+            examination.forward,
+            chunks,
+            examination.devices,
+            pool=examination.pool,
+            arrivals=Arrivals(),
+            context=self._model.dispatching,
+        )
+        outputs = [result.output for result in results]
+        rows = self._chunking.rows
+        if examination.stated_scalars is None:
+            pieces = list(map(scalars.Piece, rows, chunks, (each.mean_losses for each in results)))
+            self.weights = scalars.read_weights(pieces)
+            self._divisors = _own_divisors(outputs, pieces)
+        merger = Merger(
+            caller=WHO,
+            chunking=self._chunking,
+            device=None,
+            scalars="sum",
+            weights=rows,
+            known=self._known,
+            falls_back_on_torch=False,
+        )
+        try:
+            self.plain_values = _plain_values(merger.merge(outputs))
+        except Unmergeable as error:
+            raise _Refusal(error.problem) from None
+        return outputs
 
 
 def _own_divisors(

@@ -7,6 +7,9 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from pipelines import rows_seen_by
+
+import pydevsync
 
 pytestmark = pytest.mark.virtual_gpus
 
@@ -67,6 +70,19 @@ def test_an_adapter_is_saved_and_loaded(tmp_path):
     expected = on_cpu.double()(**models.batch()).loss.float()
     for each in (adapted, reloaded):
         torch.testing.assert_close(each(**on_first_gpu(models.batch())).loss.cpu(), expected)
+
+
+def test_trainer_has_the_same_losses_with_a_pipeline(tmp_path):
+    model = models.tiny("Llama")
+    pydevsync.install(pipeline=True, micro_batches=2)
+    try:
+        mapped = auto_mapped(model, tmp_path / "model")
+        with rows_seen_by(mapped.model.embed_tokens) as sizes:
+            actual = models.train(mapped, tmp_path, use_cpu=False)
+    finally:
+        pydevsync.uninstall()
+    assert sizes == [2] * 12
+    torch.testing.assert_close(actual, models.train(model, tmp_path), rtol=1e-3, atol=0)
 
 
 def test_trainer_uses_every_gpu(tmp_path):
