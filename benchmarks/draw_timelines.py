@@ -1,4 +1,4 @@
-"""Draws docs/pipeline.svg: one step of a split Qwen2 on the timeline, without and with a pipeline."""
+"""Draws docs/pipeline.svg: a split Qwen2's step on the timeline, with and without a pipeline."""
 
 import json
 import math

@@ -25,7 +25,7 @@ def codes(model=None):
 
 
 def test_a_sound_split_model(devices):
-    model = split(tiny("Llama"), *devices[:2])
+    model = pydevsync.enable_pipeline(split(tiny("Llama"), *devices[:2]))
     report = pydevsync.doctor(model)
     assert report.findings == [] and report.peers["virt:0 to virt:1"] == "direct"
     assert (report.model["virt:1"].layers, report.model["virt:1"].bytes) == (

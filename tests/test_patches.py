@@ -19,8 +19,9 @@ from pydevsync import _patches
 from pydevsync._align import patches as align_patches
 from pydevsync._integrations import patch_page, patch_table
 from pydevsync._patches import Patch
+from pydevsync._pipeline import checkpoints
 
-LIBRARIES = ("torch", "threading", transformers.__name__)
+LIBRARIES = ("torch", "threading", transformers.__name__, "accelerate")
 
 
 @pytest.fixture(autouse=True)
@@ -68,9 +69,9 @@ def keys_of(patches):
 @pytest.mark.filterwarnings("ignore:pydevsync. the process group uses gloo")
 def test_install_changes_what_the_table_lists_and_uninstall_restores_it(monkeypatch):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: False)
-    listed = keys_of(patch_table.PATCHES)
+    listed = keys_of(patch_table.PATCHES) - keys_of(checkpoints.PATCHES)
     before = snapshot()
-    pydevsync.install()
+    pydevsync.install(pipeline=True)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     dist.destroy_process_group()
     during = snapshot()
@@ -93,6 +94,14 @@ def test_auto_align_makes_only_its_own_patches():
     assert differences(before, snapshot()) == set()
 
 
+def test_a_pipelines_patches_end_with_its_micro_batches():
+    owners = [patch.find_owner() for patch in checkpoints.PATCHES]
+    before = [dict(vars(owner)) for owner in owners]
+    with checkpoints.patched():
+        assert all(dict(vars(owner)) != old for owner, old in zip(owners, before, strict=True))
+    assert [dict(vars(owner)) for owner in owners] == before
+
+
 def test_this_torch_has_every_target():
     assert _patches.missing_targets(patch_table.PATCHES) == []
 
@@ -113,7 +122,7 @@ REQUIRED = [
     patch
     for heading, patches in patch_table.TABLE.items()
     for patch in patches
-    if not patch.optional and "gloo" not in heading
+    if not patch.optional and "gloo" not in heading and patches is not checkpoints.PATCHES
 ]
 
 
@@ -130,7 +139,7 @@ def test_a_missing_target_disables_its_own_feature_and_no_other(dropped, monkeyp
         Patch, "find_owner", lambda patch: None if patch is dropped else find_owner(patch)
     )
     with pytest.warns(pydevsync.DeviceWarning) as caught:
-        pydevsync.install()
+        pydevsync.install(pipeline=True)
 
     (warning,) = caught
     assert f"has no {dropped.path}. This disables {dropped.feature}." in str(warning.message)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from pipelines import assert_close, busy_devices, rows_seen_by, step
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 import pydevsync
 from pydevsync.testing import check_streams
@@ -209,12 +209,12 @@ def test_a_number_that_equal_micro_batches_share_is_not_taken_for_the_calls(devi
 
 def test_a_later_call_whose_outputs_do_not_fit_together_runs_uncut(devices):
     def work(model, x, y):
-        return model.body(x)[:, : int(y.max())]
+        return model.body(x)[:, : int(x.max())]
 
     model = pydevsync.enable_pipeline(Split(devices, work), micro_batches=4)
-    model(rows()[0], torch.full((8,), 3))
+    model(torch.full((8, 6), 3.0))
     with pytest.warns(pydevsync.DeviceWarning, match="its pieces do not fit"):
-        assert model(rows()[0], torch.arange(8) // 2).shape == (8, 3)
+        assert model(torch.arange(8.0)[:, None].repeat(1, 6) // 2).shape == (8, 3)
 
 
 def test_batch_norm_is_cut_only_in_eval_mode_or_without_the_check(devices):
@@ -323,6 +323,19 @@ def test_dropout_in_a_checkpoint_over_several_devices(devices, where, use_reentr
     out = model(x)
     out.sum().backward()
     assert out.any() and torch.equal(x.grad.cpu(), out.detach().cpu())
+
+
+def test_a_subclass_of_torchs_checkpoint_keeps_its_own_backward(devices):
+    class Doubling(CheckpointFunction):
+        @staticmethod
+        def backward(ctx, gradient):
+            return CheckpointFunction.backward(ctx, 2 * gradient)
+
+    def work(model, x, y):
+        return Doubling.apply(torch.tanh, True, model.body(x))
+
+    model = pydevsync.enable_pipeline(Split(devices, work), micro_batches=4, check=False)
+    assert_close(step(model, *rows()), step(Split([CPU] * 3, work), *rows()))
 
 
 def test_a_second_derivative(devices):

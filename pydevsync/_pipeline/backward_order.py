@@ -51,7 +51,7 @@ class Arrivals:
         self._last_links: dict[torch.device, Tensor] = {}
 
     def chained(self, values: Sequence[Any]) -> list[Any]:
-        """Return values that leave a micro-batch's device, each tensor with a place in its chain."""
+        """Return values that are about to leave their devices, with a place in those chains."""
         results = list(values)
         if not torch.is_grad_enabled():
             return results

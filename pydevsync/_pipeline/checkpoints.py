@@ -125,18 +125,18 @@ class _ReentrantCheckpoint(torch.autograd.Function):
         return None, None, *gradients
 
 
-def _reentrant(
-    apply: Callable[..., Any], function: Callable[..., Any], preserve_rng_state: bool, *args: Any
-) -> Any:
+def _apply_reentrant(cls: Any, *arguments: Any) -> Any:
+    """Stand in for ``CheckpointFunction.apply``, which its subclasses inherit."""
     micro_batch = current_micro_batch()
-    if micro_batch is None or not torch.is_grad_enabled():
-        return apply(function, preserve_rng_state, *args)
+    if cls is not CheckpointFunction or micro_batch is None or not torch.is_grad_enabled():
+        return super(CheckpointFunction, cls).apply(*arguments)
+    function, preserve_rng_state, *args = arguments
     region = _Region(micro_batch, preserve_rng_state)
     arrivals = micro_batch.arrivals
     number = next(micro_batch.checkpoint_numbers)
     # The copies inside get no nodes until the replay, so the inputs join the chain out here.
     if number not in arrivals.checkpoints_that_stay:
-        args = tuple(arrivals.chained(args))
+        args = arrivals.chained(args)
     device = micro_batch.device
     with region.first_run(micro_batch):
         outputs = _ReentrantCheckpoint.apply(function, region, *args)
@@ -160,7 +160,8 @@ PATCHES = (
         name="apply",
         reason=_REASON,
         feature=_FEATURE,
-        value=_reentrant,
+        value=classmethod(_apply_reentrant),
+        method=replaced,
     ),
 )
 patched = SharedPatches(PATCHES).applied
