@@ -237,13 +237,14 @@ def test_a_hook_that_is_added_later_and_keeps_features_gets_the_whole_batch(devi
     assert [len(feature) for feature in features] == [8]
 
 
-def test_copies_behave_as_torchs_do_when_either_side_is_written(devices):
+@pytest.mark.parametrize("alias", [lambda tensor: tensor, lambda tensor: tensor.data])
+def test_copies_behave_as_torchs_do_when_either_side_is_written(devices, alias):
     def work(model, x, y):
         source = x.to(model.first) * 2
         copies = [source.to(model.last, copy=True) for _ in range(2)]
-        copies[0].add_(1)
+        alias(copies[0]).add_(1)
         copies.append(source.to(model.last, copy=True))
-        source.mul_(3)
+        alias(source).mul_(3)
         copies.append(source.to(model.last, copy=True))
         return model.body(x) + torch.stack(copies).mul(copies[0]).cumsum(0).sum(0)
 

@@ -33,6 +33,12 @@ class Fetcher:
         self._earlier = {id(tensor): weakref.ref(tensor) for tensor in inputs}
         self._events = dict(events)
         self._sent: dict[tuple[object, ...], _Sent] = {}
+        self._distrusted: set[int] = set()  # ids of storages
+
+    def distrust(self, tensor: Tensor) -> None:
+        """Note that a tensor may be written without a new version, as through its ``.data``."""
+        if _torch_private.has_storage(tensor):
+            self._distrusted.add(id(tensor.untyped_storage()))
 
     def end_turn(self) -> None:
         for reference in self.made:
@@ -70,6 +76,7 @@ class Fetcher:
             sent is not None
             and sent.source_version == version
             and sent.copy_version == _torch_private.version_of(sent.copy)
+            and self._distrusted.isdisjoint((id(storage), id(sent.copy.untyped_storage())))
         ):
             return sent.copy.clone()
         copy = copies.fetch(source.detach(), device, ready)

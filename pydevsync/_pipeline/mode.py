@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -57,7 +58,15 @@ _READS = frozenset(
         torch.bincount,
     )
 )
-_NEED_A_LOOK = _MOVES | _MEAN_LOSSES | _READS | casts.FUNCTIONS | {torch.where, Tensor.__setitem__}
+_GET_DATA = inspect.getattr_static(Tensor, "data").__get__
+_NEED_A_LOOK = (
+    {_GET_DATA}
+    | _MOVES
+    | _MEAN_LOSSES
+    | _READS
+    | casts.FUNCTIONS
+    | {torch.where, Tensor.__setitem__}
+)
 
 
 @contextlib.contextmanager
@@ -194,6 +203,8 @@ class MicroBatch(CopyMode):
         elif func in casts.FUNCTIONS:
             are_saved = torch.is_grad_enabled() and not self.checkpoints
             args = self._casts.applied_to(args, are_saved=are_saved)
+        elif func == _GET_DATA:
+            self.fetcher.distrust(args[0])
         elif func is Tensor.__setitem__:
             self._note_all(args[:1])
         elif func in _MEAN_LOSSES:
