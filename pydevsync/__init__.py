@@ -29,6 +29,7 @@ from pydevsync._parallel.data_parallel import DataParallel
 from pydevsync._parallel.replicas import replicate
 from pydevsync._parallel.workers import parallel_apply
 from pydevsync._pipeline.enabling import disable_pipeline, enable_pipeline
+from pydevsync._planning.plan import plan_device_map
 from pydevsync._tree.kinds import register_tree_type
 
 __all__ = [
@@ -58,6 +59,7 @@ __all__ = [
     "migrate",
     "parallel_apply",
     "patch_transformers",
+    "plan_device_map",
     "reduce",
     "reduce_scatter",
     "register_tree_type",

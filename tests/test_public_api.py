@@ -28,6 +28,9 @@ PUBLIC = {
         ),
         "patch_transformers": "(model, *, fuse_head=False, skip_ignored=None)",
         "unpatch_transformers": "(model)",
+        "plan_device_map": (
+            "(model, example, devices=None, *, max_memory=None, optimizer_bytes=8, training=True)"
+        ),
         "migrate": "(tree, device, *, dtype=None, non_blocking=False)",
         "register_tree_type": "(cls, flatten, unflatten)",
         "broadcast": "(tree, devices)",

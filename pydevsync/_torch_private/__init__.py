@@ -24,6 +24,7 @@ from pydevsync._torch_private import (
     handles,
     modes,
     modules,
+    stand_ins,
     tensors,
     tracing,
 )
@@ -31,7 +32,7 @@ from pydevsync._torch_private import table as table
 from pydevsync._torch_private.table import Feature as Feature
 from pydevsync._torch_private.table import supports as supports
 
-_TOPICS = (autograd, data, distributed, handles, modes, modules, tensors, tracing)
+_TOPICS = (autograd, data, distributed, handles, modes, modules, stand_ins, tensors, tracing)
 
 if TYPE_CHECKING:
     from pydevsync._torch_private.autograd import *  # noqa: F403
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from pydevsync._torch_private.handles import *  # noqa: F403
     from pydevsync._torch_private.modes import *  # noqa: F403
     from pydevsync._torch_private.modules import *  # noqa: F403
+    from pydevsync._torch_private.stand_ins import *  # noqa: F403
     from pydevsync._torch_private.tensors import *  # noqa: F403
     from pydevsync._torch_private.tracing import *  # noqa: F403
 else:

@@ -27,6 +27,7 @@ class Feature(enum.Enum):
     NCCL_RULES = "gloo in the place of NCCL"
     OUTPUT_GRADIENTS = "the gradient of one output of DataParallel by another"
     PIPELINE = "enable_pipeline"
+    PLANNING = "plan_device_map"
     SCRIPT_REPLICAS = "the replication of TorchScript modules"
     TRIAL = "the check of DataParallel's first call"
     TRANSFORMERS = "patch_transformers"

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from pydevsync import _torch_private
+from pydevsync._torch_private.stand_ins import Unallocated
 from pydevsync._torch_private.table import always, uses
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -108,7 +109,7 @@ def stands_for_plain(tensor: torch.Tensor) -> bool:
     """Return whether a tensor is a tracer's stand-in for one of no subclass."""
     subclasses = torch._subclasses
     return isinstance(
-        tensor, (subclasses.FakeTensor, subclasses.functional_tensor.FunctionalTensor)
+        tensor, (subclasses.FakeTensor, subclasses.functional_tensor.FunctionalTensor, Unallocated)
     )
 
 

@@ -70,8 +70,10 @@ def _head_of(model: Any) -> list[nn.Linear]:
     layers = [layer for layer in layers if layer.weight.shape == head.weight.shape]
     if not layers:
         raise refusal(f"get_output_embeddings() of {type(model).__name__} is no linear layer")
-    if not all(memory.is_plain(m.weight) and m.weight.is_floating_point() for m in layers):
-        raise refusal("its weight is quantized or distributed")
+    for layer in layers:
+        is_whole = memory.is_plain(layer.weight) or _torch_private.stands_for_plain(layer.weight)
+        if not (is_whole and layer.weight.is_floating_point()):
+            raise refusal("its weight is quantized or distributed")
     if any(map(_torch_private.has_backward_hooks, head.modules())):
         raise refusal("it has a backward hook, which would never be called")
     return layers

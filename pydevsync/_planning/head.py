@@ -1,0 +1,60 @@
+"""The memory that the fused head's operators hold beside their results."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pydevsync._backends import backend_for
+from pydevsync._backends.interface import wide_dtype
+from pydevsync._backends.products import _SLICE_ELEMENTS, CLASS_ALIGNMENT, _adds_into_float32
+from pydevsync._backends.reference import _ACCELERATOR_SLICE_ELEMENTS, REFERENCE
+from pydevsync._loss.chunks import _default_chunk_rows
+
+
+def _widening_bytes(rows: int, weight: Tensor, dtype: torch.dtype) -> int:
+    """Count the wide copies with which a product of 16-bit matrices is added to a float32 sum."""
+    if dtype == wide_dtype(dtype) or _adds_into_float32(dtype, weight.device):
+        return 0
+    classes, width = weight.shape
+    return (min(classes * rows, _SLICE_ELEMENTS) + rows * width) * wide_dtype(dtype).itemsize
+
+
+def chunks_bytes(given: dict[str, Any]) -> int:
+    """Return the workspace of ``head_chunks``, for its arguments by name."""
+    features = given["features"]
+    weight = given["linear_weight"]
+    dtype = given["dtype"]
+    for_features, for_weight, _ = given["needs_grad"]
+    classes, width = weight.shape
+    rows = len(features)
+    held = 0
+    if not given["keep_chunk"]:
+        rows = min(rows, given["chunk_rows"] or _default_chunk_rows(classes, dtype, weight.device))
+        padded_classes = -(-classes // CLASS_ALIGNMENT) * CLASS_ALIGNMENT
+        held += rows * padded_classes * dtype.itemsize
+    if weight.dtype != dtype:
+        held += weight.numel() * dtype.itemsize
+    # A chunk's features, and their gradient before and after ignored tokens are zeroed.
+    held += (3 if for_features else 1) * rows * width * features.element_size()
+
+    passing = 0
+    if for_weight and not given["keep_chunk"]:
+        passing = _widening_bytes(rows, weight, dtype)
+    if backend_for(weight.device) is REFERENCE:
+        slice_elements = min(rows * classes, _ACCELERATOR_SLICE_ELEMENTS)
+        passing = max(passing, slice_elements * wide_dtype(dtype).itemsize)
+    return held + passing
+
+
+def kept_chunk_bytes(given: dict[str, Any]) -> int:
+    """Return the workspace of ``kept_chunk_product``, for its arguments by name."""
+    features = given["features"]
+    weight = given["linear_weight"]
+    dtype = given["logits_gradient"].dtype
+    held = 2 * features.numel() * wide_dtype(dtype).itemsize
+    if weight.dtype == dtype:
+        return held
+    if weight.dtype != wide_dtype(dtype):
+        held += weight.numel() * wide_dtype(dtype).itemsize
+    return held + _widening_bytes(len(features), weight, dtype)

@@ -1,0 +1,120 @@
+"""The work and the memory of a device, for any run of groups that it might hold."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from pydevsync._planning.groups import Group
+from pydevsync._planning.record import ROOT, Allocation, Record, Use
+
+_USES = list(Use)
+# The columns of a table of allocations.
+_SIZE, _START, _END, _USE = range(4)
+# Only products count as work. The bytes that other operators write decide between equals.
+_OPERATIONS_PER_BYTE = 1e-3
+
+
+class Share(NamedTuple):
+    """What one device holds: the groups from ``start`` to before ``stop``, and perhaps ``ROOT``."""
+
+    start: int
+    stop: int
+    has_root: bool = False
+
+
+class Loads:
+    """Answers for any share from one record, since a device's peak does not depend on the others."""
+
+    def __init__(self, record: Record, groups: list[Group]) -> None:
+        self.count = len(groups)
+        self._end = len(record.allocations) + 1
+        # Unless a group has ROOT, it is like one more group after the last.
+        self._group_of = {ROOT: self.count}
+        for index, group in enumerate(groups):
+            self._group_of.update(dict.fromkeys(group.places, index))
+
+        by_group: list[list[Allocation]] = [[] for _ in range(self.count + 1)]
+        for allocation in record.allocations:
+            by_group[self._group(allocation)].append(allocation)
+        ordered = list(itertools.chain.from_iterable(by_group))
+        rows = {allocation: row for row, allocation in enumerate(ordered)}
+        self._first_rows = [0, *itertools.accumulate(map(len, by_group))]
+        self._table = numpy.array([self._row(each) for each in ordered], dtype=numpy.int64)
+        self._table = self._table.reshape(-1, 4)
+        # Latest first, so that the life of a copy's copy passes on to the original.
+        copies = [each for each in reversed(record.allocations) if each.source is not None]
+        self._copies = [
+            (rows[copy], self._group(copy), rows[copy.source], self._group(copy.source))
+            for copy in copies
+            if copy.source is not None
+        ]
+
+        operations = [sum(record.operations[place] for place in each.places) for each in groups]
+        written = [sum(record.written_bytes[place] for place in each.places) for each in groups]
+        lasting = [sum(map(self._size_at_end, allocations)) for allocations in by_group]
+        self._operations = [0, *itertools.accumulate(operations)]
+        self._written = [0, *itertools.accumulate(written)]
+        self._lasting = [0, *itertools.accumulate(lasting)]
+        self._peaks: dict[Share, int] = {}
+
+    def _group(self, allocation: Allocation) -> int:
+        place = allocation.place
+        return self._group_of[allocation.nearby_place if place is None else place]
+
+    def _row(self, allocation: Allocation) -> tuple[int, int, int, int]:
+        end = self._end if allocation.end is None else allocation.end
+        return allocation.size, allocation.start, end, _USES.index(allocation.use)
+
+    @staticmethod
+    def _size_at_end(allocation: Allocation) -> int:
+        return allocation.size if allocation.end is None and allocation.source is None else 0
+
+    def operations(self, share: Share) -> int:
+        return self._operations[share.stop] - self._operations[share.start]
+
+    def work(self, share: Share) -> float:
+        written = self._written[share.stop] - self._written[share.start]
+        return self.operations(share) + _OPERATIONS_PER_BYTE * written
+
+    def least_peak(self, share: Share) -> int:
+        """Return the bytes that are left at the end of the step, which are quick to count."""
+        return self._lasting[share.stop] - self._lasting[share.start]
+
+    def _allocations(self, share: Share) -> NDArray[numpy.int64]:
+        """Return the rows of a device's allocations. A copy within the device is not made."""
+        held = set(range(share.start, share.stop))
+        if share.has_root:
+            held.add(self.count)
+        table = self._table.copy()
+        for row, group, source_row, source_group in self._copies:
+            if group in held and source_group in held:
+                table[row, _SIZE] = 0
+                table[source_row, _END] = max(table[source_row, _END], table[row, _END])
+        rows = table[self._first_rows[share.start] : self._first_rows[share.stop]]
+        if share.has_root:
+            return numpy.concatenate([rows, table[self._first_rows[self.count] :]])
+        return rows
+
+    def _bytes_over_time(self, table: NDArray[numpy.int64]) -> NDArray[numpy.float64]:
+        taken = numpy.bincount(table[:, _START], table[:, _SIZE], minlength=self._end + 1)
+        freed = numpy.bincount(table[:, _END], table[:, _SIZE], minlength=self._end + 1)
+        return numpy.cumsum(taken - freed, dtype=numpy.float64)
+
+    def peak(self, share: Share) -> int:
+        if share not in self._peaks:
+            self._peaks[share] = int(self._bytes_over_time(self._allocations(share)).max())
+        return self._peaks[share]
+
+    def accumulating_peak(self, share: Share) -> int:
+        """Return the peak of a step that starts with the gradients of an earlier one."""
+        table = self._allocations(share)
+        table[table[:, _USE] == _USES.index(Use.GRADIENTS), _START] = 0
+        return int(self._bytes_over_time(table).max())
+
+    def bytes_at_peak(self, share: Share) -> dict[Use, int]:
+        table = self._allocations(share)
+        time = self._bytes_over_time(table).argmax()
+        live = table[(table[:, _START] <= time) & (time < table[:, _END])]
+        return {use: int(live[live[:, _USE] == _USES.index(use), _SIZE].sum()) for use in Use}

@@ -1,0 +1,35 @@
+"""Private names that make a tensor which claims a device, and has no memory there."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from pydevsync._torch_private.table import Feature, uses
+
+
+class Unallocated(Tensor):
+    """The base of our tensors that stand for plain ones while a dispatch mode is active."""
+
+
+_Class = TypeVar("_Class", bound=Unallocated)
+
+
+@uses("torch.Tensor._make_wrapper_subclass", disables=Feature.PLANNING)
+def new_unallocated(cls: type[_Class], like: Tensor, device: torch.device) -> _Class:
+    """Return a tensor on a device, with the dtype, shape and strides of another and no memory."""
+    return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+        cls,
+        like.shape,
+        strides=like.stride(),
+        storage_offset=like.storage_offset(),
+        dtype=like.dtype,
+        device=device,
+    )
+
+
+@uses("torch._C._DisableTorchDispatch", disables=Feature.PLANNING)
+def take_layout(tensor: Unallocated, other: Unallocated) -> None:
+    """Give a tensor without memory the dtype, shape and strides of another, in place."""
+    with torch._C._DisableTorchDispatch():
+        tensor.data = other
