@@ -29,6 +29,7 @@ FAMILIES = (
     "links",
     "data_parallel",
     "pipeline",
+    "device_maps",
     "auto_align",
     "missing_devices",
     "distributed",

@@ -1,5 +1,6 @@
 """What an operator costs beyond its results: its arithmetic, and memory that it frees again."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,16 +12,6 @@ from pydevsync._backends.interface import wide_dtype
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._planning import head
 from pydevsync._planning.values import Arguments
-
-
-def grouped_product(
-    left: Tensor, right: Tensor, offs: Tensor | None = None, *others: Any, **keywords: Any
-) -> Tensor:
-    """Return the result of ``grouped_mm`` for any dtype. Its meta kernel takes only bfloat16."""
-    shape = [left.shape[-2], right.shape[-1]]
-    if left.dim() == right.dim():
-        shape.insert(0, len(left if offs is None else offs))
-    return left.new_empty(shape)
 
 
 def _grouped_operations(left: Tensor, right: Tensor, *others: Any, **keywords: Any) -> int:
@@ -44,11 +35,16 @@ def _head_operations(given: dict[str, Any]) -> int:
     return 2 * products * len(given["features"]) * given["linear_weight"].numel()
 
 
-def operations(operator: Any, arguments: Arguments, results: Any) -> int:
-    """Count the floating-point operations of a matrix product, a convolution or an attention."""
+@functools.cache
+def _torchs_formula(operator: Any) -> Callable[..., int] | None:
     # Importing it looks for Triton, which a program that plans nothing should not wait for.
     from torch.utils.flop_counter import flop_registry
 
+    return flop_registry.get(operator.overloadpacket)
+
+
+def operations(operator: Any, arguments: Arguments, results: Any) -> int:
+    """Count the floating-point operations of a matrix product, a convolution or an attention."""
     args, kwargs = arguments
     name = operator.name()
     if name == "aten::_grouped_mm":
@@ -58,7 +54,7 @@ def operations(operator: Any, arguments: Arguments, results: Any) -> int:
     if name == "pydevsync::kept_chunk_product":
         given = _by_name(operator, arguments)
         return 2 * len(given["features"]) * given["linear_weight"].numel()
-    if formula := flop_registry.get(operator.overloadpacket):
+    if formula := _torchs_formula(operator):
         return formula(*args, **kwargs, out_val=results)
     return 0
 

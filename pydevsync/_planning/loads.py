@@ -1,6 +1,7 @@
 """The work and the memory of a device, for any run of groups that it might hold."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy
@@ -9,6 +10,10 @@ from numpy.typing import NDArray
 from pydevsync._planning.groups import Group
 from pydevsync._planning.record import ROOT, Allocation, Record, Use
 
+# A plan leaves this part of a peak free, for the small workspaces of kernels.
+_MARGIN = 0.02
+# If a model reads values that were guessed, as a router does, its sizes vary from batch to batch.
+_MARGIN_WITH_GUESSES = 0.04
 _USES = list(Use)
 # The columns of a table of allocations.
 _SIZE, _START, _END, _USE = range(4)
@@ -29,6 +34,7 @@ class Loads:
 
     def __init__(self, record: Record, groups: list[Group]) -> None:
         self.count = len(groups)
+        self._margin = _MARGIN_WITH_GUESSES if record.has_guesses else _MARGIN
         self._end = len(record.allocations) + 1
         # Unless a group has ROOT, it is like one more group after the last.
         self._group_of = {ROOT: self.count}
@@ -50,6 +56,7 @@ class Loads:
             for copy in copies
             if copy.source is not None
         ]
+        self._with_gradient = [copy for copy in copies if copy.has_gradient]
 
         operations = [sum(record.operations[place] for place in each.places) for each in groups]
         written = [sum(record.written_bytes[place] for place in each.places) for each in groups]
@@ -57,7 +64,7 @@ class Loads:
         self._operations = [0, *itertools.accumulate(operations)]
         self._written = [0, *itertools.accumulate(written)]
         self._lasting = [0, *itertools.accumulate(lasting)]
-        self._peaks: dict[Share, int] = {}
+        self._needed: dict[Share, int] = {}
 
     def _group(self, allocation: Allocation) -> int:
         place = allocation.place
@@ -78,9 +85,34 @@ class Loads:
         written = self._written[share.stop] - self._written[share.start]
         return self.operations(share) + _OPERATIONS_PER_BYTE * written
 
-    def least_peak(self, share: Share) -> int:
-        """Return the bytes that are left at the end of the step, which are quick to count."""
-        return self._lasting[share.stop] - self._lasting[share.start]
+    def least_needed(self, share: Share) -> int:
+        """Return a bound from the bytes that are left at the step's end, which are quick to count."""
+        return math.ceil(
+            (self._lasting[share.stop] - self._lasting[share.start]) * (1 + self._margin)
+        )
+
+    def needed(self, share: Share) -> int:
+        """Return the smallest limit that is safe for a share."""
+        if share not in self._needed:
+            peak = self.peak(share)
+            self._needed[share] = peak + max(
+                math.ceil(peak * self._margin), self._racing_bytes(share)
+            )
+        return self._needed[share]
+
+    def _racing_bytes(self, share: Share) -> int:
+        """Return what the timing of autograd's threads may add to a peak.
+
+        If the gradients of several tensors come from other devices, as in an encoder-decoder
+        model, the work for one may start while another still waits beside its activation.
+        """
+        held = range(share.start, share.stop)
+        sizes = {}
+        for copy in self._with_gradient:
+            assert copy.source is not None
+            if self._group(copy.source) in held and self._group(copy) not in held:
+                sizes[copy.source] = copy.size
+        return 2 * max(sizes.values()) if len(sizes) > 1 else 0
 
     def _allocations(self, share: Share) -> NDArray[numpy.int64]:
         """Return the rows of a device's allocations. A copy within the device is not made."""
@@ -103,9 +135,7 @@ class Loads:
         return numpy.cumsum(taken - freed, dtype=numpy.float64)
 
     def peak(self, share: Share) -> int:
-        if share not in self._peaks:
-            self._peaks[share] = int(self._bytes_over_time(self._allocations(share)).max())
-        return self._peaks[share]
+        return int(self._bytes_over_time(self._allocations(share)).max())
 
     def accumulating_peak(self, share: Share) -> int:
         """Return the peak of a step that starts with the gradients of an earlier one."""

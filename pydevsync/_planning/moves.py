@@ -15,17 +15,25 @@ from torch.overrides import TorchFunctionMode
 from pydevsync import _torch_private
 from pydevsync._planning.stand_ins import StandIn, possible_copy
 
+_MOVES = (Tensor.to, Tensor.type_as, torch.as_tensor)
+_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
+
 
 class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: StandIn, place: int) -> StandIn:
-        ctx.source = tensor.shared.allocation.place
+        copy = possible_copy(tensor, place)
+        ctx.allocation = copy.shared.allocation
         ctx.set_materialize_grads(False)
-        return possible_copy(tensor, place)
+        return copy
 
     @staticmethod
     def backward(ctx: Any, gradient: StandIn | None) -> tuple[StandIn | None, None]:
-        return None if gradient is None else possible_copy(gradient, ctx.source), None
+        if gradient is None:
+            return None, None
+        ctx.allocation.has_gradient = True
+        return possible_copy(gradient, ctx.allocation.source.place), None
 
 
 def _move(tensor: StandIn, place: int) -> StandIn:
@@ -97,6 +105,11 @@ def silence_hooks(model: nn.Module) -> None:
             vars(module)["_hf_hook"] = _IdleHook()
 
 
+def _read_items(value: Any) -> Any:
+    """Bring the tensors in a list to the CPU, since torch reads those past every dispatch mode."""
+    return map_tensors(Tensor.cpu, value) if isinstance(value, list | tuple) else value
+
+
 class FollowDevices(TorchFunctionMode):
     """Learns which place is meant by ``x.to(y.device)`` or ``torch.ones(3, device=y.device)``.
 
@@ -120,16 +133,17 @@ class FollowDevices(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         place = self._named_place(func, args, kwargs)
-        is_move = func in (Tensor.to, Tensor.type_as, torch.as_tensor)
-        if place is not None and is_move and args and isinstance(args[0], StandIn):
+        if place is not None and func in _MOVES and args and isinstance(args[0], StandIn):
             return func(_move(args[0], place), *args[1:], **kwargs)
+        if func in _FROM_LISTS:
+            args = tuple(map(_read_items, args))
         result = func(*args, **kwargs)
         if place is not None and isinstance(result, StandIn):
             result.shared.allocation.place = place
         elif isinstance(result, torch.device) and args and isinstance(args[0], StandIn):
             if (origin := args[0].shared.allocation.place) is not None:
                 self._origins[id(result)] = result, origin
-        elif func == Tensor.data.__set__ and isinstance(args[0], StandIn):  # type: ignore[attr-defined]
+        elif func == _SET_DATA and isinstance(args[0], StandIn):
             args[0].twin = args[1].twin
             args[0].shared = args[1].shared
         return result

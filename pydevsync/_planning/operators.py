@@ -8,12 +8,13 @@ from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._planning import costs, values
+from pydevsync._planning.gradient_sums import GradientSums
 from pydevsync._planning.record import Record
+from pydevsync._planning.shapes import META, Shapes, run_on_meta
 from pydevsync._planning.stand_ins import StandIn, Storage, new_stand_in, stand_in_for
 from pydevsync._planning.values import Arguments, Layout, Operand, leaves_of, map_arguments
 
 aten = torch.ops.aten
-_META = torch.device("meta")
 
 
 @functools.cache
@@ -23,6 +24,8 @@ def _written_arguments(operator: Any) -> list[int | str]:
 
 def _written_by(operator: Any, arguments: Arguments) -> list[Any]:
     """Return the arguments that an operator writes to."""
+    if not _written_arguments(operator):
+        return []
     args, kwargs = arguments
     given = dict(enumerate(args)) | kwargs
     written = [given[key] for key in _written_arguments(operator) if given.get(key) is not None]
@@ -34,16 +37,6 @@ def _is_on_accelerator(value: object) -> bool:
     return isinstance(device, torch.device) and device.type not in ("cpu", "meta")
 
 
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, StandIn):
-        return value.twin
-    if isinstance(value, torch.device):
-        return _META
-    if isinstance(value, Tensor) and value.dim():
-        return value.to(_META)
-    return value
-
-
 def _frozen(value: Any) -> Any:
     """Return an argument in a form that later writes do not change, and that keeps no stand-in."""
     if isinstance(value, StandIn):
@@ -53,22 +46,14 @@ def _frozen(value: Any) -> Any:
     return value
 
 
-def _run_on_meta(operator: Any, arguments: Arguments) -> Any:
-    args, kwargs = map_arguments(_on_meta, arguments)
-    if operator.name() == "aten::_grouped_mm":
-        return costs.grouped_product(*args, **kwargs)
-    return operator(*args, **kwargs)
-
-
 class Operators:
     """The handler of a dispatch mode under which nothing is allocated on an accelerator."""
 
-    def __init__(
-        self, record: Record, device: torch.device, weight_shapes: set[torch.Size]
-    ) -> None:
+    def __init__(self, record: Record, device: torch.device, sums: GradientSums) -> None:
         self._record = record
-        self._weight_shapes = weight_shapes
+        self._sums = sums
         self._device = device
+        self._shapes = Shapes()
         self._overwritten: dict[int, tuple[Tensor, Tensor]] = {}
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -79,8 +64,8 @@ class Operators:
             if self._reads_to_host(operator, arguments):
                 self._keep_overwritten(operator, arguments)
                 return self._read(operator, arguments)
-            if kwargs.get("device") == _META:
-                return _run_on_meta(operator, arguments)
+            if kwargs.get("device") == META:
+                return run_on_meta(operator, arguments)
             return self._simulate(operator, arguments)
 
     def undo_writes(self) -> None:
@@ -124,12 +109,15 @@ class Operators:
         def as_operand(value: Any) -> Any:
             return value.as_operand() if isinstance(value, StandIn) else value
 
-        return values.run_on_cpu(operator, map_arguments(as_operand, arguments))
+        arguments = map_arguments(as_operand, arguments)
+        if any(operand.is_guess for operand in values.operands_in(arguments)):
+            self._record.has_guesses = True
+        return values.run_on_cpu(operator, arguments)
 
     def _results(self, operator: Any, arguments: Arguments, operands: list[StandIn]) -> Any:
         """Return an operator's results on the meta device, also if their shapes need values."""
         try:
-            return _run_on_meta(operator, arguments)
+            return self._shapes.results(operator, arguments, operands)
         except RuntimeError:
             needs_values = torch.Tag.dynamic_output_shape in operator.tags
             is_small = all(each.numel() <= values.MOST_GUESSED_ELEMENTS for each in operands)
@@ -137,9 +125,9 @@ class Operators:
                 raise
         results = self._read(operator, arguments)
         if isinstance(results, Tensor):
-            return results.to(_META)
+            return results.to(META)
         if isinstance(results, list | tuple):
-            return type(results)(each.to(_META) if each is not None else None for each in results)
+            return type(results)(each.to(META) if each is not None else None for each in results)
         return results
 
     def _simulate(self, operator: Any, arguments: Arguments) -> Any:
@@ -176,23 +164,12 @@ class Operators:
             wrapped[id(twin)] = new_stand_in(twin, storages[id(storage)], self._device)
 
         results = _replaced(results, wrapped)
-        if operator is aten.add.Tensor and self._sums_weight_gradients(args):
-            pair = args[0].shared.allocation, results.shared.allocation
-            self._record.in_place_sums.append(pair)
+        if operator is aten.add.Tensor:
+            self._sums.note(args[0], args[1], results)
         self._record.add_work(place, costs.operations(operator, arguments, results), written_bytes)
         if workspace := costs.workspace_bytes(operator, arguments):
             self._record.free(self._record.allocate(workspace, place))
         return results
-
-    def _sums_weight_gradients(self, args: Any) -> bool:
-        """Whether these are two gradients of a weight that is used twice, the first of them no view."""
-        if self._record.is_forward or torch.is_grad_enabled():
-            return False
-        if not all(isinstance(term, StandIn) for term in args[:2]):
-            return False
-        first, second = args[:2]
-        is_like_weight = first.shape == second.shape and first.shape in self._weight_shapes
-        return is_like_weight and _torch_private.base_of(first) is first
 
     def _note_write(
         self, operator: Any, arguments: Arguments, tensor: StandIn, *, has_values: bool

@@ -67,18 +67,20 @@ class _Division:
     def _is_declared(self, module: nn.Module) -> bool:
         return type(module).__name__ in self._declared
 
-    def _is_whole(self, module: nn.Module, is_repeated: bool) -> bool:
+    def _is_whole(self, module: nn.Module, *, is_repeated: bool, in_stage: bool) -> bool:
         if self._is_declared(module):
             return True
         if isinstance(module, nn.ModuleList | nn.ModuleDict):
             return False
+        if is_repeated and in_stage:
+            return True
         if any(map(self._is_declared, module.modules())):
             return False
         if is_repeated:
             return not _is_stage(module)
         return all(len(_layers_of(inner)) < 2 for inner in module.modules())
 
-    def parts_in(self, module: nn.Module, prefix: str) -> Iterator[Part]:
+    def parts_in(self, module: nn.Module, prefix: str, *, in_stage: bool = False) -> Iterator[Part]:
         for kind in (_torch_private.MODULE_PARAMETERS, _torch_private.MODULE_BUFFERS):
             for name, tensor in _entries(module, kind).items():
                 assert isinstance(tensor, Tensor)
@@ -88,11 +90,14 @@ class _Division:
             assert isinstance(child, nn.Module)
             if not _has_tensors(child):
                 continue
-            if self._is_whole(child, is_repeated=type(child) in repeated):
+            is_repeated = type(child) in repeated
+            if self._is_whole(child, is_repeated=is_repeated, in_stage=in_stage):
                 is_table = not _has_parameters(child) and not isinstance(module, _LISTS)
                 yield Part(prefix + name, child, is_table)
             else:
-                yield from self.parts_in(child, f"{prefix}{name}.")
+                yield from self.parts_in(
+                    child, f"{prefix}{name}.", in_stage=in_stage or is_repeated
+                )
 
 
 def parts_of(model: nn.Module) -> list[Part]:

@@ -1,5 +1,6 @@
 """``plan_device_map``."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,10 +8,11 @@ import torch
 from torch import nn
 
 from pydevsync._devices import DeviceLike
+from pydevsync._errors import DeviceWarning
 from pydevsync._planning import arguments
 from pydevsync._planning.groups import Group, groups_of
 from pydevsync._planning.loads import Loads, Share
-from pydevsync._planning.parts import parts_of
+from pydevsync._planning.parts import Part, parts_of
 from pydevsync._planning.record import ROOT
 from pydevsync._planning.report import DeviceMap, Stage, shortage
 from pydevsync._planning.search import Search
@@ -54,10 +56,32 @@ def _stage(
         layers=tuple(name for _, name in ranked),
         operations=loads.operations(share),
         peak=loads.peak(share),
+        needed=loads.needed(share),
         accumulating_peak=loads.accumulating_peak(share),
         limit=limit,
         at_peak=loads.bytes_at_peak(share),
     )
+
+
+def _warn_of_unmoved_tensors(parts: list[Part], stages: list[Stage]) -> None:
+    """``dispatch_model`` moves whole modules and the outermost one's own tensors, and no others."""
+    devices = {name: stage.device for stage in stages for name in stage.layers}
+    if len(set(devices.values())) == 1:
+        return
+    unmoved = [
+        f"{part.name} to {devices[part.name]}"
+        for part in parts
+        if isinstance(part.value, nn.Parameter)
+        and "." in part.name
+        and part.value.device not in (devices[part.name], torch.device("meta"))
+    ]
+    if unmoved:
+        warnings.warn(
+            "plan_device_map: dispatch_model does not move a parameter whose own module is split. "
+            f"Before you call it, move {', '.join(unmoved)}. from_pretrained does that itself.",
+            DeviceWarning,
+            stacklevel=3,
+        )
 
 
 def plan_device_map(
@@ -106,9 +130,10 @@ def plan_device_map(
             optimizer_bytes=optimizer_bytes,
         )
     except Exception as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
         raise RuntimeError(
             f"plan_device_map: a step of the model on the example failed with "
-            f"{type(error).__name__}: {str(error).rstrip('.')}. The model is unchanged."
+            f"{type(error).__name__}: {reason}. The model is unchanged."
         ) from error
 
     groups = groups_of(record, parts)
@@ -123,6 +148,7 @@ def plan_device_map(
         is_one_group = shares[worst.device].stop - shares[worst.device].start == 1
         message = shortage(model, stages, worst, is_one_group=is_one_group, training=training)
         raise torch.OutOfMemoryError(message)
+    _warn_of_unmoved_tensors(parts, stages)
     device_map = DeviceMap({name: stage.device.index for stage in stages for name in stage.layers})
     device_map.stages = stages
     return device_map

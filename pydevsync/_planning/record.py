@@ -28,6 +28,7 @@ class Allocation:
         nearby_place: Where work was last done before it, which counts if nothing ever shows that.
         end: None if it outlasts the step.
         source: What it is a copy of. On one device no copy is made, and the source lives longer.
+        has_gradient: Whether it is a copy through which a gradient has gone back to its source.
     """
 
     size: int
@@ -37,6 +38,7 @@ class Allocation:
     start: int
     end: int | None = None
     source: "Allocation | None" = None
+    has_gradient: bool = False
 
 
 class Record:
@@ -47,8 +49,7 @@ class Record:
         written_bytes: By place, the size of all its results.
         order: The places, in the order of their first use.
         meetings: Pairs of places whose tensors are operands of one operator, on one device.
-        in_place_sums: A gradient, and the sum that autograd would write over it if nothing else
-            holds it. Under a dispatch mode it never does.
+        has_guesses: Whether the model has read a value that depends on its weights.
     """
 
     def __init__(self, granule: int) -> None:
@@ -57,7 +58,7 @@ class Record:
         self.written_bytes: collections.Counter[int] = collections.Counter()
         self.order: dict[int, None] = {}
         self.meetings: set[tuple[int, int]] = set()
-        self.in_place_sums: list[tuple[Allocation, Allocation]] = []
+        self.has_guesses = False
         self.is_forward = True
         self._is_finished = False
         self._granule = granule
@@ -85,9 +86,6 @@ class Record:
     def finish(self) -> None:
         """End the step, so that whatever is left outlasts it."""
         self._is_finished = True
-        for gradient, total in self.in_place_sums:
-            if gradient.end == total.start + 1:
-                gradient.end = total.start
 
     def visit(self, place: int) -> None:
         self.order.setdefault(place)

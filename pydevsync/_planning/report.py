@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from pydevsync._planning.record import Use
-from pydevsync._planning.search import MARGIN, with_margin
 
 _MOST_NAMES = 6
 
@@ -18,6 +17,7 @@ class Stage:
 
     Attributes:
         operations: The floating-point operations of its products in one step.
+        needed: The peak and its margin.
         accumulating_peak: The peak of a step that starts with gradients from an earlier one.
         at_peak: What the memory is used for at the peak.
     """
@@ -26,13 +26,14 @@ class Stage:
     layers: tuple[str, ...]
     operations: int
     peak: int
+    needed: int
     accumulating_peak: int
     limit: int
     at_peak: dict[Use, int]
 
     @property
     def lacking(self) -> int:
-        return with_margin(self.peak) - self.limit
+        return self.needed - self.limit
 
 
 def size_text(size: float) -> str:
@@ -131,7 +132,7 @@ def shortage(
     uses = [f"{use.value} {size_text(size)}" for use, size in worst.at_peak.items() if size]
     lines = [
         f"plan_device_map: no map fits. The nearest lacks {size_text(lacking)} ({lacking:,} bytes) "
-        f"on {worst.device}, with a margin of {MARGIN:.0%} on its peak:",
+        f"on {worst.device}, with a margin of {size_text(worst.needed - worst.peak)}:",
         "",
         table(stages),
         "",

@@ -6,14 +6,7 @@ from collections.abc import Callable
 
 from pydevsync._planning.loads import Loads, Share
 
-# A plan leaves this part of its peak free, for small workspaces and the order of backward passes.
-MARGIN = 0.02
-
 Cost = Callable[[int, Share], float]
-
-
-def with_margin(peak: int) -> int:
-    return math.ceil(peak * (1 + MARGIN))
 
 
 class Search:
@@ -59,11 +52,11 @@ class Search:
         return best[count][1] if count in best else None
 
     def _least_excess(self, stage: int, share: Share) -> float:
-        return with_margin(self._loads.least_peak(share)) - self._limits[stage]
+        return self._loads.least_needed(share) - self._limits[stage]
 
     def excess(self, stage: int, share: Share) -> int:
         """Return the bytes that a device lacks for a share, which are negative if it fits."""
-        return with_margin(self._loads.peak(share)) - self._limits[stage]
+        return self._loads.needed(share) - self._limits[stage]
 
     def _cheapest_that_fits(
         self, combine: Callable[[float, float], float], cost: Callable[[Share], float]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pydevsync import _torch_private
+from pydevsync import _torch_private, _tree
 from pydevsync._batches.sandbox import host_generators_kept
 from pydevsync._batches.undo import Snapshot
 from pydevsync._planning import moves
+from pydevsync._planning.gradient_sums import GradientSums
 from pydevsync._planning.operators import Operators
 from pydevsync._planning.parts import Part
-from pydevsync._planning.record import CALLER, FIRST_PART, ROOT, Record, Use
+from pydevsync._planning.record import CALLER, FIRST_PART, ROOT, Allocation, Record, Use
 from pydevsync._planning.stand_ins import StandIn, stand_in_for
 from pydevsync._planning.values import Arguments
 
@@ -80,25 +82,23 @@ def _loss_in(output: Any) -> Tensor | None:
 
 def _backward_roots(output: Any) -> list[Tensor]:
     """Return the loss, or all the outputs if the caller will compute it from them."""
-    roots: list[Tensor] = []
     if (loss := _loss_in(output)) is not None:
-        roots.append(loss)
-    else:
-        is_container = isinstance(output, Tensor | Mapping | tuple | list)
-        fields = output if is_container else list(getattr(output, "__dict__", {}).values())
-        moves.map_tensors(lambda tensor: roots.append(tensor) or tensor, fields)  # type: ignore[func-returns-value]
-    return [root for root in roots if root.requires_grad]
+        return [loss] if loss.requires_grad else []
+    leaves, _ = _tree.flatten(output, "plan_device_map", "the model's output")
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
 
 
 class _Step:
     def __init__(self, model: nn.Module, parts: list[Part], device: torch.device) -> None:
         self.record = Record(_GRANULES.get(device.type, 1))
+        self.sums = GradientSums()
         self._model = model
         self._parts = parts
         self._device = device
         self._skip = _keys_not_sent(model)
         self._weights: dict[int, StandIn] = {}
         self._with_gradient: set[int] = set()
+        self._kept_gradients: set[Allocation] = set()
 
     def _new_weight(self, tensor: Tensor, place: int) -> StandIn:
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -152,13 +152,9 @@ class _Step:
                 self.record.meetings.add((ROOT, place))
 
     def batch_from(self, example: Arguments) -> Arguments:
-        stand_ins: dict[int, Tensor] = {}
-
         def replace(tensor: Tensor) -> Tensor:
-            if id(tensor) not in stand_ins:
-                stand_in = stand_in_for(tensor, self.record, self._device, place=CALLER)
-                stand_ins[id(tensor)] = stand_in.requires_grad_(tensor.requires_grad)
-            return stand_ins[id(tensor)]
+            stand_in = stand_in_for(tensor, self.record, self._device, place=CALLER)
+            return stand_in.requires_grad_(tensor.requires_grad)
 
         return moves.map_tensors(replace, example)
 
@@ -172,10 +168,16 @@ class _Step:
 
     def _keep_gradient(self, weight: StandIn) -> None:
         """Move a new gradient to an allocation of its own, which lasts to the end of the step."""
+        size = weight.nbytes
+        if isinstance(weight.grad, StandIn):
+            # It may be a slice of a larger gradient, which several weights then share.
+            allocation = weight.grad.shared.allocation
+            size = 0 if allocation in self._kept_gradients else max(size, allocation.size)
+            self._kept_gradients.add(allocation)
         weight.grad = None
         if id(weight) not in self._with_gradient:
             self._with_gradient.add(id(weight))
-            self.record.allocate(weight.nbytes, weight.shared.allocation.place, Use.GRADIENTS)
+            self.record.allocate(size, weight.shared.allocation.place, Use.GRADIENTS)
 
     def backward(self, roots: list[Tensor]) -> None:
         if not roots:
@@ -183,16 +185,32 @@ class _Step:
                 "no output requires a gradient, so there is no training step to plan. Pass "
                 "training=False for inference"
             )
+        self.sums.watch(roots)
         with torch.autocast(self._device.type, enabled=False):
             torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+        self.sums.correct_record()
+
+    def _trained_weights(self) -> list[StandIn]:
+        """Return the weights that got a gradient, and those whose names differ only in a number.
+
+        Another batch may reach those, as it does the other experts of a mixture.
+        """
+        kinds = {
+            re.sub(r"\d+", "", name)
+            for name, weight in self._model.named_parameters()
+            if id(weight) in self._with_gradient
+        }
+        return [
+            weight
+            for name, weight in self._model.named_parameters()
+            if isinstance(weight, StandIn)
+            and weight.requires_grad
+            and re.sub(r"\d+", "", name) in kinds
+        ]
 
     def update(self, optimizer_bytes: float) -> None:
         """Count the optimizer's state, and what torch's Adam allocates in its step."""
-        weights = [weight for weight in self._weights.values() if weight.requires_grad]
-        reached = [weight for weight in weights if id(weight) in self._with_gradient]
-        trained_places = {weight.shared.allocation.place for weight in reached}
-        # Another batch may reach the other weights of a block, such as its other experts.
-        trained = [weight for weight in weights if weight.shared.allocation.place in trained_places]
+        trained = self._trained_weights()
         for weight in trained:
             self._keep_gradient(weight)
         for weight in trained:
@@ -215,7 +233,7 @@ def record_step(
 ) -> Record:
     """Return the record of a forward pass, and in training of the rest of a step after the first."""
     step = _Step(model, parts, device)
-    operators = Operators(step.record, device, {weight.shape for weight in model.parameters()})
+    operators = Operators(step.record, device, step.sums)
     with _leaving_no_trace(model, example, device), contextlib.ExitStack() as stack:
         stack.callback(operators.undo_writes)
         stack.enter_context(torch.set_grad_enabled(training))
@@ -229,7 +247,6 @@ def record_step(
         if training:
             roots = _backward_roots(step.forward(batch))
             step.backward(roots)
-            del roots
             step.update(optimizer_bytes)
         else:
             step.forward(batch)

@@ -93,6 +93,10 @@ class Operand(NamedTuple):
     contents: "Contents | None"
     layout: Layout
 
+    @property
+    def is_guess(self) -> bool:
+        return self.contents is None or self.contents.is_guess
+
     def read(self) -> Tensor:
         """Return the tensor on the CPU, or a guess at it."""
         storage = None if self.contents is None else self.contents.storage()
@@ -111,6 +115,7 @@ class Contents:
     ) -> None:
         self._compute: Callable[[], torch.UntypedStorage] | None = compute
         self._needed = [operand.contents for operand in operands if operand.contents is not None]
+        self.is_guess = any(operand.is_guess for operand in operands)
         self._storage: torch.UntypedStorage | None = None
 
     def storage(self) -> torch.UntypedStorage | None:
@@ -149,7 +154,7 @@ def contents_of_tensor(tensor: Tensor, layout: Layout) -> Contents:
     return Contents(lambda: _stored(tensor.detach(), layout), [])
 
 
-def _operands_in(arguments: Arguments) -> list[Operand]:
+def operands_in(arguments: Arguments) -> list[Operand]:
     leaves = leaves_of(*arguments[0], *arguments[1].values())
     return [leaf for leaf in leaves if isinstance(leaf, Operand)]
 
@@ -175,7 +180,7 @@ def contents_of_result(operator: Any, arguments: Arguments, index: int, layout: 
         results = list(leaves_of(run_on_cpu(operator, arguments)))
         return _stored(results[index], layout)
 
-    return Contents(compute, _operands_in(arguments))
+    return Contents(compute, operands_in(arguments))
 
 
 def contents_after_write(operator: Any, arguments: Arguments, written: Operand) -> Contents:
@@ -195,4 +200,4 @@ def contents_after_write(operator: Any, arguments: Arguments, written: Operand) 
         run_on_cpu(operator, map_arguments(private, arguments))
         return storage
 
-    return Contents(compute, _operands_in(arguments))
+    return Contents(compute, operands_in(arguments))
