@@ -1,13 +1,18 @@
 """Finds the sums of gradients that autograd takes in place, as it never does under a mode."""
 
 import collections
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from pydevsync import _torch_private
 from pydevsync._planning.record import Allocation
 from pydevsync._planning.stand_ins import StandIn
+
+aten = torch.ops.aten
+_SCATTERS = (aten.scatter, aten.scatter_add, aten.index_add, aten.index_put, aten.masked_scatter)
 
 
 def _nodes_that_add_to_a_sum(roots: list[Tensor]) -> list[Node]:
@@ -28,10 +33,15 @@ def _nodes_that_add_to_a_sum(roots: list[Tensor]) -> list[Node]:
 
 
 class GradientSums:
-    """Autograd adds a new gradient into the earlier one, if that is no view and nothing holds it."""
+    """Notes the two kinds.
+
+    The engine adds a new gradient into the earlier one, if that is no view and nothing holds it.
+    And the derivatives of ``gather`` and of indexing scatter into zeros that they have just made.
+    """
 
     def __init__(self) -> None:
         self._new_gradients: list[Allocation] = []
+        self._zeros: Allocation | None = None
         self._sums: list[tuple[Allocation, Allocation]] = []
 
     def watch(self, roots: list[Tensor]) -> None:
@@ -42,10 +52,20 @@ class GradientSums:
         made = [gradient for gradient in gradients if isinstance(gradient, StandIn)]
         self._new_gradients = [gradient.shared.allocation for gradient in made]
 
-    def note(self, earlier: object, new: object, total: StandIn) -> None:
-        """Take note of an addition, if it is autograd's own."""
-        if not (isinstance(earlier, StandIn) and isinstance(new, StandIn)):
+    def note(self, operator: Any, operands: list[StandIn], result: StandIn) -> None:
+        """Take note of an operator of the backward pass, in case it is such a sum."""
+        zeros = self._zeros
+        self._zeros = None
+        if torch.is_grad_enabled():
             return
+        if operator.overloadpacket in (aten.zeros, aten.new_zeros, aten.zeros_like):
+            self._zeros = result.shared.allocation
+        elif operator.overloadpacket in _SCATTERS and operands[0].shared.allocation is zeros:
+            self._sums.append((operands[0].shared.allocation, result.shared.allocation))
+        elif operator is aten.add.Tensor and len(operands) == 2:
+            self._note_addition(operands[0], operands[1], result)
+
+    def _note_addition(self, earlier: StandIn, new: StandIn, total: StandIn) -> None:
         if new.shared.allocation not in self._new_gradients:
             return
         self._new_gradients.remove(new.shared.allocation)

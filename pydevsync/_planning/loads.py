@@ -1,5 +1,6 @@
 """The work and the memory of a device, for any run of groups that it might hold."""
 
+import collections
 import itertools
 import math
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class Share(NamedTuple):
 
 
 class Loads:
-    """Answers for any share from one record, since a device's peak does not depend on the others."""
+    """Answers for any share from one record, since a peak depends on no other device's share."""
 
     def __init__(self, record: Record, groups: list[Group]) -> None:
         self.count = len(groups)
@@ -86,33 +87,36 @@ class Loads:
         return self.operations(share) + _OPERATIONS_PER_BYTE * written
 
     def least_needed(self, share: Share) -> int:
-        """Return a bound from the bytes that are left at the step's end, which are quick to count."""
-        return math.ceil(
-            (self._lasting[share.stop] - self._lasting[share.start]) * (1 + self._margin)
-        )
+        """Return a bound that is quick to find, from the bytes that outlast the step."""
+        lasting = self._lasting[share.stop] - self._lasting[share.start]
+        return lasting + math.ceil(lasting * self._margin)
 
     def needed(self, share: Share) -> int:
         """Return the smallest limit that is safe for a share."""
         if share not in self._needed:
             peak = self.peak(share)
-            self._needed[share] = peak + max(
-                math.ceil(peak * self._margin), self._racing_bytes(share)
-            )
+            margin = max(math.ceil(peak * self._margin), self._reordering_bytes(share))
+            self._needed[share] = peak + margin
         return self._needed[share]
 
-    def _racing_bytes(self, share: Share) -> int:
-        """Return what the timing of autograd's threads may add to a peak.
+    def _reordering_bytes(self, share: Share) -> int:
+        """Return what another order of the backward pass may add to a peak.
 
-        If the gradients of several tensors come from other devices, as in an encoder-decoder
-        model, the work for one may start while another still waits beside its activation.
+        If several gradients come from other devices, as in an encoder-decoder model, the work for
+        one may start while another still waits beside its activation. And the gradients of a
+        tensor that several parts take are summed sooner where it is not copied.
         """
         held = range(share.start, share.stop)
-        sizes = {}
+        incoming = []
+        uses: collections.Counter[Allocation] = collections.Counter()
         for copy in self._with_gradient:
             assert copy.source is not None
-            if self._group(copy.source) in held and self._group(copy) not in held:
-                sizes[copy.source] = copy.size
-        return 2 * max(sizes.values()) if len(sizes) > 1 else 0
+            if self._group(copy.source) in held:
+                uses[copy.source] += 1
+                if self._group(copy) not in held:
+                    incoming.append(copy.size)
+        early_sum = max((source.size for source, count in uses.items() if count > 1), default=0)
+        return max(early_sum, 2 * max(incoming)) if len(incoming) > 1 else early_sum
 
     def _allocations(self, share: Share) -> NDArray[numpy.int64]:
         """Return the rows of a device's allocations. A copy within the device is not made."""

@@ -164,8 +164,8 @@ class Operators:
             wrapped[id(twin)] = new_stand_in(twin, storages[id(storage)], self._device)
 
         results = _replaced(results, wrapped)
-        if operator is aten.add.Tensor:
-            self._sums.note(args[0], args[1], results)
+        if not self._record.is_forward and isinstance(results, StandIn):
+            self._sums.note(operator, operands, results)
         self._record.add_work(place, costs.operations(operator, arguments, results), written_bytes)
         if workspace := costs.workspace_bytes(operator, arguments):
             self._record.free(self._record.allocate(workspace, place))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pydevsync._devices import DeviceLike
 from pydevsync._errors import DeviceWarning
@@ -66,18 +66,17 @@ def _stage(
 def _warn_of_unmoved_tensors(parts: list[Part], stages: list[Stage]) -> None:
     """``dispatch_model`` moves whole modules and the outermost one's own tensors, and no others."""
     devices = {name: stage.device for stage in stages for name in stage.layers}
-    if len(set(devices.values())) == 1:
+    is_meta = any(tensor.is_meta for part in parts for tensor in part.tensors())
+    if is_meta or len(set(devices.values())) == 1:
         return
-    unmoved = [
-        f"{part.name} to {devices[part.name]}"
-        for part in parts
-        if isinstance(part.value, nn.Parameter)
-        and "." in part.name
-        and part.value.device not in (devices[part.name], torch.device("meta"))
-    ]
+    unmoved = []
+    for part in parts:
+        is_inner_tensor = isinstance(part.value, Tensor) and "." in part.name
+        if is_inner_tensor and part.value.device != devices[part.name]:
+            unmoved.append(f"{part.name} to {devices[part.name]}")
     if unmoved:
         warnings.warn(
-            "plan_device_map: dispatch_model does not move a parameter whose own module is split. "
+            "plan_device_map: dispatch_model does not move a tensor whose own module is split. "
             f"Before you call it, move {', '.join(unmoved)}. from_pretrained does that itself.",
             DeviceWarning,
             stacklevel=3,

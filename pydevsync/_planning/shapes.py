@@ -51,7 +51,7 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple(map(_key, value))
     if isinstance(value, int | float):
-        return type(value), value
+        return type(value).__name__, value
     return value if isinstance(value, _CONSTANTS) else object()
 
 

@@ -191,22 +191,16 @@ class _Step:
         self.sums.correct_record()
 
     def _trained_weights(self) -> list[StandIn]:
-        """Return the weights that got a gradient, and those whose names differ only in a number.
+        """Return the weights that got a gradient, and those that another batch may reach.
 
-        Another batch may reach those, as it does the other experts of a mixture.
+        Those are in the same part, and differ only by a number in their name, as experts do.
         """
-        kinds = {
-            re.sub(r"\d+", "", name)
-            for name, weight in self._model.named_parameters()
-            if id(weight) in self._with_gradient
-        }
-        return [
-            weight
-            for name, weight in self._model.named_parameters()
-            if isinstance(weight, StandIn)
-            and weight.requires_grad
-            and re.sub(r"\d+", "", name) in kinds
-        ]
+        kinds = {}
+        for name, weight in self._model.named_parameters():
+            if isinstance(weight, StandIn) and weight.requires_grad:
+                kinds[id(weight)] = weight.shared.allocation.place, re.sub(r"\d+", "", name)
+        reached = {kind for key, kind in kinds.items() if key in self._with_gradient}
+        return [weight for weight in self._weights.values() if kinds.get(id(weight)) in reached]
 
     def update(self, optimizer_bytes: float) -> None:
         """Count the optimizer's state, and what torch's Adam allocates in its step."""
@@ -231,7 +225,7 @@ def record_step(
     training: bool,
     optimizer_bytes: float,
 ) -> Record:
-    """Return the record of a forward pass, and in training of the rest of a step after the first."""
+    """Record a forward pass, or a whole training step in which the optimizer has its state."""
     step = _Step(model, parts, device)
     operators = Operators(step.record, device, step.sums)
     with _leaving_no_trace(model, example, device), contextlib.ExitStack() as stack:

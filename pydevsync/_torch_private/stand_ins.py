@@ -18,7 +18,7 @@ _Class = TypeVar("_Class", bound=Unallocated)
 @uses("torch.Tensor._make_wrapper_subclass", disables=Feature.PLANNING)
 def new_unallocated(cls: type[_Class], like: Tensor, device: torch.device) -> _Class:
     """Return a tensor on a device, with the dtype, shape and strides of another and no memory."""
-    return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+    return Tensor._make_wrapper_subclass(
         cls,
         like.shape,
         strides=like.stride(),
