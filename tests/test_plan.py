@@ -1,6 +1,7 @@
 """plan_device_map on models in plain torch: its maps, its errors, and what it leaves alone."""
 
 import copy
+import gc
 import json
 import pickle
 import random
@@ -282,6 +283,7 @@ def test_the_callers_modes_and_the_models_device_do_not_matter(context):
 
 
 def test_the_default_limit_is_what_is_free_without_the_model():
+    gc.collect()
     model = Stack()
     free = torch.accelerator.get_memory_info(1)[0]
     other = torch.empty(1 << 20, dtype=torch.uint8, device=1)

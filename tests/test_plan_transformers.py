@@ -13,7 +13,7 @@ from test_plan import Job, assert_predicts
 import pydevsync
 from pydevsync import plan_device_map
 
-pytestmark = pytest.mark.virtual
+pytestmark = [pytest.mark.virtual, pytest.mark.filterwarnings("ignore::FutureWarning")]
 VOCABULARY = 400
 
 

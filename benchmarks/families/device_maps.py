@@ -36,6 +36,16 @@ SECONDS, GIGABYTES = "seconds for a plan", "GB for the whole process"
 DeviceMap = dict[str, int]
 
 
+@contextlib.contextmanager
+def _garbage_kept() -> Iterator[None]:
+    """Keep earlier models, which their hooks hold in cycles, from leaving during a measurement."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 @dataclasses.dataclass
 class Job:
     """A model on the CPU, and the way in which it is run."""
@@ -82,10 +92,10 @@ class Job:
 
         return step
 
+    @_garbage_kept()
     def measured_peaks(self, device_map: DeviceMap, batches: int = 1) -> dict[int, int]:
         """Return the peak of each device in the map, in the second step."""
         indices = set(device_map.values())
-        gc.collect()
         before = {index: torch.accelerator.memory_allocated(index) for index in indices}
         step = self.step_under(device_map, batches)
         step()
@@ -232,14 +242,14 @@ def _against_all_maps(config: Config) -> Case:
     job = Job(_decoder(config, layers=6), _text(config))
     layers = [[f"model.layers.{index}"] for index in range(len(job.model.model.layers))]
     runs = [["model.embed_tokens", "model.rotary_emb"], *layers, ["model.norm"], ["lm_head"]]
-    maps = list(contiguous_maps(runs, 2 if config.quick else 3))
+    maps = list(contiguous_maps(runs, 3))
 
     def observe(work: Work) -> dict[str, float]:
         if work is one_map:
             return {}
         missed = 0
         over_limit = excess_work = 0.0
-        for device_map in maps[:: 3 if config.quick else 1]:
+        for device_map in maps:
             peaks = job.measured_peaks(device_map)
             limits = {index: int(1.05 * peak) for index, peak in peaks.items()}
             try:
@@ -275,7 +285,8 @@ def virtual_cases(config: Config) -> Iterator[LazyCase]:
     for name, make_job in _jobs(config).items():
         title = f"a step on 4 devices: {name}"
         yield LazyCase(title, functools.partial(_beside_auto, title, make_job))
-    yield LazyCase("a plan against all contiguous maps", lambda: _against_all_maps(config))
+    if not config.quick:
+        yield LazyCase("a plan against all contiguous maps", lambda: _against_all_maps(config))
 
 
 def plan_70b() -> None:

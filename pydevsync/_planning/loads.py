@@ -30,6 +30,17 @@ class Share(NamedTuple):
     has_root: bool = False
 
 
+def _running_totals_at(time: int, by_group: list[list[Allocation]]) -> list[int]:
+    """Return the bytes that the groups before each one hold at a time, without any copies."""
+
+    def is_held(allocation: Allocation) -> bool:
+        has_ended = allocation.end is not None and allocation.end <= time
+        return allocation.start <= time and not has_ended and allocation.source is None
+
+    sizes = [sum(each.size for each in group if is_held(each)) for group in by_group]
+    return [0, *itertools.accumulate(sizes)]
+
+
 class Loads:
     """Answers for any share from one record, since a peak depends on no other device's share."""
 
@@ -61,10 +72,10 @@ class Loads:
 
         operations = [sum(record.operations[place] for place in each.places) for each in groups]
         written = [sum(record.written_bytes[place] for place in each.places) for each in groups]
-        lasting = [sum(map(self._size_at_end, allocations)) for allocations in by_group]
         self._operations = [0, *itertools.accumulate(operations)]
         self._written = [0, *itertools.accumulate(written)]
-        self._lasting = [0, *itertools.accumulate(lasting)]
+        self._after_forward = _running_totals_at(record.forward_end, by_group)
+        self._after_step = _running_totals_at(len(record.allocations), by_group)
         self._needed: dict[Share, int] = {}
 
     def _group(self, allocation: Allocation) -> int:
@@ -75,10 +86,6 @@ class Loads:
         end = self._end if allocation.end is None else allocation.end
         return allocation.size, allocation.start, end, _USES.index(allocation.use)
 
-    @staticmethod
-    def _size_at_end(allocation: Allocation) -> int:
-        return allocation.size if allocation.end is None and allocation.source is None else 0
-
     def operations(self, share: Share) -> int:
         return self._operations[share.stop] - self._operations[share.start]
 
@@ -87,9 +94,12 @@ class Loads:
         return self.operations(share) + _OPERATIONS_PER_BYTE * written
 
     def least_needed(self, share: Share) -> int:
-        """Return a bound that is quick to find, from the bytes that outlast the step."""
-        lasting = self._lasting[share.stop] - self._lasting[share.start]
-        return lasting + math.ceil(lasting * self._margin)
+        """Return a bound that is quick to find, from two times at which much memory is in use."""
+        least = max(
+            totals[share.stop] - totals[share.start]
+            for totals in (self._after_forward, self._after_step)
+        )
+        return least + math.ceil(least * self._margin)
 
     def needed(self, share: Share) -> int:
         """Return the smallest limit that is safe for a share."""

@@ -30,7 +30,10 @@ def _main_device(devices: list[torch.device]) -> torch.device:
 def _shares(
     loads: Loads, groups: list[Group], limits: Limits
 ) -> tuple[dict[torch.device, Share], bool]:
-    """Return the shares of the devices that get any, and whether they fit."""
+    """Return the shares of the devices that get any, and whether they fit.
+
+    If the main device gets none, accelerate chooses another, so the search is repeated.
+    """
     devices = list(limits)
     while True:
         main = _main_device(devices)
@@ -40,7 +43,7 @@ def _shares(
         fitting = search.most_even()
         shares = zip(devices, fitting or search.nearest_to_fitting(), strict=True)
         used = {device: share for device, share in shares if share.start < share.stop}
-        if _main_device(list(used)) == main:
+        if len(used) == len(devices) or _main_device(list(used)) == main:
             return used, fitting is not None
         devices = list(used)
 

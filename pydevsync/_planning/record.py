@@ -49,6 +49,7 @@ class Record:
         written_bytes: By place, the size of all its results.
         order: The places, in the order of their first use.
         meetings: Pairs of places whose tensors are operands of one operator, on one device.
+        forward_end: The last time in the forward pass.
         has_guesses: Whether the model has read a value that depends on its weights.
     """
 
@@ -60,6 +61,7 @@ class Record:
         self.meetings: set[tuple[int, int]] = set()
         self.has_guesses = False
         self.is_forward = True
+        self.forward_end = 0
         self._is_finished = False
         self._granule = granule
         self._last_place = CALLER
@@ -82,6 +84,10 @@ class Record:
     def free(self, allocation: Allocation) -> None:
         if not self._is_finished:
             allocation.end = len(self.allocations)
+
+    def end_forward(self) -> None:
+        self.is_forward = False
+        self.forward_end = len(self.allocations) - 1
 
     def finish(self) -> None:
         """End the step, so that whatever is left outlasts it."""

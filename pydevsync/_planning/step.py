@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
@@ -39,6 +40,10 @@ def _leaving_no_trace(model: nn.Module, example: Arguments, device: torch.device
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.callback(torch.clear_autocast_cache)
+        if gc.isenabled():
+            # A real step cannot count on the collector either, and the plan must not vary.
+            gc.disable()
+            stack.callback(gc.enable)
         if torch.get_default_device().type == "meta":
             stack.enter_context(torch.device("cpu"))
         yield
@@ -162,7 +167,7 @@ class _Step:
         with moves.FollowDevices():
             args, kwargs = self._send(batch, ROOT)
             output = self._send(self._model(*args, **kwargs), CALLER)
-        self.record.is_forward = False
+        self.record.end_forward()
         torch.clear_autocast_cache()
         return output
 
