@@ -92,6 +92,17 @@ def test_predicted_peaks_with_cudas_dropout_rounding_and_grouped_products():
     assert_predicts(job, job.plan(range(3)))
 
 
+def test_there_is_room_for_all_tokens_to_take_one_expert():
+    model = decoder("Mixtral", intermediate_size=512, num_local_experts=8, num_hidden_layers=2)
+    for layer in model.model.layers:
+        torch.nn.init.zeros_(layer.mlp.gate.weight)
+    job = Job(model, text(16, 16), training=False)
+    plan = job.plan(range(2))
+    measured = job.measured_peaks(plan)
+    first = plan.stages[0]
+    assert 1.1 * first.peak < measured[0] <= first.needed < 1.05 * measured[0]
+
+
 def test_a_large_head_takes_the_place_of_layers():
     job = Job(decoder(num_hidden_layers=6, vocab_size=1500), text(2, 8))
     plan = job.plan(range(2))

@@ -75,7 +75,11 @@ class Job:
         from accelerate import dispatch_model
 
         skip_keys = getattr(self.model, "_skip_keys_device_placement", None)
-        model = dispatch_model(copy.deepcopy(self.model), device_map, skip_keys=skip_keys)
+        model = copy.deepcopy(self.model)
+        # accelerate knows a tied weight by its old address, which a virtual device could reuse.
+        old_weights = model.state_dict()
+        dispatch_model(model, device_map, skip_keys=skip_keys)
+        del old_weights
         model.train(self.training)
         batch = pydevsync.migrate(self.batch, next(iter(device_map.values())))
         optimizer = torch.optim.AdamW(model.parameters(), lr=0)
@@ -198,7 +202,7 @@ def _jobs(config: Config) -> dict[str, Callable[[], Job]]:
         "Llama, checkpoints": lambda: Job(_checkpointed(llama()), text),
         "Llama, checkpoints and a fused head": lambda: Job(fused(_checkpointed(llama())), text),
         "Qwen2, tied head": lambda: Job(llama("Qwen2", tie_word_embeddings=True), text),
-        "Mixtral": lambda: Job(llama("Mixtral", layers=8), text),
+        "Mixtral": lambda: Job(llama("Mixtral", layers=8, experts_implementation="eager"), text),
         "T5": lambda: Job(_t5(), text),
         "ViT": _vit_job,
     }

@@ -13,7 +13,7 @@ from pydevsync._planning.record import ROOT, Allocation, Record, Use
 
 # A plan leaves this part of a peak free, for the small workspaces of kernels.
 _MARGIN = 0.02
-# If a model reads values that were guessed, as a router does, its sizes vary from batch to batch.
+# Where sizes depend on values, the order of large and small ones matters too.
 _MARGIN_WITH_GUESSES = 0.04
 _USES = list(Use)
 # The columns of a table of allocations.
@@ -42,10 +42,17 @@ def _running_totals_at(time: int, by_group: list[list[Allocation]]) -> list[int]
 
 
 class Loads:
-    """Answers for any share from one record, since a peak depends on no other device's share."""
+    """Answers for any share from one record, since a peak depends on no other device's share.
 
-    def __init__(self, record: Record, groups: list[Group]) -> None:
+    Args:
+        worst_case: The loads of another step of the same model, which must fit too.
+    """
+
+    def __init__(
+        self, record: Record, groups: list[Group], worst_case: "Loads | None" = None
+    ) -> None:
         self.count = len(groups)
+        self._worst_case = worst_case
         self._margin = _MARGIN_WITH_GUESSES if record.has_guesses else _MARGIN
         self._end = len(record.allocations) + 1
         # Unless a group has ROOT, it is like one more group after the last.
@@ -106,7 +113,8 @@ class Loads:
         if share not in self._needed:
             peak = self.peak(share)
             margin = max(math.ceil(peak * self._margin), self._reordering_bytes(share))
-            self._needed[share] = peak + margin
+            at_worst = 0 if self._worst_case is None else self._worst_case.needed(share)
+            self._needed[share] = max(peak + margin, at_worst)
         return self._needed[share]
 
     def _reordering_bytes(self, share: Share) -> int:

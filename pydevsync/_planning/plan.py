@@ -1,5 +1,6 @@
 """``plan_device_map``."""
 
+import functools
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -122,15 +123,19 @@ def plan_device_map(
     arguments.check_options(optimizer_bytes, training)
     limits = arguments.device_limits(devices, max_memory, model)
     parts = parts_of(model)
+    take_step = functools.partial(
+        record_step,
+        model,
+        parts,
+        call,
+        next(iter(limits)),
+        training=training,
+        optimizer_bytes=optimizer_bytes,
+    )
     try:
-        record = record_step(
-            model,
-            parts,
-            call,
-            next(iter(limits)),
-            training=training,
-            optimizer_bytes=optimizer_bytes,
-        )
+        record = take_step()
+        # Sizes that depend on the weights, as an expert's share of the tokens does, may vary.
+        lopsided = take_step(is_lopsided=True) if record.has_guesses else None
     except Exception as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise RuntimeError(
@@ -139,7 +144,8 @@ def plan_device_map(
         ) from error
 
     groups = groups_of(record, parts)
-    loads = Loads(record, groups)
+    worst_case = None if lopsided is None else Loads(lopsided, groups)
+    loads = Loads(record, groups, worst_case)
     used, fits = _shares(loads, groups, limits)
     shares = used | {device: Share(0, 0) for device in limits if device not in used}
     stages = [

@@ -50,10 +50,12 @@ class Record:
         order: The places, in the order of their first use.
         meetings: Pairs of places whose tensors are operands of one operator, on one device.
         forward_end: The last time in the forward pass.
+        is_lopsided: Whether guesses are the same for all tokens, which then take the same experts.
         has_guesses: Whether the model has read a value that depends on its weights.
     """
 
-    def __init__(self, granule: int) -> None:
+    def __init__(self, granule: int, *, is_lopsided: bool) -> None:
+        self.is_lopsided = is_lopsided
         self.allocations: list[Allocation] = []
         self.operations: collections.Counter[int] = collections.Counter()
         self.written_bytes: collections.Counter[int] = collections.Counter()

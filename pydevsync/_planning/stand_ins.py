@@ -63,7 +63,7 @@ class StandIn(Unallocated):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def as_operand(self) -> Operand:
-        return Operand(self.shared.contents, Layout.of(self.twin))
+        return Operand(self.shared.contents, Layout.of(self.twin), self.shared.record.is_lopsided)
 
 
 def new_stand_in(twin: Tensor, shared: Storage, device: torch.device) -> StandIn:

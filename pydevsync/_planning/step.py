@@ -94,8 +94,10 @@ def _backward_roots(output: Any) -> list[Tensor]:
 
 
 class _Step:
-    def __init__(self, model: nn.Module, parts: list[Part], device: torch.device) -> None:
-        self.record = Record(_GRANULES.get(device.type, 1))
+    def __init__(
+        self, model: nn.Module, parts: list[Part], device: torch.device, record: Record
+    ) -> None:
+        self.record = record
         self.sums = GradientSums()
         self._model = model
         self._parts = parts
@@ -229,10 +231,12 @@ def record_step(
     *,
     training: bool,
     optimizer_bytes: float,
+    is_lopsided: bool = False,
 ) -> Record:
     """Record a forward pass, or a whole training step in which the optimizer has its state."""
-    step = _Step(model, parts, device)
-    operators = Operators(step.record, device, step.sums)
+    record = Record(_GRANULES.get(device.type, 1), is_lopsided=is_lopsided)
+    step = _Step(model, parts, device, record)
+    operators = Operators(record, device, step.sums)
     with _leaving_no_trace(model, example, device), contextlib.ExitStack() as stack:
         stack.callback(operators.undo_writes)
         stack.enter_context(torch.set_grad_enabled(training))
@@ -249,5 +253,5 @@ def record_step(
             step.update(optimizer_bytes)
         else:
             step.forward(batch)
-        step.record.finish()
-    return step.record
+        record.finish()
+    return record

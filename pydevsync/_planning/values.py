@@ -71,12 +71,12 @@ def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
-def _guess(layout: Layout) -> Tensor:
+def _guess(layout: Layout, *, equal_rows: bool) -> Tensor:
     """Return ones for integers, and otherwise numbers between 0 and 1.
 
     They depend on the shape alone, so a checkpoint's second run takes the path of its first.
     """
-    shape = layout.shape
+    shape = layout.shape[-1:] if equal_rows else layout.shape
     while shape.numel() > MOST_GUESSED_ELEMENTS:
         shape = shape[1:]
     if is_integer(layout.dtype):
@@ -88,10 +88,16 @@ def _guess(layout: Layout) -> Tensor:
 
 
 class Operand(NamedTuple):
-    """A tensor as it was when an operator took it. Its contents are None if they are not known."""
+    """A tensor as it was when an operator took it.
+
+    Attributes:
+        contents: None if they are not known.
+        equal_rows: Whether a guess at it has one row repeated.
+    """
 
     contents: "Contents | None"
     layout: Layout
+    equal_rows: bool = False
 
     @property
     def is_guess(self) -> bool:
@@ -100,7 +106,9 @@ class Operand(NamedTuple):
     def read(self) -> Tensor:
         """Return the tensor on the CPU, or a guess at it."""
         storage = None if self.contents is None else self.contents.storage()
-        return _guess(self.layout) if storage is None else self.layout.view(storage)
+        if storage is None:
+            return _guess(self.layout, equal_rows=self.equal_rows)
+        return self.layout.view(storage)
 
 
 class Contents:
