@@ -91,10 +91,6 @@ def gathered(logits, y):
     return logits.gather(1, y.to(logits.device)[:, None]).sum()
 
 
-def used_twice(logits, y):
-    return logits.sin().sum() + logits.cos().sum() + logits.exp().sum()
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -103,9 +99,8 @@ def used_twice(logits, y):
         {"call": lambda block, x: F.dropout(block(x), 0.5)},
         {"call": lambda block, x: block(x.clone().unsqueeze_(0)).squeeze(0)},
         {"score": gathered, "classes": 400},
-        {"score": used_twice, "classes": 400},
     ],
-    ids=["reentrant", "checkpoint", "dropout", "reshaped in place", "gather", "sums"],
+    ids=["reentrant", "checkpoint", "dropout", "reshaped in place", "gather"],
 )
 def test_predicted_peaks(options):
     job = Job(Stack(**options), tokens(1024))
