@@ -39,6 +39,8 @@ def spread(model, devices, *, rotary=0):
     places |= {"model.embed_tokens": names[0], "model.rotary_emb": names[rotary]}
     head = names[0 if model.config.tie_word_embeddings else -1]
     places |= {"model.norm": names[-1], "lm_head": head}
+    # accelerate knows a tied weight by its address, which must not be freed and used again.
+    _weights = model.state_dict()
     return dispatch_model(model, places, main_device=names[0], skip_keys="past_key_values")
 
 

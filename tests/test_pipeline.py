@@ -15,6 +15,7 @@ import pydevsync
 from pydevsync.testing import check_streams, faulty_pair, traffic
 
 pytestmark = [pytest.mark.distinct_devices(2), pytest.mark.filterwarnings("error:enable_pipeline")]
+LIMITS = {0: "1GiB", 1: "1GiB"}
 
 
 def with_checkpoints(model, kind):
@@ -115,6 +116,32 @@ def test_checkpoints_replay_their_dropout_and_a_seed_repeats_every_bit(devices, 
     with_replays = run(checkpoints)
     assert_close(with_replays, run(None))
     assert all(map(torch.equal, with_replays, run(checkpoints)))
+
+
+@pytest.mark.virtual
+def test_logits_are_joined_where_the_device_map_returns_them(devices):
+    model = spread(qwen(2, width=4), devices[:2])
+    ids = text(16, 32, device=devices[0])["input_ids"]
+
+    @torch.no_grad()
+    def peaks():
+        model(ids)
+        before = list(map(torch.accelerator.memory_allocated, range(2)))
+        for index in range(2):
+            torch.accelerator.reset_peak_memory_stats(index)
+        model(ids)
+        return [torch.accelerator.max_memory_allocated(i) - before[i] for i in range(2)]
+
+    uncut = peaks()
+    pydevsync.enable_pipeline(model, micro_batches=4)
+    assert all(ours <= 1.15 * stock for ours, stock in zip(peaks(), uncut, strict=True))
+
+
+def test_a_pipelined_model_is_planned_as_it_is_uncut(devices):
+    model = spread(qwen(), devices[:2])
+    expected = str(pydevsync.plan_device_map(model, text(), devices[:2], max_memory=LIMITS))
+    pydevsync.enable_pipeline(model, micro_batches=4)
+    assert str(pydevsync.plan_device_map(model, text(), devices[:2], max_memory=LIMITS)) == expected
 
 
 def test_the_trial_draws_no_random_number(devices):

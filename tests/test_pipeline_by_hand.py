@@ -17,7 +17,8 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 import pydevsync
-from pydevsync.testing import check_streams
+from pydevsync._transport.streams import on_streams
+from pydevsync.testing import check_streams, traffic
 
 pytestmark = [pytest.mark.distinct_devices(2), pytest.mark.filterwarnings("error:enable_pipeline")]
 CPU = torch.device("cpu")
@@ -73,7 +74,18 @@ def mean_that_ignores_its_mask(model, x, mask):
     return (model.body(x) * mask.to(model.last)).square().mean()
 
 
-@pytest.mark.parametrize("work", [masked_mean, mean_that_ignores_its_mask])
+def mean_of_a_selection(model, x, mask):
+    return model.body(x)[mask.to(model.last) > 0].square().mean()
+
+
+def mean_by_a_derived_mask(model, x, mask):
+    kept = (mask * (torch.arange(6) > 2)).to(model.last)
+    return (model.body(x).square() * kept).sum() * (1 / kept.sum())
+
+
+@pytest.mark.parametrize(
+    "work", [masked_mean, mean_that_ignores_its_mask, mean_of_a_selection, mean_by_a_derived_mask]
+)
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
 def test_a_first_mask_of_ones_decides_nothing(devices, work, dtype):
     mask = torch.rand(8, 6) > 0.4
@@ -93,6 +105,40 @@ def test_a_loss_with_its_own_ignore_index_and_class_weights(devices, scale, weig
 
     labels = [torch.tensor([2, 3, 4, 5] * 2), torch.tensor([2, 1, 1, 1, 0, 5, 1, 3])]
     assert is_cut_and_right(devices, work, [(rows()[0], each) for each in labels])
+
+
+def test_equal_losses_of_a_head_that_starts_at_zero_hide_no_weights(devices):
+    def zeroed(model):
+        for parameter in model.layers[2].parameters():
+            nn.init.zeros_(parameter)
+        return model
+
+    def work(model, x, mask):
+        mask = mask.to(model.last)
+        return (F.softplus(model.body(x)) * mask).sum() / mask.sum()
+
+    mask = torch.rand(8, 6) > torch.linspace(0, 0.8, 8)[:, None]
+    model = pydevsync.enable_pipeline(zeroed(Split(devices, work)), micro_batches=4)
+    expected = step(zeroed(Split([CPU] * 3, work)).double(), rows()[0].double(), mask)
+    assert_close(step(model, rows()[0], mask), expected)
+
+
+@pytest.mark.parametrize("is_an_argument", [True, False])
+def test_a_term_that_starts_at_zero_is_checked_again(devices, monkeypatch, is_an_argument):
+    def work(model, x, y, weight=None):
+        weight = model.weight if weight is None else weight
+        return plain(model, x, y) + weight * in_batch_negatives(model, x, y)
+
+    def call(model, weight):
+        model.weight = weight
+        return step(model, *rows(), **({"weight": weight} if is_an_argument else {}))
+
+    if not is_an_argument:
+        monkeypatch.setattr("pydevsync._pipeline.verdicts._CALLS_THAT_ARE_TRIED_AGAIN", (2,))
+    model = pydevsync.enable_pipeline(Split(devices, work), micro_batches=4)
+    call(model, 0.0)
+    with pytest.warns(pydevsync.DeviceWarning, match="runs uncut"):
+        assert_close(call(model, 1.0), call(Split([CPU] * 3, work), 1.0))
 
 
 def test_each_output_has_its_own_merge(devices):
@@ -172,6 +218,20 @@ def writes_a_buffer(model, x, y):
     return out.detach() + model.layers[0].bias.to(model.last)
 
 
+def normalizes_a_gradient(model, x, y):
+    out = model.body(x)
+    if out.requires_grad:
+        out.register_hook(lambda gradient: gradient / gradient.norm())
+    return out
+
+
+def attacks_its_input(model, x, y):
+    with torch.enable_grad():
+        x = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model.body(x).sum(), x)
+    return model.body(x.detach() + slope)
+
+
 def returns_a_number(model, x, y):
     return model.body(x), len(x)
 
@@ -190,6 +250,8 @@ def writes_an_argument(model, x, y):
         (passes_a_tensor_through_an_attribute, "could not be tried"),
         (writes_a_buffer, "keeps a tensor in a buffer"),
         (returns_a_number, r"cannot merge output\[1\]"),
+        (normalizes_a_gradient, "a tensor's hook"),
+        (attacks_its_input, "a backward pass inside"),
         (writes_an_argument, "writes to its arguments"),
     ],
 )
@@ -225,6 +287,82 @@ def test_batch_norm_is_cut_only_in_eval_mode_or_without_the_check(devices):
         model.eval()(*rows())
         pydevsync.enable_pipeline(model, micro_batches=2, check=False).train()(*rows())
     assert sizes == [8, 2, 2, 2, 2, 4, 4]
+
+
+def test_a_backward_hook_gets_the_whole_batch(devices):
+    model = pydevsync.enable_pipeline(Split(devices), micro_batches=4)
+    sizes = []
+    model.middle.register_full_backward_hook(lambda _, inputs, outputs: sizes.append(len(*outputs)))
+    with pytest.warns(pydevsync.DeviceWarning, match="backward hook"):
+        step(model, *rows())
+    assert sizes == [8]
+
+
+def test_an_unused_reentrant_checkpoint_leaves_no_gradient(devices):
+    def work(model, x, y):
+        hidden = model.layers[0](x.to(model.first))
+        unused = checkpoint(model.layers[1], hidden.to(model.second), use_reentrant=True)
+        return model.layers[2](hidden.to(model.last)), unused
+
+    model = pydevsync.enable_pipeline(Split(devices, work), micro_batches=4)
+    model(*rows())[0].sum().backward()
+    assert [layer.weight.grad is None for layer in model.layers] == [False, True, False]
+
+
+@pytest.mark.virtual
+def test_a_tensor_from_the_models_own_stream_is_waited_for(devices):
+    side = torch.Stream(devices[1])
+
+    def work(model, x, y):
+        hidden = x.to(model.second)
+        current = torch.accelerator.current_stream(model.second.index)
+        side.wait_stream(current)
+        with on_streams([side]):
+            extra = hidden * 2
+        out = model.body(x).to(model.first)
+        current.wait_stream(side)
+        out = out + extra.to(model.first)
+        side.wait_stream(current)
+        return out
+
+    model = pydevsync.enable_pipeline(Split(devices, work), micro_batches=4)
+    expected = step(model, *rows())
+    with check_streams():
+        assert_close(step(model, *rows()), expected)
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda out: out * torch.tensor(2.0, device=out.device),
+        lambda out: out[out > 0].sum(),
+        lambda out: out.to(out.device.type),
+        lambda out: out.to("cpu"),
+    ],
+    ids=["a constant", "a mask", "no index", "the host"],
+)
+def test_what_makes_the_host_wait_does_not_hold_up_the_others(devices, ending):
+    model = Split(devices, lambda model, x, y: ending(model.body(x)))
+    pydevsync.enable_pipeline(model, micro_batches=8, check=False)
+    x = rows(16)[0].to(devices[0]).requires_grad_()
+    assert busy_devices(lambda: model(x).sum().backward()) > 2.35
+
+
+@pytest.mark.virtual
+def test_a_weight_that_the_model_sends_crosses_once(devices):
+    def work(model, x, y):
+        return F.linear(model.body(x), model.layers[0].weight.to(model.last))
+
+    def copies(work):
+        model = pydevsync.enable_pipeline(Split(devices, work), micro_batches=4, check=False)
+        model(*rows())
+        with traffic() as counts:
+            model(*rows())
+        return counts.direct_copies
+
+    assert is_cut_and_right(devices, work, [rows()])
+    assert copies(work) == copies(lambda model, x, y: model.body(x)) + 1
 
 
 def test_a_hook_that_is_added_later_and_keeps_features_gets_the_whole_batch(devices):

@@ -85,6 +85,8 @@ def split_qwen(setup: Setup, width: int) -> Any:
     model = qwen(setup, width)
     names = list(map(str, accelerators()))
     places = {name: names[index] for name, index in _indices_by_layer(model, setup).items()}
+    # accelerate knows a tied weight by its address, which must not be freed and used again.
+    _weights = model.state_dict()
     return dispatch_model(model, places, main_device=names[0])
 
 

@@ -100,6 +100,7 @@ class Merger:
         falls_back_on_torch: Whether an unclear output is merged as torch would, or raises.
         combine: Decides for each such value by its path, in place of ``scalars`` and ``weights``.
         before_joining: Gets the tensors of each chunk in turn, and returns those to be joined.
+        device_for: Gives the device of a joined tensor by its path, in place of ``device``.
     """
 
     caller: str
@@ -111,16 +112,17 @@ class Merger:
     falls_back_on_torch: bool
     combine: Callable[[str, Sequence[Tensor]], Combination] | None = None
     before_joining: Callable[[Sequence[Tensor]], list[Tensor]] = list
+    device_for: Callable[[str], torch.device | None] | None = None
 
     def merge(self, outputs: Sequence[Any]) -> Any:
         for output in outputs:
             _tree.flatten(output, self.caller, "output")  # which refuses a cyclic or endless nest
-        self._columns: dict[int, list[Sequence[Tensor]]] = {}
+        self._columns: dict[tuple[int, torch.device | None], list[Sequence[Tensor]]] = {}
         build = self._plan(outputs, "output", hinted_dim=None)
         self._joined = {}
-        for dim, columns in self._columns.items():
+        for (dim, device), columns in self._columns.items():
             by_chunk = [self.before_joining(row) for row in zip(*columns, strict=True)]
-            self._joined[dim] = functions.gather(by_chunk, self.device, dim=dim)
+            self._joined[dim, device] = functions.gather(by_chunk, device, dim=dim)
         return build()
 
     def _refusal(self, path: str, values: Sequence[Any], problem: str) -> Unmergeable:
@@ -140,10 +142,11 @@ class Merger:
             raise self._refusal(path, values, f"its pieces do not fit along dimension {dim}")
         if isinstance(values[0], numpy.ndarray):
             return lambda: numpy.concatenate(values, dim)
-        columns = self._columns.setdefault(dim, [])
+        device = self.device if self.device_for is None else self.device_for(path)
+        columns = self._columns.setdefault((dim, device), [])
         columns.append(values)
         index = len(columns) - 1
-        return lambda: self._joined[dim][index]
+        return lambda: self._joined[dim, device][index]
 
     def _placed(self, tree: Any) -> Any:
         return tree if self.device is None else migrate_tensors(tree, self.device)

@@ -1,6 +1,7 @@
 """Replays a micro-batch's checkpoints with its own random numbers and its one-way copies."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from pydevsync import _torch_private
 from pydevsync._patches import Patch, SharedPatches, replaced
 from pydevsync._pipeline import copies
-from pydevsync._pipeline.mode import CopyMode, MicroBatch, current_micro_batch, is_inside, lowest
+from pydevsync._pipeline.micro_batch import MicroBatch, current_micro_batch
+from pydevsync._pipeline.mode import CopyMode, is_inside, lowest
 from pydevsync._pipeline.random_states import RandomStates
 
 
@@ -87,6 +89,13 @@ class _InputsLeftOut(CopyMode):
         return super()._linked(source, values)
 
 
+def _zeros_like(output: object) -> Callable[[], Tensor | None]:
+    """Return what makes the gradient of an unused output, without keeping that output."""
+    if not isinstance(output, Tensor):
+        return lambda: None
+    return functools.partial(torch.zeros, output.shape, dtype=output.dtype, device=output.device)
+
+
 class _ReentrantCheckpoint(torch.autograd.Function):
     """torch's own, to which it adds the gradients that the replay has left out."""
 
@@ -94,10 +103,19 @@ class _ReentrantCheckpoint(torch.autograd.Function):
     def forward(ctx: Any, function: Callable[..., Any], region: _Region, *args: Any) -> Any:
         ctx.function = function
         ctx.region = region
-        return CheckpointFunction.forward(ctx, function, False, *args)
+        ctx.set_materialize_grads(False)
+        outputs = CheckpointFunction.forward(ctx, function, False, *args)
+        listed = outputs if isinstance(outputs, tuple) else (outputs,)
+        ctx.zeros = [_zeros_like(output) for output in listed]
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
+        # The chain leads here even if the program has not used these outputs.
+        if all(gradient is None for gradient in grad_outputs):
+            return (None,) * len(ctx.needs_input_grad)
+        pairs = zip(grad_outputs, ctx.zeros, strict=True)
+        grad_outputs = tuple(zeros() if given is None else given for given, zeros in pairs)
         # The closure must not hold the node, which would then hold itself.
         function, region = ctx.function, ctx.region
         left_out: list[tuple[int, torch.device, Tensor]] = []
@@ -132,7 +150,7 @@ def _apply_reentrant(cls: Any, *arguments: Any) -> Any:
         return super(CheckpointFunction, cls).apply(*arguments)
     function, preserve_rng_state, *args = arguments
     region = _Region(micro_batch, preserve_rng_state)
-    arrivals = micro_batch.arrivals
+    arrivals = micro_batch.shared.arrivals
     number = next(micro_batch.checkpoint_numbers)
     # The copies inside get no nodes until the replay, so the inputs join the chain out here.
     if number not in arrivals.checkpoints_that_stay:

@@ -49,6 +49,10 @@ class Fetcher:
         self.made.clear()
         self.used_devices.clear()
 
+    def forget_events(self) -> None:
+        """Make every copy wait for its source's current stream, as torch's does."""
+        self._events.clear()
+
     def end_forward(self) -> None:
         """Keep only the copies, for a checkpoint's replay."""
         self.made.clear()

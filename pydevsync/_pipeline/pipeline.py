@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import threading
@@ -19,7 +20,7 @@ from pydevsync._batches import cut_rules, memory, stated
 from pydevsync._batches.cut_rules import Arguments, Reading
 from pydevsync._batches.hints import without_hints
 from pydevsync._batches.merge_rules import chunking_of
-from pydevsync._batches.merging import Combination, Merger, Unmergeable
+from pydevsync._batches.merging import Merger, Unmergeable
 from pydevsync._batches.splitting import split
 from pydevsync._errors import DeviceWarning
 from pydevsync._parallel import batching
@@ -29,15 +30,12 @@ from pydevsync._parallel.workers import Pool
 from pydevsync._patches import replaced
 from pydevsync._pipeline import mode, scalars, stages
 from pydevsync._pipeline.backward_order import Arrivals
+from pydevsync._pipeline.micro_batch import Uncuttable
 from pydevsync._pipeline.options import Options, count_for
 from pydevsync._pipeline.running import WHO, run_micro_batches, tensors_in
-from pydevsync._pipeline.verdicts import BATCH_NORM, Examination, Verdict
+from pydevsync._pipeline.verdicts import Examination, Verdict
 from pydevsync._transport import health
 from pydevsync._tree.kinds import is_transformers_cache
-
-
-class _Undecided(Exception):
-    """The rules that have fitted an output so far give different values for this call."""
 
 
 def _must_keep_its_order() -> bool:
@@ -53,6 +51,22 @@ def _must_keep_its_order() -> bool:
 
 def _has_cache(arguments: Arguments) -> bool:
     return any(is_transformers_cache(type(value)) for value in arguments.values())
+
+
+def _state_of(arguments: Arguments) -> tuple[object, ...]:
+    """Return what may switch a model to other work: flags, and which numbers are missing or 0."""
+    given = [path for path, value in arguments.items() if value is not None]
+    zeros = [path for path, value in arguments.items() if type(value) in (int, float) and not value]
+    return tuple(given), tuple(zeros), *memory.flags(arguments).items()
+
+
+def _device_for(hook: Any, path: str) -> torch.device | None:
+    """Return where accelerate's hook will send an item of the output, which is joined there."""
+    skipped = hook.skip_keys or ()
+    keys = [skipped] if isinstance(skipped, str) else skipped
+    is_item = path.count("[") <= 1 and "." not in path
+    is_skipped = any(path == f"output[{key!r}]" for key in keys)
+    return hook.input_device if is_item and not is_skipped else None
 
 
 def _staging(devices: Sequence[torch.device]) -> contextlib.AbstractContextManager[object]:
@@ -107,38 +121,12 @@ class _Step:
             yield hook
 
 
-class _ScalarMerge:
-    """Combines the outputs of one call whose shapes do not follow the rows."""
-
-    def __init__(self, verdict: Verdict, pieces: list[scalars.Piece], may_ask: bool) -> None:
-        self._rules = verdict.rules
-        self._pieces = pieces
-        self._may_ask = may_ask
-        self._weights: dict[str, list[float]] | None = None
-
-    def __call__(self, path: str, values: Sequence[Tensor]) -> Combination:
-        rules = self._rules.get(path)
-        if rules is None or rules == [scalars.OWN_DIVISOR]:
-            return Combination(*scalars.guess(values, self._pieces), values)
-        weights: dict[str, Any] = {scalars.ROWS: [piece.rows for piece in self._pieces]}
-        if len(rules) > 1 or rules[0] not in (scalars.SUM, scalars.FIRST, scalars.ROWS):
-            weights = self._weights = self._weights or scalars.read_weights(self._pieces)
-            if self._may_ask and not scalars.all_agree(rules, values, weights):
-                raise _Undecided
-        if rules[0] in (scalars.SUM, scalars.FIRST):
-            return Combination(rules[0], (), values)
-        chosen = weights.get(rules[0], weights[scalars.ROWS])
-        # A mean over nothing is 0 / 0, whose gradient is NaN even where it is multiplied by 0.
-        pairs = zip(values, chosen, strict=True)
-        return Combination("mean", chosen, [v if weight else v.detach() for v, weight in pairs])
-
-
 class Pipeline:
     """What is kept between the calls of one module."""
 
     def __init__(self) -> None:
         self._verdicts: dict[object, Verdict] = {}
-        self._warned: set[str] = set()
+        self._warned: set[object] = set()
         self._output_links = OutputLinks()
         self._process = -1
 
@@ -190,45 +178,49 @@ class Pipeline:
         if step.count(default) < 2:
             return uncut()
         if not (step.options.check and batching.checks_allowed):
-            return self._run(step, Verdict(), may_ask=False)
-        arguments = step.call.arguments
-        given = tuple(path for path, value in arguments.items() if value is not None)
+            return self._run(step, None, was_tried=True)
         layout = cut_rules.layout_of(default, step.options.dim)
-        key = survey.state, torch.is_grad_enabled(), given, *memory.flags(arguments).items(), layout
+        key = survey.state, torch.is_grad_enabled(), _state_of(step.call.arguments), layout
 
-        for is_first in (True, False):
-            verdict = self._verdict(step, survey, key, on_all_rows=not is_first)
+        for is_again in (False, True):
+            verdict = self._verdict(step, survey, key, on_all_rows=is_again)
             if verdict is None:
                 break
-            if verdict.refusal is None:
-                may_ask = is_first and verdict.trials <= memory.MAX_TRIES
+            reason = verdict.refusal
+            if reason is None:
+                is_last_try = verdict.trials > memory.MAX_TRIES
                 try:
-                    return self._run(step, verdict, may_ask=may_ask)
-                except _Undecided:
-                    continue
+                    return self._run(step, verdict, was_tried=is_again or is_last_try)
+                except scalars.Undecided as path:
+                    if not (is_again or is_last_try):
+                        continue
+                    reason = f"its values do not show how {path} is merged. State that in scalars."
+                    verdict.refusal = reason if is_last_try else None
                 except Unmergeable as error:
-                    verdict.refusal = error.problem
-            self._warn(f"{type(step.module).__name__} runs uncut, since {verdict.refusal}")
+                    reason = verdict.refusal = error.problem
+                except Uncuttable as obstacle:
+                    reason = verdict.refusal = str(obstacle)
+            self._warn(f"{type(step.module).__name__} runs uncut, since {reason}", key)
             break
         return uncut()
 
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
+    def _warn(self, text: str, key: object) -> None:
+        """Give a warning, unless there has been one with this text or for these calls."""
+        if self._warned.isdisjoint((text, key)):
+            self._warned |= {text, key}
             message = f"{WHO}: {text} check=False cuts it all the same."
             warnings.warn(message, DeviceWarning, stacklevel=2)
 
     def _verdict(
         self, step: _Step, survey: stages.Survey, key: object, *, on_all_rows: bool
     ) -> Verdict | None:
-        if survey.has_batch_norm:
-            return Verdict(refusal=BATCH_NORM)
+        if survey.refusal is not None:
+            return Verdict(refusal=survey.refusal)
         earlier = self._verdicts.get(key)
-        is_settled = earlier is not None and (
-            earlier.is_final or earlier.trials >= memory.MAX_TRIES
-        )
-        if is_settled and not on_all_rows:
-            return earlier
+        if earlier is not None and not on_all_rows:
+            earlier.calls += 1
+            if not earlier.needs_a_trial():
+                return earlier
         if earlier is None and len(self._verdicts) >= memory.MAX_LAYOUTS:
             del self._verdicts[next(iter(self._verdicts))]
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
@@ -250,32 +242,31 @@ class Pipeline:
             verdict = examination.verdict(earlier, on_all_rows=on_all_rows)
         if verdict is not None:
             verdict.trials = 1 + (0 if earlier is None else earlier.trials)
+            verdict.calls = 1 if earlier is None else earlier.calls
             self._verdicts[key] = verdict
         return verdict
 
-    def _run(self, step: _Step, verdict: Verdict, *, may_ask: bool) -> Any:
-        with step.outputs_left_in_place() as hook:
-            merged = self._run_and_merge(step, verdict, may_ask)
-        if hook is None:
-            return merged
-        args, kwargs = step.call.unpack(without_hints(step.call.arguments))
-        hook.pre_forward(step.module, *args, **kwargs)  # it notes the inputs' device
-        return hook.post_forward(step.module, merged)
-
-    def _run_and_merge(self, step: _Step, verdict: Verdict, may_ask: bool) -> Any:
+    def _run(self, step: _Step, verdict: Verdict | None, *, was_tried: bool) -> Any:
+        """Cut a call and merge its outputs. There is no verdict if the check is off."""
         options = step.options
+        is_checked = verdict is not None
+        verdict = verdict or Verdict()
         reading = step.reading(verdict.dims)
-        samples = cut_rules.chunk_sizes(
-            cut_rules.sample_count(reading), step.count(reading), as_torch=False
-        )
+        count = cut_rules.sample_count(reading)
+        samples = cut_rules.chunk_sizes(count, step.count(reading), as_torch=False)
         chunks = split(step.call.arguments, reading, samples)
         arrivals = Arrivals()
-        results = run_micro_batches(
-            step.forward, chunks, step.devices, pool=self._pool, arrivals=arrivals
-        )
+        with step.outputs_left_in_place() as hook:
+            results = run_micro_batches(
+                step.forward,
+                chunks,
+                step.devices,
+                pool=self._pool,
+                arrivals=arrivals,
+                may_refuse=is_checked,
+            )
 
         chunking = chunking_of(reading, samples, options.dim)
-        pieces = list(map(scalars.Piece, samples, chunks, (each.mean_losses for each in results)))
         merger = Merger(
             caller=WHO,
             chunking=dataclasses.replace(chunking, stacks_scalars=options.scalars == "stack"),
@@ -285,7 +276,14 @@ class Pipeline:
             known=verdict.known,
             falls_back_on_torch=False,
             before_joining=arrivals.chained,
-            combine=_ScalarMerge(verdict, pieces, may_ask) if options.scalars is None else None,
         )
+        if options.scalars is None:
+            pieces = list(map(scalars.Piece, samples, chunks, (each.means for each in results)))
+            merger.combine = scalars.Combiner(verdict.rules, pieces, was_tried)
+        if hook is not None:
+            args, kwargs = step.call.unpack(without_hints(step.call.arguments))
+            hook.pre_forward(step.module, *args, **kwargs)  # it notes the inputs' device
+            merger.device_for = functools.partial(_device_for, hook)
         outputs = [result.output for result in results]
-        return self._output_links.linked(merger.merge(outputs), outputs)
+        merged = self._output_links.linked(merger.merge(outputs), outputs)
+        return merged if hook is None else hook.post_forward(step.module, merged)

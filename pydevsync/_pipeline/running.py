@@ -12,11 +12,11 @@ from pydevsync import _tree
 from pydevsync._batches.cut_rules import Arguments
 from pydevsync._batches.hints import without_hints
 from pydevsync._parallel.workers import CallerState, Pool
-from pydevsync._pipeline import checkpoints, copies, mode
+from pydevsync._pipeline import checkpoints, copies
 from pydevsync._pipeline.backward_order import Arrivals, spend_lowest_number
-from pydevsync._pipeline.casts import SharedCasts
 from pydevsync._pipeline.fetcher import Fetcher
-from pydevsync._pipeline.scalars import MeanLoss
+from pydevsync._pipeline.means import Mean
+from pydevsync._pipeline.micro_batch import MicroBatch, Shared, running
 from pydevsync._pipeline.schedule import Position, Schedule
 
 WHO = "enable_pipeline"
@@ -24,7 +24,7 @@ WHO = "enable_pipeline"
 
 class Result(NamedTuple):
     output: Any
-    mean_losses: list[MeanLoss]
+    means: list[Mean]
 
 
 def tensors_in(tree: Any, name: str) -> list[Tensor]:
@@ -39,34 +39,31 @@ def run_micro_batches(
     *,
     pool: Pool,
     arrivals: Arrivals,
+    may_refuse: bool,
     context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> list[Result]:
     """Queue the work of every chunk, and return the outputs, which stay where the model left them.
 
     Args:
         devices: The model's accelerators, starting with that of its first weight.
+        may_refuse: Whether to raise ``Uncuttable`` if the model does what no trial can judge.
         context: Is entered on the thread of each micro-batch.
     """
     state = CallerState(devices)
     device_index = torch.accelerator.current_device_index()
-    start_events = {device: copies.current_stream(device).record_event() for device in devices}
-    shared_casts = SharedCasts()
+    streams = {device: copies.current_stream(device) for device in devices}
+    start_events = {device: stream.record_event() for device, stream in streams.items()}
+    shared = Shared(streams, may_refuse, arrivals)
 
     def run(chunk: Arguments, schedule: Schedule, position: Position) -> Result:
         torch.accelerator.set_device_index(device_index)
         spend_lowest_number()
-        micro_batch = mode.MicroBatch(
-            Fetcher(tensors_in(chunk, "arguments"), start_events),
-            devices,
-            schedule=schedule,
-            position=position,
-            shared_casts=shared_casts,
-            arrivals=arrivals,
-        )
-        with state.restored(), context(), mode.running(micro_batch):
+        fetcher = Fetcher(tensors_in(chunk, "arguments"), start_events)
+        micro_batch = MicroBatch(fetcher, shared, schedule, position)
+        with state.restored(), context(), running(micro_batch):
             output = forward(chunk)
         micro_batch.fetcher.end_forward()
-        return Result(output, micro_batch.mean_losses)
+        return Result(output, micro_batch.means)
 
     with checkpoints.patched():
         tasks = [functools.partial(run, chunk) for chunk in chunks]

@@ -119,7 +119,8 @@ class Schedule:
         if position.has_started:
             position.turn.release()
             return
-        self._pool.submit(functools.partial(self._work, position))
+        # The pool passes on the present context, and this micro-batch's would keep its tensors.
+        self._context.copy().run(self._pool.submit, functools.partial(self._work, position))
 
     def _work(self, first: Position) -> None:
         """Run one micro-batch, and then further ones while they need no thread of their own."""

@@ -9,17 +9,24 @@ from torch import nn
 from pydevsync import _torch_private
 from pydevsync._parallel.batch_norms import BatchNorms
 
+BATCH_NORM = (
+    "batch norm in training would see one micro-batch at a time. Use GroupNorm or LayerNorm, or "
+    "put those layers in eval mode."
+)
+_BACKWARD_HOOK = "a module's backward hook would get the gradient of one micro-batch at a time."
+
 
 class Survey(NamedTuple):
     """What is read from a model at each call, since the program may have changed it.
 
     Attributes:
         devices: Its accelerators, in the order of its weights. There are none if it is offloaded.
+        refusal: Why it cannot be cut, if that needs no trial.
         state: What a trial holds for: the modes of the modules, and their counts of hooks.
     """
 
     devices: list[torch.device]
-    has_batch_norm: bool
+    refusal: str | None
     state: tuple[object, ...]
 
 
@@ -38,7 +45,12 @@ def survey(model: nn.Module) -> Survey:
     hooks = sum(map(_torch_private.forward_hook_count, modules))
     in_training = sum(getattr(module, "training", False) for module in modules)
     state = *devices, len(modules), in_training, hooks
-    return Survey(devices, bool(BatchNorms(modules).layers), state)
+    refusal = None
+    if BatchNorms(modules).layers:
+        refusal = BATCH_NORM
+    elif torch.is_grad_enabled() and any(map(_torch_private.has_backward_hooks, modules)):
+        refusal = _BACKWARD_HOOK
+    return Survey(devices, refusal, state)
 
 
 def most_gain(model: nn.Module) -> float:

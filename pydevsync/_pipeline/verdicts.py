@@ -15,19 +15,19 @@ from pydevsync import _torch_private, _tree
 from pydevsync._batches import advice, cut_rules, evidence, sandbox
 from pydevsync._batches.cut_rules import Arguments, Dims, Reading
 from pydevsync._batches.hints import without_hints
+from pydevsync._batches.memory import MAX_TRIES
 from pydevsync._batches.merge_rules import Chunking, chunking_of
 from pydevsync._batches.merging import Known, Merger, Unmergeable
 from pydevsync._batches.splitting import split
 from pydevsync._batches.trial import FEW, Trial
 from pydevsync._parallel.workers import Pool
-from pydevsync._pipeline import scalars
+from pydevsync._pipeline import scalars, stages
 from pydevsync._pipeline.backward_order import Arrivals
+from pydevsync._pipeline.micro_batch import Uncuttable
 from pydevsync._pipeline.running import WHO, run_micro_batches, tensors_in
 
-BATCH_NORM = (
-    "batch norm in training would see one micro-batch at a time. Use GroupNorm or LayerNorm, or "
-    "put those layers in eval mode."
-)
+# A term of a loss may start at zero, and a refusal may be due to one batch.
+_CALLS_THAT_ARE_TRIED_AGAIN = (100, 1000, 10_000)
 
 
 @dataclasses.dataclass
@@ -46,6 +46,14 @@ class Verdict:
     rules: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     is_final: bool = True
     trials: int = 0
+    calls: int = 0
+
+    def needs_a_trial(self) -> bool:
+        if self.calls in _CALLS_THAT_ARE_TRIED_AGAIN:
+            return True
+        if self.refusal is not None:
+            return self.calls == 2
+        return not self.is_final and self.trials < MAX_TRIES
 
 
 class _Refusal(Exception):
@@ -121,7 +129,7 @@ class Examination:
                     has_gradients=has_gradients,
                 )
                 return self._examine(model, earlier, on_all_rows)
-        except _Refusal as refusal:
+        except (_Refusal, Uncuttable) as refusal:
             return Verdict(refusal=str(refusal))
         except Exception as error:
             # The trial is an extra, so none of its own failures may end a program that would run.
@@ -144,7 +152,7 @@ class Examination:
         if not outcome.agrees:
             return None
         if model.has_seen_batch_norm:
-            raise _Refusal(BATCH_NORM)
+            raise _Refusal(stages.BATCH_NORM)
         if self._writes_to_arguments:
             raise _Refusal("the model writes to its arguments.")
         count = cut_rules.sample_count(outcome.reading)
@@ -212,12 +220,12 @@ class _Rehearsal:
         self._chunking = chunking
         self._known = known
         self._divisors: dict[str, list[float]] = {}
-        self.weights: dict[str, list[float]] = {}
+        self.weights: scalars.Weights = {}
         self.plain_values: list[object] = []
 
-    def weights_for(self, path: str) -> dict[str, list[float]]:
+    def weights_for(self, path: str) -> scalars.Weights:
         if path in self._divisors:
-            return {scalars.OWN_DIVISOR: self._divisors[path]} | self.weights
+            return {scalars.OWN_DIVISOR: self._divisors[path], **self.weights}
         return self.weights
 
     def run(self, arguments: Arguments) -> list[Any]:
@@ -229,12 +237,13 @@ class _Rehearsal:
             examination.devices,
             pool=examination.pool,
             arrivals=Arrivals(),
+            may_refuse=True,
             context=self._model.dispatching,
         )
         outputs = [result.output for result in results]
         rows = self._chunking.rows
         if examination.stated_scalars is None:
-            pieces = list(map(scalars.Piece, rows, chunks, (each.mean_losses for each in results)))
+            pieces = list(map(scalars.Piece, rows, chunks, (each.means for each in results)))
             self.weights = scalars.read_weights(pieces)
             self._divisors = _own_divisors(outputs, pieces)
         merger = Merger(
@@ -257,7 +266,7 @@ def _own_divisors(
     outputs: Sequence[Any], pieces: Sequence[scalars.Piece]
 ) -> dict[str, list[float]]:
     """Return, by its path, the divisors of each output that is itself a mean loss."""
-    if any(not piece.mean_losses for piece in pieces):
+    if any(not piece.means for piece in pieces):
         return {}
     by_path = []
     for output in outputs:

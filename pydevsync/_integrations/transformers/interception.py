@@ -15,7 +15,7 @@ from pydevsync._integrations.transformers.deferred import DeferredLogits
 from pydevsync._integrations.transformers.label_count import LabelCount
 from pydevsync._loss.cross_entropy import cross_entropy
 from pydevsync._loss.validation import autocast_dtype
-from pydevsync._pipeline.mode import note_loss
+from pydevsync._pipeline.micro_batch import note_loss
 
 _active = threading.local()
 
