@@ -519,9 +519,17 @@ def test_an_error_comes_back_with_its_traceback_and_the_next_step_works(devices,
     assert_close(step(model, *rows()), step(Split([CPU] * 3, work), *rows()))
 
 
-def test_ctrl_c_ends_every_micro_batch(devices):
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell's background job starts with the signal ignored."""
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread gets signals")
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_ends_every_micro_batch(devices, ctrl_c_raises):
     calls = []
 
     def work(model, x, y):

@@ -205,6 +205,8 @@ def signals_its_group(context):
 
 
 def interrupts(context):
+    # A shell's background job starts with the signal ignored, and a child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start_sleeper(context)
     os.kill(process.pid, signal.SIGINT)
     process.join()
