@@ -24,6 +24,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _autograd_has_its_threads():
+    """Without them, no test would meet the races of a backward pass over several devices."""
+    assert torch.autograd.is_multithreading_enabled()
+
+
 class Setup(NamedTuple):
     name: str
     device: torch.device

@@ -213,8 +213,6 @@ def test_equal_seeds_are_made_different(devices, monkeypatch):
     assert seeds[0] == seeds[3] == 5 and len(set(seeds[:3])) == 3
 
 
-# Two of autograd's threads must not run one checkpoint again at the same time.
-@torch.autograd.set_multithreading_enabled(False)
 def test_inside_a_checkpoint_or_compile(devices):
     layer = nn.Sequential(nn.Linear(3, 2), nn.Tanh()).to(devices[0])
     wrapped, x = DataParallel(layer, devices[:3]), torch.randn(6, 3).to(devices[0])
@@ -223,7 +221,10 @@ def test_inside_a_checkpoint_or_compile(devices):
         checkpoint(wrapped, x, use_reentrant=False),
         torch.compile(wrapped, backend="eager")(x),
     ):
-        torch.testing.assert_close(torch.autograd.grad(output.sum(), layer.parameters()), expected)
+        # Two of autograd's threads must not run one checkpoint again at the same time.
+        with torch.autograd.set_multithreading_enabled(False):
+            gradients = torch.autograd.grad(output.sum(), layer.parameters())
+        torch.testing.assert_close(gradients, expected)
 
 
 class Refusal(Exception):
