@@ -95,7 +95,7 @@ def test_auto_align_makes_only_its_own_patches():
 
 
 def test_a_pipelines_patches_end_with_its_micro_batches():
-    owners = [patch.find_owner() for patch in checkpoints.PATCHES]
+    owners = [patch.find_owner() for patch in checkpoints.PATCHES if patch.applies]
     before = [dict(vars(owner)) for owner in owners]
     with checkpoints.patched():
         assert all(dict(vars(owner)) != old for owner, old in zip(owners, before, strict=True))

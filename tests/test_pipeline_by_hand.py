@@ -1,5 +1,6 @@
 """The pipeline on models that place their own parts, and on those that it must not cut."""
 
+import contextlib
 import gc
 import io
 import os
@@ -14,9 +15,11 @@ import torch
 import torch.nn.functional as F
 from pipelines import assert_close, busy_devices, rows_seen_by, step
 from torch import nn
+from torch.distributed._composable import checkpoint as composable_checkpoint
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 import pydevsync
+from pydevsync._pipeline import checkpoints
 from pydevsync._transport.streams import on_streams
 from pydevsync.testing import check_streams, traffic
 
@@ -295,6 +298,27 @@ def test_a_backward_hook_gets_the_whole_batch(devices):
     model.middle.register_full_backward_hook(lambda _, inputs, outputs: sizes.append(len(*outputs)))
     with pytest.warns(pydevsync.DeviceWarning, match="backward hook"):
         step(model, *rows())
+    assert sizes == [8]
+
+
+def test_a_composable_checkpoint_runs_uncut(devices):
+    model = pydevsync.enable_pipeline(Split(devices), micro_batches=4)
+    composable_checkpoint(model.middle)
+    with pytest.warns(pydevsync.DeviceWarning, match="this kind of checkpoint"):
+        actual = step(model, *rows())
+    assert_close(actual, step(Split([CPU] * 3).double(), *map(torch.Tensor.double, rows())))
+
+
+def test_a_checkpoint_that_goes_past_the_patch_runs_uncut(devices, monkeypatch):
+    def work(model, x, y):
+        return checkpoint(plain, model, x, y, use_reentrant=False)
+
+    monkeypatch.setattr(checkpoints, "patched", contextlib.nullcontext)
+    model = pydevsync.enable_pipeline(Split(devices, work), micro_batches=4)
+    with pytest.warns(pydevsync.DeviceWarning, match="this kind of checkpoint"):
+        model(*rows())
+    with rows_seen_by(model.middle) as sizes:
+        model(*rows())
     assert sizes == [8]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pydevsync import _torch_private
 from pydevsync._parallel.batch_statistics import Statistics
 
 
@@ -49,7 +50,7 @@ class History:
             count=count,
         )
         self._calls.add(call)
-        if getattr(pack_hook, "__module__", None) == "torch.utils.checkpoint":
+        if _torch_private.is_checkpoint_hook(pack_hook):
             vars(pack_hook).setdefault("pydevsync_calls", []).append(call)
         elif moments.grad_fn is not None:  # another kind of hook may last for good
             moments.grad_fn.metadata["pydevsync_call"] = call  # type: ignore[index]

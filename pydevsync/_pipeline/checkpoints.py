@@ -47,16 +47,18 @@ class _Region:
             yield
 
 
+Steps = Generator[None, None, None]
+
+
 def _without_reentrant(
-    generator: Callable[..., Generator[None, None, None]],
+    start: Callable[[Callable[..., Any], bool], Steps],
     function: Callable[..., Any],
-    preserve_rng_state: bool = True,
-    *args: Any,
-    **kwargs: Any,
-) -> Generator[None, None, None]:
+    preserve_rng_state: bool,
+) -> Steps:
+    """Run torch's generator, which ``start`` makes from a function and ``preserve_rng_state``."""
     micro_batch = current_micro_batch()
     if micro_batch is None or not torch.is_grad_enabled():
-        yield from generator(function, preserve_rng_state, *args, **kwargs)
+        yield from start(function, preserve_rng_state)
         return
     region = _Region(micro_batch, preserve_rng_state)
 
@@ -65,7 +67,38 @@ def _without_reentrant(
             return function(*args, **kwargs)
 
     with region.first_run(micro_batch):
-        yield from generator(replay, False, *args, **kwargs)
+        yield from start(replay, False)
+
+
+def _with_options_in_order(
+    generator: Callable[..., Steps],
+    function: Callable[..., Any],
+    preserve_rng_state: bool = True,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Steps:
+    """Stand in for the generator that ``checkpoint`` calls up to torch 2.13."""
+
+    def start(function: Callable[..., Any], preserve_rng_state: bool) -> Steps:
+        return generator(function, preserve_rng_state, *args, **kwargs)
+
+    return _without_reentrant(start, function, preserve_rng_state)
+
+
+def _with_options_by_name(
+    generator: Callable[..., Steps],
+    function: Callable[..., Any],
+    *args: Any,
+    preserve_rng_state: bool = True,
+    **options: Any,
+) -> Steps:
+    """Stand in for the generator that ``checkpoint`` calls from torch 2.14."""
+
+    def start(function: Callable[..., Any], preserve_rng_state: bool) -> Steps:
+        return generator(function, *args, preserve_rng_state=preserve_rng_state, **options)
+
+    return _without_reentrant(start, function, preserve_rng_state)
 
 
 class _InputsLeftOut(CopyMode):
@@ -171,7 +204,16 @@ PATCHES = (
         name="_checkpoint_without_reentrant_generator",
         reason=_REASON,
         feature=_FEATURE,
-        value=_without_reentrant,
+        value=_with_options_in_order,
+        only_if=lambda: torch.__version__ < "2.14.0.dev0",
+    ),
+    Patch(
+        owner="torch.utils.checkpoint",
+        name="_checkpoint_without_reentrant_generator_impl",
+        reason=_REASON,
+        feature=_FEATURE,
+        value=_with_options_by_name,
+        only_if=lambda: torch.__version__ >= "2.14.0.dev0",
     ),
     Patch(
         owner="torch.utils.checkpoint:CheckpointFunction",

@@ -22,6 +22,7 @@ from pydevsync._pipeline.fetcher import Fetcher
 from pydevsync._pipeline.mode import MOVES, Args, CopyMode, Kwargs, lowest
 from pydevsync._pipeline.random_states import RandomStates
 from pydevsync._pipeline.schedule import Cancelled, Position, Schedule
+from pydevsync._pipeline.stages import UNSEEN_CHECKPOINT
 
 _current: "contextvars.ContextVar[MicroBatch | None]" = contextvars.ContextVar(
     "micro_batch", default=None
@@ -155,6 +156,11 @@ class MicroBatch(CopyMode):
         if self.shared.may_refuse:
             raise Uncuttable(reason)
 
+    def _refuse_an_unseen_checkpoint(self) -> None:
+        """Its replay would lack this micro-batch's random numbers, and no trial draws any."""
+        if not self.checkpoints and _torch_private.is_checkpoint_hook(_torch_private.pack_hook()):
+            self._refuse(UNSEEN_CHECKPOINT)
+
     def _look_at(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if func in MOVES:
             args = self._moved(func, args, kwargs)
@@ -204,6 +210,7 @@ class MicroBatch(CopyMode):
         return chained
 
     def _fetched(self, source: Tensor, device: torch.device) -> Tensor:
+        self._refuse_an_unseen_checkpoint()
         self._arrive_at(device)
         if self.shared.has_own_streams:
             self.fetcher.forget_events()
@@ -235,6 +242,7 @@ class MicroBatch(CopyMode):
             self._pass_turn()
 
     def _pass_turn(self) -> None:
+        self._refuse_an_unseen_checkpoint()
         self.fetcher.end_turn()
         self._schedule.pass_turn(self._position)
         if self._schedule.is_cancelled:

@@ -13,6 +13,10 @@ BATCH_NORM = (
     "batch norm in training would see one micro-batch at a time. Use GroupNorm or LayerNorm, or "
     "put those layers in eval mode."
 )
+UNSEEN_CHECKPOINT = (
+    "this kind of checkpoint would not replay its micro-batch's random numbers. Use "
+    "torch.utils.checkpoint.checkpoint, or upgrade pydevsync if you do."
+)
 _BACKWARD_HOOK = "a module's backward hook would get the gradient of one micro-batch at a time."
 
 
@@ -50,6 +54,8 @@ def survey(model: nn.Module) -> Survey:
         refusal = BATCH_NORM
     elif torch.is_grad_enabled() and any(map(_torch_private.has_backward_hooks, modules)):
         refusal = _BACKWARD_HOOK
+    elif any(map(_torch_private.has_composable_checkpoint, modules)):
+        refusal = UNSEEN_CHECKPOINT
     return Survey(devices, refusal, state)
 
 

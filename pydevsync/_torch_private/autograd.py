@@ -32,6 +32,11 @@ def pack_hook() -> Callable[..., object] | None:
     return None if hooks is None else hooks[0]
 
 
+def is_checkpoint_hook(hook: Callable[..., object] | None) -> bool:
+    """Return whether a pack hook is that of a non-reentrant checkpoint."""
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
 @uses(
     "torch._C._is_fwd_grad_enabled",
     fallback=lambda: not torch.is_grad_enabled(),

@@ -50,6 +50,17 @@ def forward_hook_count(module: torch.nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
 
 
+@uses(
+    "torch.nn.Module()._forward_pre_hooks",
+    fallback=always(False),
+    effect="A pipeline notices a composable checkpoint only when a micro-batch is inside it.",
+)
+def has_composable_checkpoint(module: torch.nn.Module) -> bool:
+    """Return whether torch.distributed's composable ``checkpoint`` has hooked a module."""
+    homes = [getattr(hook, "__module__", None) for hook in module._forward_pre_hooks.values()]
+    return "torch.distributed._composable.checkpoint_activation" in homes
+
+
 @uses("torch.nn.Module()._is_replica", fallback=always(None), effect="Nothing reads the mark.")
 def mark_replica(module: torch.nn.Module) -> None:
     """Mark a module as torch's own ``replicate`` does."""
