@@ -44,6 +44,8 @@ FORMS = {
     "compiled": compiled,
     "meta": on_meta,
 }
+if not hasattr(torch.jit, "script"):
+    del FORMS["scripted"]
 
 
 def copied(arguments):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -13,6 +14,9 @@ from pydevsync._loss import chunks
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 # Relative error allowed: one rounding in 16 bits, a few dozen in the wide types.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 5e-3, torch.float16: 7e-4}
+
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 
 
 def exact(tensor):

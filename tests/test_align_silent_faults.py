@@ -7,7 +7,7 @@ import accelerate
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, assert_same, exact, leaf
+from support import assert_near, assert_same, exact, leaf, needs_torchscript
 from torch import nn
 
 import pydevsync
@@ -99,6 +99,7 @@ def test_a_compiled_copy_avoids_a_bad_pair(devices):
         assert_same(function(x), x * 2)
 
 
+@needs_torchscript
 def test_the_probe_stays_out_of_a_trace(devices):
     x = torch.randn(3, device=devices[0])
     with auto_align(), warnings.catch_warnings():

@@ -85,7 +85,7 @@ def test_ddp_false_turns_the_repairs_off(installed):
     pydevsync.install(ddp=False)
     with pytest.raises(ValueError, match=NO_GROUP):
         DDP(nn.Linear(2, 1))
-    with pytest.raises((RuntimeError, ValueError), match="NCCL"):
+    with pytest.raises((RuntimeError, ValueError), match=r"NCCL|nccl"):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with pytest.raises(ValueError, match="SyncBatchNorm layers only work with GPU"):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import tiny
-from support import assert_same, run_python
+from support import HAS_TORCHSCRIPT, assert_same, run_python
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -255,13 +255,20 @@ def _uninstall():
 @pytest.mark.usefixtures("_uninstall")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_result_is_torchs(name):
+    if name.startswith("scripted_and_traced") and not HAS_TORCHSCRIPT:
+        pytest.skip("this torch has no TorchScript")
     # Ours runs first, since TorchScript would otherwise reuse what it has compiled.
     pydevsync.install()
     torch.manual_seed(0)
     actual = PROGRAMS[name]()
     pydevsync.uninstall()
     torch.manual_seed(0)
-    assert_same(actual, PROGRAMS[name]())
+    expected = PROGRAMS[name]()
+    if name == "exported_and_compiled_transformers":
+        # Under any function mode, torch 2.16 compiles attention to a form that rounds otherwise.
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
+    else:
+        assert_same(actual, expected)
 
 
 @pytest.mark.usefixtures("_uninstall")
@@ -345,7 +352,9 @@ def run_catalogue(*options):
 def test_a_few_modules_of_torchs_catalogue():
     modules = ["nn.Embedding", "nn.BatchNorm1d", "nn.CrossEntropyLoss", "nn.TransformerEncoder"]
     counts = run_catalogue("--samples", "1", "--modules", *modules)
-    assert counts["eager"] == counts["scripted"] == 2 * len(modules)
+    assert counts["eager"] == 2 * len(modules)
+    if HAS_TORCHSCRIPT:
+        assert counts["scripted"] == counts["eager"]
     assert counts["compiled"] >= len(modules)
 
 

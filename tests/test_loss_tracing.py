@@ -6,7 +6,7 @@ import loss_ranks
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, exact, leaf
+from support import HAS_TORCHSCRIPT, assert_near, exact, leaf
 from torch.autograd.functional import jacobian
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -51,12 +51,13 @@ def export(module, example):
 
 
 TRACERS = {
-    "jit": saved_jit_trace,
     "export": export,
     "make_fx": lambda module, example: make_fx(module, tracing_mode="symbolic")(*example),
     "fx": lambda module, example: torch.fx.symbolic_trace(module),
     "compile": lambda module, example: torch.compile(module, backend="aot_eager", fullgraph=True),
 }
+if HAS_TORCHSCRIPT:
+    TRACERS["jit"] = saved_jit_trace
 
 
 @each_loss

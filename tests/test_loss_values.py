@@ -1,5 +1,6 @@
 """cross_entropy against float64 torch, on every back end."""
 
+import functools
 import math
 import random
 
@@ -201,6 +202,15 @@ def test_a_constant_row_gives_log_classes(backend, value, classes, options):
     logits = torch.full((8, classes), value, device=backend.device)
     loss, _ = check(logits, torch.arange(8) % classes, **options)
     assert loss.item() == pytest.approx(math.log(classes), rel=1e-6)
+
+
+@pytest.mark.parametrize("value", [1e8, torch.finfo(torch.float32).min, 3e38])
+def test_a_constant_row_has_its_gradient_under_a_transform(backend, value):
+    target = torch.arange(8) % 7
+    logits = torch.full((8, 7), value, device=backend.device)
+    loss_of = functools.partial(pydevsync.cross_entropy, target=target, reduction="sum")
+    gradient = torch.func.grad(loss_of)(logits)
+    assert_near(gradient, 1 / 7 - F.one_hot(target).double())
 
 
 @pytest.mark.parametrize("mask", [-math.inf, -1e9, torch.finfo(torch.float32).min])

@@ -19,7 +19,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import assert_same
+from support import assert_same, needs_torchscript
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.cuda import synchronize
@@ -341,7 +341,7 @@ def save_in_the_old_format(value, file):
     ("save", "load"),
     [
         (torch.save, torch.load),
-        (save_in_the_old_format, torch.load),
+        (save_in_the_old_format, lambda file: torch.load(file, weights_only=False)),
         (pickle.dump, pickle.load),
         (torch.save, lambda file: torch.load(file, map_location="cuda")),
         (torch.save, lambda file: torch.load(file, map_location={"cuda:1": "cuda:0"})),
@@ -354,6 +354,7 @@ def test_a_gpus_checkpoint_loads(installed, save, load):
     torch.testing.assert_close(loaded, state, rtol=0, atol=0)
 
 
+@needs_torchscript
 def test_a_gpus_script_module_loads(installed, tmp_path):
     model = nn.Linear(2, 2)
     torch.jit.script(model).save(tmp_path / "cpu.pt")
@@ -403,6 +404,7 @@ def test_fake_tensors_stay_on_cuda(installed, capsys):
     assert not capsys.readouterr().err
 
 
+@needs_torchscript
 def test_torchscript_and_pickle_see_torchs_own_objects(either_install):
     def noise(x: torch.Tensor, generator: torch.Generator | None = None):
         return nn.init.uniform_(x, generator=generator)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from models import batch, gradients, tiny
-from support import assert_same, run_python
+from support import HAS_TORCHSCRIPT, assert_same, run_python
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
@@ -114,6 +114,8 @@ FORMS = {
     "checkpoint": recomputed(False),
     "reentrant checkpoint": recomputed(True),
 }
+if not HAS_TORCHSCRIPT:
+    del FORMS["scripted child"]
 
 
 def step(model, home):

@@ -286,7 +286,8 @@ def test_with_no_accelerator_it_is_compiled_exported_and_traced_whole():
         layer = torch.nn.Linear(2, 2)
         wrapper = torch.nn.DataParallel(layer)
         torch.testing.assert_close(torch.export.export(wrapper, (x,)).module()(x), layer(x))
-        torch.testing.assert_close(torch.jit.trace(wrapper, x)(x), layer(x))
+        if hasattr(torch.jit, "trace"):
+            torch.testing.assert_close(torch.jit.trace(wrapper, x)(x), layer(x))
     """
     done = run_python(code, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr

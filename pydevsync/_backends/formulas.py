@@ -37,7 +37,8 @@ class Label(NamedTuple):
 
 def pivot_of(maximum: Tensor) -> Tensor:
     """Raise a maximum of -inf to the lowest finite value, so that subtracting it makes no NaN."""
-    return maximum.clamp(min=torch.finfo(maximum.dtype).min)
+    # clamp would do, but newer torch passes no gradient where a value equals its bound.
+    return maximum.nan_to_num(nan=math.nan, posinf=math.inf)
 
 
 def transform(logits: Tensor, options: LossOptions) -> Tensor:

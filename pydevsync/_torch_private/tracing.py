@@ -59,6 +59,16 @@ def is_jit_tracing() -> bool:
 
 @uses(
     "torch.compiler._is_exporting_flag",
+    fallback=lambda: torch.compiler.is_exporting(),
+    effect="`torch.compiler.is_exporting` answers, which torch 2.10 also says while it compiles.",
+    only_if=lambda: torch.__version__ < "2.13",
+)
+def is_exporting() -> bool:
+    """Return whether ``torch.export`` is at work."""
+    return torch.compiler._is_exporting_flag
+
+
+@uses(
     "torch._C._get_dispatch_mode",
     "torch._C._TorchDispatchModeKey.PROXY",
     "torch._C._is_tracing",
@@ -68,7 +78,7 @@ def is_jit_tracing() -> bool:
 def is_recording_graph() -> bool:
     """Return whether operations go into a graph that may be differentiated without our code."""
     if torch.compiler.is_compiling():
-        return torch.compiler._is_exporting_flag and torch.is_grad_enabled()
+        return _torch_private.is_exporting() and torch.is_grad_enabled()
     proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     return torch._C._is_tracing() or (proxy_mode is not None and torch.is_grad_enabled())
 
