@@ -293,6 +293,7 @@ def test_attention_is_still_aligned_around_its_fast_path(devices):
     torch.testing.assert_close(output.cpu(), model.double()(x.double()).float())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="torch 2.10 cannot compile this itself")
 def test_what_torch_takes_across_devices_stays_in_one_graph(devices):
     embedding = nn.Embedding(5, 2, device="meta").requires_grad_(False)
 
