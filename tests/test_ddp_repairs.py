@@ -85,7 +85,10 @@ def test_ddp_false_turns_the_repairs_off(installed):
     pydevsync.install(ddp=False)
     with pytest.raises(ValueError, match=NO_GROUP):
         DDP(nn.Linear(2, 1))
-    with pytest.raises((RuntimeError, ValueError), match=r"NCCL|nccl"):
+    message = "NCCL"
+    if torch.__version__ >= "2.16" and torch.backends.cuda.is_built():
+        message = "nccl2 requires at least one CUDA device"
+    with pytest.raises((RuntimeError, ValueError), match=message):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with pytest.raises(ValueError, match="SyncBatchNorm layers only work with GPU"):

@@ -117,8 +117,10 @@ def test_the_quick_benchmarks(tmp_path):
     families = re.findall(
         r"^## (\w+)$", run("benchmarks/run.py", "--quick", "--out", tmp_path), re.M
     )
-    # The family of virtual GPUs needs a CPU build of torch.
-    assert len(set(families)) == (13 if torch.version.cuda is None else 12)
+    if torch.version.cuda is None:
+        assert len(set(families)) == 13
+    else:  # the family of virtual GPUs needs a CPU build of torch
+        assert len(set(families)) == 12
     for family in families:
         cases = json.loads((tmp_path / f"{family}.json").read_text())["cases"]
         assert cases and all(case["contenders"]["pydevsync"]["seconds"] > 0 for case in cases)

@@ -264,7 +264,7 @@ def test_the_result_is_torchs(name):
     pydevsync.uninstall()
     torch.manual_seed(0)
     expected = PROGRAMS[name]()
-    if name == "exported_and_compiled_transformers":
+    if name == "exported_and_compiled_transformers" and torch.__version__ >= "2.16":
         # Under any function mode, torch 2.16 compiles attention to a form that rounds otherwise.
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
     else:

@@ -337,11 +337,17 @@ def save_in_the_old_format(value, file):
     torch.save(value, file, _use_new_zipfile_serialization=False)
 
 
+def load_the_old_format(file):
+    if torch.__version__ >= "2.16":  # it refuses this format with weights_only
+        return torch.load(file, weights_only=False)
+    return torch.load(file)
+
+
 @pytest.mark.parametrize(
     ("save", "load"),
     [
         (torch.save, torch.load),
-        (save_in_the_old_format, lambda file: torch.load(file, weights_only=False)),
+        (save_in_the_old_format, load_the_old_format),
         (pickle.dump, pickle.load),
         (torch.save, lambda file: torch.load(file, map_location="cuda")),
         (torch.save, lambda file: torch.load(file, map_location={"cuda:1": "cuda:0"})),
