@@ -16,6 +16,9 @@ from pydevsync._pipeline.micro_batch import MicroBatch, current_micro_batch
 from pydevsync._pipeline.mode import CopyMode, is_inside, lowest
 from pydevsync._pipeline.random_states import RandomStates
 
+_CheckpointGenerator = Generator[None, None, None]
+_TAKES_OPTIONS_BY_NAME = torch.__version__ >= "2.14.0.dev0"
+
 
 class _Region:
     """One checkpoint of one micro-batch."""
@@ -47,14 +50,11 @@ class _Region:
             yield
 
 
-Steps = Generator[None, None, None]
-
-
 def _without_reentrant(
-    start: Callable[[Callable[..., Any], bool], Steps],
+    start: Callable[[Callable[..., Any], bool], _CheckpointGenerator],
     function: Callable[..., Any],
     preserve_rng_state: bool,
-) -> Steps:
+) -> _CheckpointGenerator:
     """Run torch's generator, which ``start`` makes from a function and ``preserve_rng_state``."""
     micro_batch = current_micro_batch()
     if micro_batch is None or not torch.is_grad_enabled():
@@ -71,31 +71,31 @@ def _without_reentrant(
 
 
 def _with_options_in_order(
-    generator: Callable[..., Steps],
+    generator: Callable[..., _CheckpointGenerator],
     function: Callable[..., Any],
     preserve_rng_state: bool = True,
     /,
     *args: Any,
     **kwargs: Any,
-) -> Steps:
+) -> _CheckpointGenerator:
     """Stand in for the generator that ``checkpoint`` calls up to torch 2.13."""
 
-    def start(function: Callable[..., Any], preserve_rng_state: bool) -> Steps:
+    def start(function: Callable[..., Any], preserve_rng_state: bool) -> _CheckpointGenerator:
         return generator(function, preserve_rng_state, *args, **kwargs)
 
     return _without_reentrant(start, function, preserve_rng_state)
 
 
 def _with_options_by_name(
-    generator: Callable[..., Steps],
+    generator: Callable[..., _CheckpointGenerator],
     function: Callable[..., Any],
     *args: Any,
     preserve_rng_state: bool = True,
     **options: Any,
-) -> Steps:
+) -> _CheckpointGenerator:
     """Stand in for the generator that ``checkpoint`` calls from torch 2.14."""
 
-    def start(function: Callable[..., Any], preserve_rng_state: bool) -> Steps:
+    def start(function: Callable[..., Any], preserve_rng_state: bool) -> _CheckpointGenerator:
         return generator(function, *args, preserve_rng_state=preserve_rng_state, **options)
 
     return _without_reentrant(start, function, preserve_rng_state)
@@ -205,7 +205,7 @@ PATCHES = (
         reason=_REASON,
         feature=_FEATURE,
         value=_with_options_in_order,
-        only_if=lambda: torch.__version__ < "2.14.0.dev0",
+        only_if=lambda: not _TAKES_OPTIONS_BY_NAME,
     ),
     Patch(
         owner="torch.utils.checkpoint",
@@ -213,7 +213,7 @@ PATCHES = (
         reason=_REASON,
         feature=_FEATURE,
         value=_with_options_by_name,
-        only_if=lambda: torch.__version__ >= "2.14.0.dev0",
+        only_if=lambda: _TAKES_OPTIONS_BY_NAME,
     ),
     Patch(
         owner="torch.utils.checkpoint:CheckpointFunction",

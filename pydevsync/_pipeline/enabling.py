@@ -56,11 +56,13 @@ class PipelinedForward:
         return "forward"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and self.inner is None:
+        if torch.compiler.is_compiling():
+            if self.inner is not None:
+                return self.inner(*args, **kwargs)
             # torch 2.10 cannot compile the binding of a method.
             return type(self.module).forward(self.module, *args, **kwargs)
         inner = self.__wrapped__
-        if torch.compiler.is_compiling() or self.options is None or mode.is_inside.get():
+        if self.options is None or mode.is_inside.get():
             return inner(*args, **kwargs)
         token = mode.is_inside.set(True)
         try:

@@ -157,7 +157,10 @@ class MicroBatch(CopyMode):
             raise Uncuttable(reason)
 
     def _refuse_an_unseen_checkpoint(self) -> None:
-        """Its replay would lack this micro-batch's random numbers, and no trial draws any."""
+        """Refuse to go on inside a non-reentrant checkpoint that has gone past our patch.
+
+        Its replay would lack this micro-batch's random numbers, which the trial cannot show.
+        """
         if not self.checkpoints and _torch_private.is_checkpoint_hook(_torch_private.pack_hook()):
             self._refuse(UNSEEN_CHECKPOINT)
 
@@ -239,10 +242,10 @@ class MicroBatch(CopyMode):
 
     def _let_others_run(self) -> None:
         if self._schedule.next_after(self._position) is not self._position and self._can_pause():
+            self._refuse_an_unseen_checkpoint()
             self._pass_turn()
 
     def _pass_turn(self) -> None:
-        self._refuse_an_unseen_checkpoint()
         self.fetcher.end_turn()
         self._schedule.pass_turn(self._position)
         if self._schedule.is_cancelled:
