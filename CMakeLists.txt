@@ -58,7 +58,8 @@ add_module(_cpu csrc/cpu/module.cpp "${PYDEVSYNC_CPU_BUILD_ID}" csrc/cpu/host.cp
 # Only these objects get instruction-set flags; csrc/cpu/host.cpp chooses among them at run time.
 function(add_kernels isa)
   add_library(${isa} OBJECT csrc/cpu/kernels.cpp csrc/cpu/loss_along.cpp csrc/cpu/loss_across.cpp
-                            csrc/cpu/loss_in_place.cpp csrc/cpu/bulk_kernels.cpp)
+                            csrc/cpu/loss_in_place.cpp csrc/cpu/token_statistics.cpp
+                            csrc/cpu/divergence.cpp csrc/cpu/bulk_kernels.cpp)
   target_compile_definitions(${isa} PRIVATE PDS_ISA=${isa})
   target_compile_options(${isa} PRIVATE -Wno-psabi ${ARGN})
   target_link_libraries(_cpu PRIVATE ${isa})

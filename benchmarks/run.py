@@ -24,6 +24,7 @@ FAMILIES = (
     "loss",
     "sharded_loss",
     "fused_head",
+    "post_training",
     "migration",
     "collectives",
     "links",

@@ -22,8 +22,10 @@ from pydevsync._integrations.installation import install, uninstall
 from pydevsync._integrations.transformers import patch_transformers, unpatch_transformers
 from pydevsync._launch import launch
 from pydevsync._loss.cross_entropy import CrossEntropyLoss, cross_entropy
+from pydevsync._loss.divergence import divergence, linear_divergence
 from pydevsync._loss.linear import linear_cross_entropy
 from pydevsync._loss.sharded import sharded_cross_entropy
+from pydevsync._loss.token_statistics import linear_token_statistics, token_statistics
 from pydevsync._migration import migrate
 from pydevsync._parallel.data_parallel import DataParallel
 from pydevsync._parallel.replicas import replicate
@@ -50,12 +52,15 @@ __all__ = [
     "cross_entropy",
     "disable_pipeline",
     "distributed",
+    "divergence",
     "doctor",
     "enable_pipeline",
     "gather",
     "install",
     "launch",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_token_statistics",
     "migrate",
     "parallel_apply",
     "patch_transformers",
@@ -66,6 +71,7 @@ __all__ = [
     "replicate",
     "scatter",
     "sharded_cross_entropy",
+    "token_statistics",
     "uninstall",
     "unpatch_transformers",
 ]

@@ -110,13 +110,13 @@ def backward_both(loss, expected):
 def record_product_rows(monkeypatch):
     """A list that gets the number of tokens in each chunk that the fused head multiplies."""
     rows = []
-    write_logits = chunks._write_logits
+    write_logits = chunks.write_logits
 
     def recording(logits, *operands):
         rows.append(len(logits))
         write_logits(logits, *operands)
 
-    monkeypatch.setattr(chunks, "_write_logits", recording)
+    monkeypatch.setattr(chunks, "write_logits", recording)
     return rows
 
 

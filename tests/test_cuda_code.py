@@ -12,7 +12,17 @@ WIDE = r"\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)"
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize(
-    "file", ["loss_forward", "loss_backward", "loss_in_place", "copy", "reduce", "fingerprint"]
+    "file",
+    [
+        "loss_forward",
+        "loss_backward",
+        "loss_in_place",
+        "token_statistics",
+        "divergence",
+        "copy",
+        "reduce",
+        "fingerprint",
+    ],
 )
 def test_bulk_data_moves_16_bytes_at_a_time(tmp_path, file):
     source, ptx = ROOT / "csrc" / "cuda" / f"{file}.cu", tmp_path / "kernels.ptx"

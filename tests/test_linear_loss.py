@@ -66,8 +66,8 @@ def test_random_options_on_three_devices(backend, devices, seed):
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:], ids=str)
 def test_any_operand_may_be_frozen(wanted, monkeypatch):
-    add_product = mock.Mock(wraps=chunks.add_product)
-    monkeypatch.setattr(chunks, "add_product", add_product)
+    add_product = mock.Mock(wraps=products.add_product)
+    monkeypatch.setattr(products, "add_product", add_product)
     learned = [
         leaf(*s, spread=1).requires_grad_(w)
         for s, w in zip([(9, 4), (5, 4), (5,)], wanted, strict=True)

@@ -159,8 +159,14 @@ def test_the_operators_match_their_schemas_and_fakes():
     _, _, saved = operators.finish_rows(*finish)
     factor = torch.tensor(0.37)
     features, matrix = torch.randn(4, 3), torch.randn(50, 3)
-    head = features, matrix, None, TARGET, None, None, factor, [True, True, False], torch.float32
-    options = "cross_entropy", -100, 0.1, 1.0, 0.0, 0.0
+    layers = features, matrix, None, torch.randn(4, 2), torch.randn(50, 2), None, None, None
+    head = *layers, TARGET, None, None, factor, [True, True, False, True, True], torch.float32
+    options = "cross_entropy", -100, 0.1, 1.0, 0.0, 0.0, False, 1.0, 0.0, 0.0
+    token_options = -100, 1.0, 0.0, True
+    token_stats = operators.token_stats(x, TARGET, *token_options)
+    pair = x, TARGET, torch.randn(4, 50)
+    pair_options = -100, 1.0, 0.0, 1.0, 0.0, 0.5
+    pair_stats = operators.divergence_stats(*pair, *pair_options)
     for operator, arguments in [
         (operators.checked_labels, (TARGET, 50, -100, False, "test")),
         (operators.row_stats, rows),
@@ -169,7 +175,11 @@ def test_the_operators_match_their_schemas_and_fakes():
         (operators.logits_gradient_, (saved, factor, *rows)),
         (operators.stats_and_gradient_, (factor, *rows, 0.0)),
         (operators.scale_, (x, factor)),
-        (operators.head_chunks, (*head, 3, False, *options)),
+        (operators.head_chunks, (*head, False, 3, False, *options)),
+        (operators.token_stats, (x, TARGET, *token_options)),
+        (operators.token_gradient, (x, TARGET, token_stats, torch.rand(4, 5), *token_options)),
+        (operators.divergence_stats, (*pair, *pair_options)),
+        (operators.divergence_gradient, (*pair, pair_stats, factor, *pair_options)),
         (operators.kept_chunk_product, (x, features, matrix, TARGET, None, factor, -100)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

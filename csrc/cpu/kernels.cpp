@@ -8,7 +8,9 @@ namespace pydevsync::cpu::PDS_ISA {
 
 extern const LossKernels kAlong, kAcross;
 extern const InPlaceKernels kInPlace;
+extern const TokenKernels kTokenStatistics, kDivergence;
 extern const BulkKernels kBulk;
-extern const Kernels kKernels{PDS_NAME(PDS_ISA), kAlong, kAcross, kInPlace, kBulk};
+extern const Kernels kKernels{PDS_NAME(PDS_ISA), kAlong,      kAcross, kInPlace,
+                              kTokenStatistics,  kDivergence, kBulk};
 
 }  // namespace pydevsync::cpu::PDS_ISA

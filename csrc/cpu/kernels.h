@@ -4,6 +4,7 @@
 #include "common/bulk.h"
 #include "common/fingerprint.h"
 #include "common/loss.h"
+#include "common/tokens.h"
 
 namespace pydevsync::cpu {
 
@@ -27,6 +28,13 @@ struct InPlaceKernels {
   void (*scale)(const ScaleProblem&, Tile);
 };
 
+using TokenKernel = void (*)(const TokenProblem&, int64_t first_row, int64_t end_row);
+
+struct TokenKernels {
+  TokenKernel stats;
+  TokenKernel gradient;
+};
+
 struct BulkKernels {
   void (*cast)(void* to, DType to_dtype, const void* from, DType from_dtype, int64_t count);
   void (*reduce)(const ReduceJob&, int64_t first, int64_t end);
@@ -39,6 +47,8 @@ struct Kernels {
   const LossKernels& along;   // a vector holds neighbouring classes of one row
   const LossKernels& across;  // a vector holds one class of neighbouring rows
   const InPlaceKernels& in_place;
+  const TokenKernels& token_statistics;
+  const TokenKernels& divergence;
   const BulkKernels& bulk;
 };
 

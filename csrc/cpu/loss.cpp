@@ -117,6 +117,11 @@ void scale(const Kernels& kernels, const ScaleProblem& p) {
   });
 }
 
+void for_each_token(TokenKernel kernel, const TokenProblem& p) {
+  parallel_for(p.student.rows.count, ceil_div(kGrain, p.student.classes),
+               [&](int64_t first, int64_t end) { kernel(p, first, end); });
+}
+
 int64_t first_bad_label(const int64_t* labels, int64_t count, int64_t classes,
                         int64_t ignore_index) {
   for (int64_t i = 0; i < count; ++i) {

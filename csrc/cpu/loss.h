@@ -19,4 +19,7 @@ void scale(const Kernels& kernels, const ScaleProblem& p);
 int64_t first_bad_label(const int64_t* labels, int64_t count, int64_t classes,
                         int64_t ignore_index);
 
+// Shares the rows among the threads. Each row has at least one class.
+void for_each_token(TokenKernel kernel, const TokenProblem& p);
+
 }  // namespace pydevsync::cpu

@@ -4,10 +4,6 @@
 namespace pydevsync::cpu::PDS_ISA {
 namespace {
 
-// A larger gradient will have left the caches before it is used, so it goes around them. That
-// spares reading each of its lines before writing it.
-constexpr int64_t kCachedBytes = 24 << 20;
-
 template <typename T>
 PDS_INLINE Lookahead along_tile(const LossProblem& p, int64_t row, Tile tile) {
   return just_ahead_of(row_of<const T>(p.rows, p.logits, row) + tile.begin * p.logits.step);
@@ -42,10 +38,7 @@ void gradient_of_tile(const GradientProblem& g, Tile tile) {
 
 void gradient(const GradientProblem& g, Tile tile) {
   [[maybe_unused]] const FlushSubnormals flush;
-  const int64_t row_bytes = g.loss.classes * size_of(g.out.dtype);
-  // The lines at the two ends of a row, and the label's, do go through the caches.
-  const bool streams = g.out.data != g.loss.logits.data && row_bytes >= 32 * kLineBytes &&
-                       g.loss.rows.count * row_bytes > kCachedBytes;
+  const bool streams = goes_around_caches(g.loss, g.out);
   with_type(g.out.dtype, [&](auto type) {
     using T = decltype(type);
     streams ? gradient_of_tile<T, true>(g, tile) : gradient_of_tile<T, false>(g, tile);

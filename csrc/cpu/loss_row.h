@@ -175,6 +175,16 @@ RowStats<A> stats_of_row(const LossProblem& p, const LossFactors<A>& factors, in
   return stats;
 }
 
+// Whether a gradient is so large that it will have left the caches before it is used. Writing it
+// around them spares reading each of its lines first. The lines at the two ends of a row, and the
+// label's, do go through the caches.
+PDS_INLINE bool goes_around_caches(const LossProblem& p, const View& out) {
+  constexpr int64_t kCachedBytes = 24 << 20;
+  const int64_t row_bytes = p.classes * size_of(out.dtype);
+  return out.data != p.logits.data && row_bytes >= 32 * kLineBytes &&
+         p.rows.count * row_bytes > kCachedBytes;
+}
+
 // out[i] = gain exp(x[i] - max) - floor, where all of those numbers are finite.
 template <bool kStreams, typename T, typename A>
 PDS_INLINE void plain_gradient(T* out, const T* x, int64_t size, Lookahead ahead, A max, A gain,

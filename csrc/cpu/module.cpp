@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "common/bulk_arguments.h"
+#include "common/token_arguments.h"
 #include "cpu/bulk.h"
 #include "cpu/host.h"
 #include "cpu/loss.h"
@@ -86,6 +87,19 @@ PYBIND11_MODULE(_cpu, m) {
         row_gradient(*usable_kernels().at(set), ContiguousLoss(args).gradient(grad_output, out));
       },
       no_gil);
+
+  const auto define = [&](const char* name, auto choose_kernel) {
+    m.def(
+        name,
+        [=](size_t set, const TokenArgs& args) {
+          for_each_token(choose_kernel(*usable_kernels().at(set)), token_problem(args));
+        },
+        no_gil);
+  };
+  define("token_stats", [](const Kernels& all) { return all.token_statistics.stats; });
+  define("token_gradient", [](const Kernels& all) { return all.token_statistics.gradient; });
+  define("divergence_stats", [](const Kernels& all) { return all.divergence.stats; });
+  define("divergence_gradient", [](const Kernels& all) { return all.divergence.gradient; });
 
   m.def(
       "copy_many",

@@ -1,4 +1,4 @@
-// exp and tanh on vectors.
+// exp, log and tanh on vectors.
 #pragma once
 
 #include "cpu/simd.h"
@@ -87,16 +87,21 @@ PDS_INLINE Vec<float> exp2_by(const float (&fit)[kTerms], Vec<float> y) {
 #endif
 }
 
-// e^x for x <= 0, within (2 + 1.5 |x|) units in the last place. 1 for 0; 0 for -inf; NaN for NaN.
+// 2^y for y <= 0, within 2 units in the last place. 1 for 0; 0 for -inf; NaN for NaN.
 template <typename A>
-PDS_INLINE Vec<A> exp_nonpositive(Vec<A> x) {
-  const Vec<A> y = x * static_cast<A>(kLog2E);
+PDS_INLINE Vec<A> exp2_nonpositive(Vec<A> y) {
   if constexpr (sizeof(A) == 4) {
     return exp2_by(kFineFit, y);
   } else {
     const auto [power, fraction] = split_exp2<A>(y);
     return power * multiply_add(exp2_series<A>(fraction), fraction, splat<A>(1));
   }
+}
+
+// e^x for x <= 0, within (2 + 1.5 |x|) units in the last place.
+template <typename A>
+PDS_INLINE Vec<A> exp_nonpositive(Vec<A> x) {
+  return exp2_nonpositive<A>(x * static_cast<A>(kLog2E));
 }
 
 // factor * e^(x - pivot) for the loops over a long row, whose speed is their count of instructions.
@@ -157,6 +162,33 @@ class ScaledExp<float, kCoarse> {
   float terms_[kTerms];
 };
 #endif
+
+// atanh(s) / s for |s| < 0.172, from the square of s.
+template <typename A, int kPower = 0>
+PDS_INLINE Vec<A> atanh_series(Vec<A> square) {
+  constexpr A kTerm = static_cast<A>(1.0 / (2 * kPower + 1));
+  if constexpr (kPower == (sizeof(A) == 8 ? 10 : 4)) {
+    return splat(kTerm);
+  } else {
+    return multiply_add(atanh_series<A, kPower + 1>(square), square, splat(kTerm));
+  }
+}
+
+// log(sum) for 0 <= sum = 1 + x <= 1, within 4 units in the last place. It takes its digits from x
+// where that is small. Below the normal range it stays finite.
+template <typename A>
+PDS_INLINE Vec<A> log_of_sum(Vec<A> x, Vec<A> sum) {
+  // sum = 2^exponent (1 + f), where 1 + f is within a factor of sqrt(2) of 1.
+  const auto one = bit_cast<Bits<A>>(splat<A>(1));
+  const auto biased = bit_cast<Bits<A>>(sum * static_cast<A>(1.4142135623730951)) >> kDigits<A>;
+  const Vec<A> reduced = bit_cast<Vec<A>>(bit_cast<Bits<A>>(sum) + one - (biased << kDigits<A>));
+  const auto unbiased_rounder = bit_cast<Bits<A>>(splat(kRounder<A> - kBias<A>));
+  const Vec<A> exponent = bit_cast<Vec<A>>(unbiased_rounder + biased) - kRounder<A>;
+  const Vec<A> f = exponent < 0 ? reduced - 1 : x;
+  const Vec<A> s = f / (f + 2);
+  return multiply_add(exponent, splat(static_cast<A>(1 / kLog2E)),
+                      (s + s) * atanh_series<A>(s * s));
+}
 
 // Within 4 units in the last place for every x: it goes through e^x - 1, which keeps its digits
 // near 0.

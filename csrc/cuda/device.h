@@ -40,6 +40,13 @@ PDS_DEVICE float fast_reciprocal(float x) {
   return result;
 }
 
+// log2(x) of a normal x, within 2^-22 or 2 units in the last place, on the same unit.
+PDS_DEVICE float fast_log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // A product that the compiler may not fuse with a later subtraction.
 PDS_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 PDS_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
@@ -60,6 +67,8 @@ template <typename T>
 PDS_DEVICE void store(T* to, T value) {
   if constexpr (alignof(T) == 16) {
     *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(value);
+  } else if constexpr (alignof(T) == 8 && sizeof(T) == 8) {
+    *reinterpret_cast<uint2*>(to) = bit_cast<uint2>(value);
   } else {
     *to = value;
   }

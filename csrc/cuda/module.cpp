@@ -3,10 +3,12 @@
 #include <pybind11/stl.h>
 
 #include "common/bulk_arguments.h"
+#include "common/token_arguments.h"
 #include "cuda/barriers.h"
 #include "cuda/bulk.h"
 #include "cuda/loss.h"
 #include "cuda/schedule.h"
+#include "cuda/tokens.h"
 
 namespace py = pybind11;
 using namespace pydevsync;
@@ -95,6 +97,23 @@ PYBIND11_MODULE(_cuda, m) {
         row_gradient(place_of(place), ContiguousLoss(args).gradient(grad_output, out));
       },
       no_gil);
+
+  const auto define = [&](const std::string& name, auto scratch_bytes, auto stats, auto gradient) {
+    m.def((name + "_scratch_bytes").c_str(),
+          [=](const TokenArgs& args) { return scratch_bytes(token_problem(args)); });
+    m.def((name + "_stats").c_str(),
+          [=](const PlaceArgs& place, const TokenArgs& args, Address scratch) {
+            stats(place_of(place), token_problem(args), pointer(scratch));
+          },
+          no_gil);
+    m.def((name + "_gradient").c_str(),
+          [=](const PlaceArgs& place, const TokenArgs& args) {
+            gradient(place_of(place), token_problem(args));
+          },
+          no_gil);
+  };
+  define("token", token_scratch_bytes, token_stats, token_gradient);
+  define("divergence", divergence_scratch_bytes, divergence_stats, divergence_gradient);
 
   m.def(
       "copy_many",

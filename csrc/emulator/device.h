@@ -39,6 +39,8 @@ inline float fast_exp2(float x) {
 
 inline float fast_reciprocal(float x) { return 1 / x; }
 
+inline float fast_log2(float x) { return log2f(x); }
+
 template <typename A>
 A rounded_product(A a, A b) {
   return a * b;

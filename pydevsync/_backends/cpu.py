@@ -69,6 +69,12 @@ class CpuBackend(NativeBackend):
     ) -> None:
         self._module.contiguous_gradient(self._set, problem, grad_output, out)
 
+    def _run_token_stats(self, kernels: str, device: torch.device, problem: Arguments) -> None:
+        getattr(self._module, f"{kernels}_stats")(self._set, problem)
+
+    def _run_token_gradient(self, kernels: str, device: torch.device, problem: Arguments) -> None:
+        getattr(self._module, f"{kernels}_gradient")(self._set, problem)
+
     def _run_copy(self, device: torch.device, copy: Arguments) -> None:
         self._module.copy_many(self._set, *copy)
 

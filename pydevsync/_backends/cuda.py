@@ -71,6 +71,14 @@ class CudaBackend(NativeBackend):
     ) -> None:
         self._module.contiguous_gradient(self.place(device), problem, grad_output, out)
 
+    def _run_token_stats(self, kernels: str, device: torch.device, problem: Arguments) -> None:
+        size = getattr(self._module, f"{kernels}_scratch_bytes")(problem)
+        _held, scratch = _scratch(device, size)
+        getattr(self._module, f"{kernels}_stats")(self.place(device), problem, scratch)
+
+    def _run_token_gradient(self, kernels: str, device: torch.device, problem: Arguments) -> None:
+        getattr(self._module, f"{kernels}_gradient")(self.place(device), problem)
+
     def _run_copy(self, device: torch.device, copy: Arguments) -> None:
         self._module.copy_many(self.place(device), *copy)
 

@@ -102,7 +102,7 @@ def sum_in_order(values: Tensor) -> Tensor:
     return values.sum(-1)
 
 
-def _below_maximum(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def below_maximum(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the maximum along the last dimension, its position, and the values less it.
 
     The maximum's own difference is a constant. Its gradient is therefore the negated sum of the
@@ -124,7 +124,7 @@ def row_stats(rows: Rows, options: LossOptions) -> RowStats:
     if z.shape[-1] == 0:
         zero = z.sum(-1)
         return RowStats(zero - math.inf, zero, zero, zero)
-    maximum, position, below = _below_maximum(z)
+    maximum, position, below = below_maximum(z)
     rest = sum_in_order(below.exp().scatter(-1, position, 0))
     return RowStats(maximum, rest, *spread_and_mass(below, rows, options))
 
@@ -134,7 +134,7 @@ def merge(parts: Sequence[RowStats]) -> RowStats:
     if len(parts) == 1:
         return parts[0]
     stacked = RowStats(*[torch.stack(column, -1) for column in zip(*parts, strict=True)])
-    maximum, position, below = _below_maximum(stacked.max)
+    maximum, position, below = below_maximum(stacked.max)
     shares = below.exp()
     rest = stacked.rest * shares + shares.scatter(-1, position, 0)
     gaps = (pivot_of(maximum).unsqueeze(-1) - pivot_of(stacked.max)).scatter(-1, position, 0)

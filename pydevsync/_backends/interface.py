@@ -12,6 +12,14 @@ OPS = ("sum", "mean", "max", "min", "prod")
 # The numbers in a RowStats and in a SavedRow of csrc/common/loss.h.
 STATS_WIDTH = 4
 SAVED_WIDTH = 3
+# A TokenRow of csrc/common/token_statistics.h begins with these. The first five have a gradient.
+TOKEN_FIELDS = ("log_prob", "entropy", "logsumexp", "mean_logit", "log_sum_squares", "argmax")
+TOKEN_FACTORS = 5
+TOKEN_WIDTH = 10
+# A DivergenceRow of csrc/common/divergence.h begins with the divergence.
+DIVERGENCE_WIDTH = 7
+# A row's argmax is held in the wide dtype, where larger numbers would be rounded.
+MOST_TOKEN_CLASSES = 1 << 24
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -34,6 +42,11 @@ class LossOptions(NamedTuple):
     inplace: Inplace = False
     output_dtype: torch.dtype | None = None
     output_device: torch.device | None = None
+    # For the token statistics and the divergences. Their scales and caps include the temperature.
+    all_statistics: bool = False  # whether mean_logit or log_sum_squares is wanted
+    beta: float = 0.0
+    teacher_logit_scale: float = 1.0
+    teacher_softcap: float = 0.0
 
 
 class Rows(NamedTuple):
@@ -41,6 +54,7 @@ class Rows(NamedTuple):
 
     ``target`` is int64 labels, one for each row, or probabilities shaped like the logits.
     ``weight`` has the wide dtype, and covers the classes of these logits only.
+    ``teacher`` is for a divergence, and is logits of the same shape.
     """
 
     logits: Tensor
@@ -48,6 +62,7 @@ class Rows(NamedTuple):
     weight: Tensor | None
     first_class: int
     total_classes: int
+    teacher: Tensor | None = None
 
 
 def labels_in(target: Tensor) -> Tensor | None:
@@ -101,6 +116,25 @@ class Backend(Protocol):
 
     def scale(self, values: Tensor, factor: Tensor) -> None:
         """Multiply in place by one value. Zeros stay zeros, even if that value is not finite."""
+
+    # The next four take whole rows with labels, and at least one class. A teacher has the wide
+    # dtype of the logits, or shares it. So does ``out``, which may be the logits.
+
+    def token_stats(self, rows: Rows, options: LossOptions) -> Tensor:
+        """Return (rows, TOKEN_WIDTH) numbers, as in csrc/common/token_statistics.h."""
+
+    def token_gradient(
+        self, out: Tensor, rows: Rows, stats: Tensor, factor: Tensor, options: LossOptions
+    ) -> None:
+        """Write the gradient of the token statistics. ``factor`` is (rows, TOKEN_FACTORS)."""
+
+    def divergence_stats(self, rows: Rows, options: LossOptions) -> Tensor:
+        """Return (rows, DIVERGENCE_WIDTH) numbers, as in csrc/common/divergence.h."""
+
+    def divergence_gradient(
+        self, out: Tensor, rows: Rows, stats: Tensor, factor: Tensor, options: LossOptions
+    ) -> None:
+        """Write the gradient of the divergence for the student's logits."""
 
     # The rest take lists that are not empty, of tensors that pass ``memory.are_ordinary``.
     # Tensors that correspond have one shape and any strides. No output overlaps another tensor.

@@ -10,6 +10,7 @@ from torch import Tensor
 from pydevsync._backends import memory
 from pydevsync._backends.interface import SAVED_WIDTH, STATS_WIDTH, LossOptions, Rows, wide_dtype
 from pydevsync._backends.native_bulk import Arguments, NativeBulk
+from pydevsync._backends.native_tokens import NativeTokens
 from pydevsync._backends.reference import stats_then_gradient
 
 _REDUCTION_CODES = {"none": 0, "mean": 1, "sum": 2}
@@ -83,7 +84,7 @@ def _new_stats(rows: Rows) -> Tensor:
     return rows.logits.new_empty((_row_count(rows), STATS_WIDTH), dtype=dtype)
 
 
-class NativeBackend(NativeBulk):
+class NativeBackend(NativeBulk, NativeTokens):
     name: str
 
     @abc.abstractmethod

@@ -50,3 +50,48 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         b = b.to(total.dtype)
         for part, left in zip(total.split(rows), a.split(rows), strict=True):
             part.addmm_(left.to(total.dtype), b, beta=beta)
+
+
+def new_logits(weight: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+    """Return room for a head's logits beside its weight, with rows that are padded to align."""
+    classes = weight.shape[0]
+    padded = (classes + CLASS_ALIGNMENT - 1) // CLASS_ALIGNMENT * CLASS_ALIGNMENT
+    return weight.new_empty((rows, padded), dtype=dtype)
+
+
+def add_logits(logits: Tensor, features: Tensor, matrix: Tensor, *, is_first: bool = False) -> None:
+    """Add ``features @ matrix.T`` to logits, which may be wider, or set them if ``is_first``."""
+    for classes in class_ranges(len(matrix), matrix.dtype, matrix.device):
+        # Transposed, it is the large operand that is widened in slices, where that is needed.
+        add_product(logits[:, classes].t(), matrix[classes], features.t(), first=is_first)
+
+
+def write_logits(logits: Tensor, features: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
+    """Write the output of a linear layer to logits, which may be wider than its operands."""
+    if logits.dtype != matrix.dtype:
+        if bias is not None:
+            logits.copy_(bias)
+        add_logits(logits, features, matrix, is_first=bias is None)
+        return
+    for classes in class_ranges(len(matrix), matrix.dtype, matrix.device):
+        if bias is None:
+            torch.mm(features, matrix[classes].t(), out=logits[:, classes])
+        else:
+            torch.addmm(bias[classes], features, matrix[classes].t(), out=logits[:, classes])
+
+
+def features_gradient(logits_gradient: Tensor, matrix: Tensor) -> Tensor:
+    """Return the gradient of a linear layer's input."""
+    first, *others = class_ranges(len(matrix), matrix.dtype, matrix.device)
+    gradient = torch.mm(logits_gradient[:, first], matrix[first])
+    for classes in others:
+        gradient.addmm_(logits_gradient[:, classes], matrix[classes])
+    return gradient
+
+
+def add_weight_gradient(
+    total: Tensor, logits_gradient: Tensor, features: Tensor, *, is_first: bool
+) -> None:
+    """Add the gradient of a linear layer's weight to ``total``, or set that if ``is_first``."""
+    for classes in class_ranges(len(total), features.dtype, features.device):
+        add_product(total[classes], logits_gradient[:, classes].t(), features, first=is_first)

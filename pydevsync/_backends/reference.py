@@ -5,7 +5,6 @@ on some processors, but its bits depend on where a thread's share of the values 
 """
 
 import math
-from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,40 +20,8 @@ from pydevsync._backends.interface import (
     wide_dtype,
 )
 from pydevsync._backends.reference_bulk import ReferenceBulk
-
-# A slice on the CPU stays in its cache. On an accelerator each operator costs a launch.
-_CPU_SLICE_ELEMENTS = 1 << 21
-_ACCELERATOR_SLICE_ELEMENTS = 1 << 25
-
-Index = tuple[int | slice, ...]
-
-
-def _indices(shape: Sequence[int], limit: int) -> Iterator[Index]:
-    """Cover a tensor with pieces of at most ``limit`` elements, or of one row if that is longer."""
-    if len(shape) == 1 or math.prod(shape) <= limit:
-        yield ()
-    elif len(shape) > 2 and math.prod(shape[1:]) > limit:
-        for outer in range(shape[0]):
-            for inner in _indices(shape[1:], limit):
-                yield (outer, *inner)
-    else:
-        step = max(1, limit // math.prod(shape[1:]))
-        for start in range(0, shape[0], step):
-            yield (slice(start, start + step),)
-
-
-def row_slices(tensor: Tensor) -> Iterator[Index]:
-    """Cover a tensor with slices of whole rows, of a size that suits its device."""
-    limit = _CPU_SLICE_ELEMENTS if tensor.is_cpu else _ACCELERATOR_SLICE_ELEMENTS
-    return _indices(tensor.shape, limit)
-
-
-def _slices(rows: Rows) -> Iterator[tuple[Index, Rows]]:
-    logits, target = rows.logits, rows.target
-    if not target.is_floating_point():
-        target = target.view(logits.shape[:-1])
-    for index in row_slices(logits):
-        yield index, rows._replace(logits=logits[index], target=target[index])
+from pydevsync._backends.reference_tokens import ReferenceTokens
+from pydevsync._backends.slices import row_slices, slice_elements, slices_of
 
 
 def _transform(logits: Tensor, options: LossOptions) -> Tensor:
@@ -153,7 +120,7 @@ def stats_then_gradient(
     return stats
 
 
-class ReferenceBackend(ReferenceBulk):
+class ReferenceBackend(ReferenceBulk, ReferenceTokens):
     name = "reference"
 
     def row_stats(self, rows: Rows, options: LossOptions) -> Tensor:
@@ -162,7 +129,7 @@ class ReferenceBackend(ReferenceBulk):
         if logits.shape[-1] == 0:
             stats[..., 0] = -math.inf
         else:
-            for index, part in _slices(rows):
+            for index, part in slices_of(rows, slice_elements(rows.logits)):
                 stats[index] = _stats_of_slice(part, options)
         return stats.view(-1, STATS_WIDTH)
 
@@ -187,7 +154,7 @@ class ReferenceBackend(ReferenceBulk):
         row_shape = out.shape[:-1]
         saved = saved.view(*row_shape, SAVED_WIDTH)
         factor = (factor * options.logit_scale).expand(math.prod(row_shape)).view(*row_shape, 1)
-        for index, part in _slices(rows):
+        for index, part in slices_of(rows, slice_elements(rows.logits)):
             gradient = _gradient_of_slice(part, saved[index], factor[index], options)
             if not part.target.is_floating_point():
                 zero_rows_(gradient, part.target == options.ignore_index)

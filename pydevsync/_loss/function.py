@@ -14,6 +14,7 @@ from pydevsync._loss.groups import Group
 from pydevsync._loss.objectives import Objective, Outputs
 from pydevsync._loss.placement import Block, Shard
 from pydevsync._loss.sources import Logits, OptionalTensors, Target
+from pydevsync._loss.teacher import Teacher
 from pydevsync._transport.links import move
 from pydevsync._transport.streams import backward_on, current_streams
 
@@ -52,7 +53,7 @@ def differentiate(
     function: Callable[[OptionalTensors], Outputs],
     tensors: OptionalTensors,
     needs_grad: Sequence[bool],
-    grad_outputs: Sequence[Tensor],
+    grad_outputs: OptionalTensors,
 ) -> OptionalTensors:
     """Return the gradients of ``function(tensors)`` by autograd, with a graph in grad mode."""
     create_graph = torch.is_grad_enabled()
@@ -64,8 +65,12 @@ def differentiate(
                 # A view, since one input may come from another, as features do from a tied weight.
                 inputs[index] = wanted[index] = tensor.view_as(tensor)
         outputs = function(inputs)
+    reached = [index for index, gradient in enumerate(grad_outputs) if gradient is not None]
     found = torch.autograd.grad(
-        outputs, list(wanted.values()), grad_outputs, create_graph=create_graph
+        [outputs[index] for index in reached],
+        list(wanted.values()),
+        [grad_outputs[index] for index in reached],
+        create_graph=create_graph,
     )
     gradients = dict(zip(wanted, found, strict=True))
     return [gradients.get(index) for index in range(len(tensors))]
@@ -77,11 +82,16 @@ def requires_grad(tensors: OptionalTensors) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in present)
 
 
+def _target_tensors(target: Target) -> list[Tensor | None]:
+    teacher = () if target.teacher is None else target.teacher
+    return [target.values, target.weight, *teacher]
+
+
 def block_tensors(block: Block) -> list[Tensor | None]:
     """Return all the tensors of a block in one list, which ``BlockLoss`` can take apart again."""
     tensors = [block.weight]
     for source, target in block.shards:
-        tensors += [target.values, target.weight, *source.tensors()]
+        tensors += [*_target_tensors(target), *source.tensors()]
     return tensors
 
 
@@ -89,7 +99,12 @@ def reference_loss(
     objective: Objective, shards: Sequence[Shard], weight: Tensor | None, options: LossOptions
 ) -> tuple[Outputs, Tensor]:
     """Return the outputs and the mean's divisor, by torch operations that autograd can follow."""
-    slices = [target.rows(source.logits(target.values, options)) for source, target in shards]
+    slices = []
+    for source, target in shards:
+        rows = target.rows(source.logits(target.values, options))
+        if target.teacher is not None:
+            rows = rows._replace(teacher=target.teacher.whole_logits(rows.logits.device))
+        slices.append(rows)
     return objective.reference(slices, weight, options)
 
 
@@ -120,15 +135,18 @@ class BlockLoss:
         self._needs_grad = [requires_grad(source.tensors()) for source, _ in block.shards]
         self._first_classes = [target.first_class for _, target in block.shards]
         self._classes = block.shards[0].target.total_classes
+        self._target_count = len(_target_tensors(block.shards[0].target))
 
     def _shards(self, tensors: Sequence[Any]) -> list[Shard]:
         shards = []
         start = 1
         for source, first_class in zip(self._sources, self._first_classes, strict=True):
-            end = start + 2 + len(source.tensors())
-            values, weight, *own = tensors[start:end]
-            target = Target(values, weight, first_class, self._classes)
-            shards.append(Shard(source.with_tensors(own), target))
+            middle = start + self._target_count
+            end = middle + len(source.tensors())
+            values, weight, *of_teacher = tensors[start:middle]
+            teacher = Teacher(*of_teacher) if of_teacher else None
+            target = Target(values, weight, first_class, self._classes, teacher)
+            shards.append(Shard(source.with_tensors(tensors[middle:end]), target))
             start = end
         return shards
 
@@ -163,7 +181,7 @@ class BlockLoss:
                 self._objective, target, forward_factor, self._options
             )
             outputs, divisor, saved = self._finish([stats], target, weight)
-            if isinstance(source, Logits):
+            if isinstance(source, Logits) and source.overwrite is not None:
                 # They hold their gradient now, which has no history.
                 ctx.has_logits = False
                 tensors = [None if tensor is None else tensor.detach() for tensor in tensors]
@@ -177,13 +195,14 @@ class BlockLoss:
 
     def backward(self, ctx: Any, grad_outputs: OptionalTensors) -> OptionalTensors:
         saved, divisor, *tensors = ctx.saved_tensors
-        given = [grad_output for grad_output in grad_outputs[:-1] if grad_output is not None]
-        if not given:
+        given = list(grad_outputs[:-1])
+        present = [grad_output for grad_output in given if grad_output is not None]
+        if not present:
             return [None] * len(tensors)
         if not torch.compiler.is_compiling():
-            given = [memory.in_memory(grad_output) for grad_output in given]
+            given = [None if gradient is None else memory.in_memory(gradient) for gradient in given]
         with backward_on(ctx.streams) if ctx.streams else contextlib.nullcontext():
-            if ctx.has_logits and backward_needs_reference(given[0]):
+            if ctx.has_logits and any(backward_needs_reference(each) for each in present):
                 return self._reference_gradients(tensors, ctx.needs_input_grad[1:], given)
             forward_factor, forward_divisor = tensors[-2:]
             divisor = divisor if forward_divisor is None else forward_divisor
@@ -199,7 +218,7 @@ class BlockLoss:
                     ctx.held = None  # they are used up, so a second pass makes them again
         gradients: list[Tensor | None] = [None]
         for of_shard in of_shards:
-            gradients += [None, None, *of_shard]
+            gradients += [*[None] * self._target_count, *of_shard]
         return [*gradients, None, None]
 
     def _gradients(
@@ -221,7 +240,7 @@ class BlockLoss:
         return gradients
 
     def _reference_gradients(
-        self, tensors: OptionalTensors, needs_grad: Sequence[bool], grad_outputs: Sequence[Tensor]
+        self, tensors: OptionalTensors, needs_grad: Sequence[bool], grad_outputs: OptionalTensors
     ) -> OptionalTensors:
         if self._group is not None and not self._group.is_local:
             raise RuntimeError(

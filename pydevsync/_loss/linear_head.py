@@ -9,16 +9,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pydevsync import _torch_private
-from pydevsync._backends import memory
 from pydevsync._backends.interface import LossOptions, wide_dtype
 from pydevsync._backends.products import product_dtype
-from pydevsync._errors import describe
 from pydevsync._loss import ops
-from pydevsync._loss.chunks import HeadResults, counted_features, head_chunks, kept_chunk_product
+from pydevsync._loss.chunks import HeadOperands, counted_features, head_chunks, kept_chunk_product
 from pydevsync._loss.objectives import Objective
 from pydevsync._loss.sources import Logits, OptionalTensors, Source, Target
-from pydevsync._loss.validation import LogitsInfo, autocast_dtype, check_floating
+from pydevsync._loss.teacher import wide_linear
+from pydevsync._loss.validation import LogitsInfo, check_head
 from pydevsync._transport.links import move
+
+_NAMES = ("input", "linear_weight", "linear_bias")
+
+
+def _as_matrix(features: Tensor, *, drops_last_position: bool) -> Tensor:
+    """Return features as (tokens, features)."""
+    if drops_last_position:
+        features = features[..., :-1, :]
+    return features.unsqueeze(0).flatten(0, -2)
 
 
 def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype, options: LossOptions) -> Tensor:
@@ -41,9 +49,12 @@ class LinearHead:
             Only that many tokens then go through the products.
         skip_ignored: Whether to count them, if ``count`` is not given. By default they are
             counted where that needs no wait, which is on the CPU.
+        adapter_features: If given, ``F.linear(adapter_features, adapter_weight)`` is added to the
+            logits, as LoRA does. Both are beside the weight, and have been checked.
+        wide_products: Whether the logits are kept in the wide dtype.
         chunk_rows: The tokens in a chunk, or 0 to choose.
-        dtype: That of the logits, which is known once the head is placed.
-        needs_grad: For the features, the weight and the bias, likewise.
+        dtype: That of the products' operands, which is known once the head is placed.
+        needs_grad: For the features, the weight, the bias and the adapter's two, likewise.
     """
 
     features: Tensor
@@ -51,56 +62,21 @@ class LinearHead:
     bias: Tensor | None
     count: Tensor | None = None
     skip_ignored: bool | None = None
+    adapter_features: Tensor | None = None
+    adapter_weight: Tensor | None = None
+    wide_products: bool = False
     chunk_rows: int = 0
     dtype: torch.dtype = torch.float32
-    needs_grad: Sequence[bool] = (False, False, False)
-
-    def _parameters(self) -> dict[str, Tensor]:
-        if self.bias is None:
-            return {"linear_weight": self.weight}
-        return {"linear_weight": self.weight, "linear_bias": self.bias}
+    needs_grad: Sequence[bool] = (False,) * 5
 
     def operands(self) -> dict[str, object]:
-        return {"input": self.features, **self._parameters()}
-
-    def _check_shapes(self, caller: str) -> None:
-        features, weight, bias = self.features, self.weight, self.bias
-        if not features.dim() or weight.dim() < 2 or features.shape[-1] != weight.shape[-1]:
-            raise ValueError(
-                f"{caller}: input is {describe(features)} and linear_weight is {describe(weight)}, "
-                "but they must be (..., features) and (classes, features). A sharded or offloaded "
-                "weight must be gathered first."
-            )
-        if bias is not None and bias.shape != weight.shape[:-1]:
-            raise ValueError(
-                f"{caller}: linear_bias is {describe(bias)}, but must have the shape "
-                f"{tuple(weight.shape[:-1])}."
-            )
+        operands: dict[str, object] = {"input": self.features, "linear_weight": self.weight}
+        if self.bias is not None:
+            operands["linear_bias"] = self.bias
+        return operands
 
     def check(self, options: LossOptions) -> LogitsInfo:
-        caller = options.caller
-        for name, tensor in self._parameters().items():
-            is_whole = memory.is_plain(tensor) or _torch_private.stands_for_plain(tensor)
-            if not (is_whole and tensor.is_floating_point()):
-                raise TypeError(
-                    f"{caller}: {name} is a {type(tensor).__name__} of {tensor.dtype}, but must be "
-                    "a plain floating tensor. For a quantized or distributed head, call the head "
-                    "itself and pass its logits to cross_entropy."
-                )
-        self._check_shapes(caller)
-        device = self.weight.device
-        check_floating(caller, "input", self.features)
-        dtype = autocast_dtype(self.features.dtype, device)
-        for name, tensor in self._parameters().items():
-            check_floating(caller, name, tensor)
-            if autocast_dtype(tensor.dtype, device) != dtype:
-                raise TypeError(
-                    f"{caller}: {name} is {describe(tensor)}, but input is "
-                    f"{describe(self.features)}. They must have one dtype, or be used under "
-                    "autocast."
-                )
-        shape = (*self.features.shape[:-1], *self.weight.shape[:-1])
-        return LogitsInfo(shape, dtype, device, class_dim=self.features.dim() - 1)
+        return check_head(options.caller, _NAMES, self.features, self.weight, self.bias)
 
     def _count_labels(self, target: Tensor, options: LossOptions) -> Tensor | None:
         if target.is_floating_point() or target.is_meta or self.skip_ignored is False:
@@ -114,50 +90,60 @@ class LinearHead:
     ) -> tuple[Source, Tensor]:
         features = move(self.features, info.device)
         bias = None if self.bias is None else move(self.bias, info.device)
+        adapter_features = self.adapter_features
         classes = info.shape[info.class_dim]
         if self.weight.dim() > 2 or not classes or wide_dtype(dtype) != wide_dtype(info.dtype):
             target = move(target, info.device)
-            head = LinearHead(features, self.weight, bias, dtype=info.dtype)
-            return Logits(head.logits(target, options)).place(target, info, dtype, options)
+            tensors = [features, self.weight, bias, adapter_features, self.adapter_weight, None]
+            logits = self._with(tensors, info.dtype, self.needs_grad).logits(target, options)
+            return Logits(logits).place(target, info, dtype, options)
 
         count = self._count_labels(target, options)
         target = move(target, info.device)
-        if target.is_floating_point():
-            if options.shift:
-                features = features[..., :-1, :]
-            target = target.unsqueeze(0).flatten(0, -2)
-        else:
-            target = target.flatten()
-        features = features.unsqueeze(0).flatten(0, -2)
+        is_soft = target.is_floating_point()
+        target = target.unsqueeze(0).flatten(0, -2) if is_soft else target.flatten()
+        drops = is_soft and options.shift
+        features = _as_matrix(features, drops_last_position=drops)
+        if adapter_features is not None:
+            adapter_features = _as_matrix(adapter_features, drops_last_position=drops)
+        tensors = [features, self.weight, bias, adapter_features, self.adapter_weight]
         needs_grad = [
             torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
-            for tensor in (features, self.weight, bias)
+            for tensor in tensors
         ]
-        head = LinearHead(
-            features,
-            self.weight,
-            bias,
-            count,
-            chunk_rows=self.chunk_rows,
-            dtype=info.dtype,
-            needs_grad=needs_grad,
-        )
-        return head, target
+        return self._with([*tensors, count], info.dtype, needs_grad), target
+
+    def _differentiable(self) -> OptionalTensors:
+        return self.features, self.weight, self.bias, self.adapter_features, self.adapter_weight
 
     def tensors(self) -> OptionalTensors:
-        return self.features, self.weight, self.bias, self.count
+        return *self._differentiable(), self.count
 
-    def with_tensors(self, tensors: Sequence[Any]) -> Source:
-        features, weight, bias, count = tensors
+    def _with(
+        self, tensors: Sequence[Any], dtype: torch.dtype, needs_grad: Sequence[bool]
+    ) -> "LinearHead":
+        features, weight, bias, adapter_features, adapter_weight, count = tensors
         return LinearHead(
             features,
             weight,
             bias,
             count,
+            adapter_features=adapter_features,
+            adapter_weight=adapter_weight,
+            wide_products=self.wide_products,
             chunk_rows=self.chunk_rows,
-            dtype=self.dtype,
-            needs_grad=self.needs_grad,
+            dtype=dtype,
+            needs_grad=needs_grad,
         )
+
+    def with_tensors(self, tensors: Sequence[Any]) -> Source:
+        return self._with(tensors, self.dtype, self.needs_grad)
+
+    def _linear(self, features: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        if self.wide_products:
+            return wide_linear(features, matrix, bias, self.dtype)
+        bias = None if bias is None else bias.to(self.dtype)
+        return F.linear(features.to(self.dtype), matrix.to(self.dtype), bias)
 
     def logits(self, target: Tensor, options: LossOptions) -> Tensor:
         features = self.features
@@ -167,15 +153,17 @@ class LinearHead:
             # A weight with more dimensions gives each token several labels.
             is_counted = (target != options.ignore_index).flatten(features.dim() - 1)
             features = features.where(is_counted.any(-1, keepdim=True), 0)
-        matrix = self.weight.flatten(0, -2).to(self.dtype)
-        bias = None if self.bias is None else self.bias.flatten().to(self.dtype)
-        logits = F.linear(features.to(self.dtype), matrix, bias)
+        bias = None if self.bias is None else self.bias.flatten()
+        logits = self._linear(features, self.weight.flatten(0, -2), bias)
+        if self.adapter_features is not None and self.adapter_weight is not None:
+            adapter_features = counted_features(self.adapter_features, target, options)
+            logits = logits + self._linear(adapter_features, self.adapter_weight, None)
         return logits if self.weight.dim() == 2 else logits.unflatten(-1, self.weight.shape[:-1])
 
     def _keeps_chunk(self) -> bool:
         """Whether the logits are no larger than the sum that several chunks would need."""
         tokens, width = self.features.shape
-        if not self.needs_grad[1] or 0 < self.chunk_rows < tokens:
+        if self.wide_products or not self.needs_grad[1] or 0 < self.chunk_rows < tokens:
             return False
         itemsize = product_dtype(self.dtype, self.weight.device).itemsize
         return tokens * itemsize <= width * wide_dtype(self.dtype).itemsize
@@ -184,24 +172,36 @@ class LinearHead:
         self, objective: Objective, target: Target, factor: Tensor | None, options: LossOptions
     ) -> tuple[Tensor, OptionalTensors]:
         """Return the statistics, and with a ``factor`` also the unfinished gradients."""
-        outputs = head_chunks(
-            self.features,
-            self.weight,
+        teacher = target.teacher
+        operands = HeadOperands(
+            features=self.features,
+            linear_weight=self.weight,
             bias=self.bias,
+            adapter_features=self.adapter_features,
+            adapter_weight=self.adapter_weight,
+            teacher_features=None if teacher is None else teacher.values,
+            teacher_weight=None if teacher is None else teacher.weight,
+            teacher_bias=None if teacher is None else teacher.bias,
             target=target.values,
             weight=target.weight,
-            count=self.count,
+            label_count=self.count,
             factor=factor,
-            needs_grad=[False, False, False] if factor is None else self.needs_grad,
+            needs_grad=[factor is not None and is_needed for is_needed in self.needs_grad],
             dtype=self.dtype,
+            wide_products=self.wide_products,
             chunk_rows=self.chunk_rows,
             keep_chunk=factor is not None and self._keeps_chunk(),
             objective=objective.name,
-            options=options,
         )
-        results = HeadResults(*outputs)
-        for_weight = results.logits_gradient if self._keeps_chunk() else results.weight_gradient
-        return results.stats, (results.features_gradient, for_weight, results.bias_gradient)
+        results = head_chunks(operands, options)
+        held = (
+            results.features_gradient,
+            results.logits_gradient if self._keeps_chunk() else results.weight_gradient,
+            results.bias_gradient,
+            results.adapter_features_gradient,
+            results.adapter_weight_gradient,
+        )
+        return results.stats, held
 
     def stats(self, objective: Objective, target: Target, options: LossOptions) -> Tensor:
         return self._run(objective, target, None, options)[0]
@@ -218,7 +218,7 @@ class LinearHead:
         _, held = self._run(objective, target, factor, options)
         return self.scaled_gradients(held, target, factor.new_ones(()), options)
 
-    def gains_by_gradients_in_forward(self) -> bool:
+    def gains_by_gradients_in_forward(self, target: Target) -> bool:
         # A float16 gradient underflows before a GradScaler's factor arrives.
         if torch.float16 in (self.dtype, self.features.dtype):
             return False
@@ -239,8 +239,8 @@ class LinearHead:
         else:
             has_tokens = (target.values != options.ignore_index).any()
         scale = scale.where(has_tokens, 0)
-        gradients: list[Tensor | None] = [None] * 4
-        for index, tensor in enumerate((self.features, self.weight, self.bias)):
+        gradients: list[Tensor | None] = [None] * len(self.tensors())
+        for index, tensor in enumerate(self._differentiable()):
             gradient = held[index]
             if tensor is None or gradient is None or not self.needs_grad[index]:
                 continue

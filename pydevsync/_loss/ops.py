@@ -29,6 +29,10 @@ _OPTION_ARGUMENTS = {
     "softcap": ("float", "softcap"),
     "z_loss": ("float", "z_loss"),
     "shift": ("bool", "shift"),
+    "all_statistics": ("bool", "all_statistics"),
+    "beta": ("float", "beta"),
+    "teacher_logit_scale": ("float", "teacher_scale"),
+    "teacher_softcap": ("float", "teacher_softcap"),
 }
 ROW_OPTIONS = ("ignore_index", "label_smoothing", "logit_scale", "softcap")
 _TARGET = "Tensor target, Tensor? weight, SymInt first_class, SymInt total_classes"

@@ -30,6 +30,16 @@ def _check_normalizer(caller: str, normalizer: object, reduction: str) -> None:
         raise refusal(caller, "normalizer", normalizer, "a number, or a tensor that holds one")
 
 
+def _check_scale_and_cap(
+    caller: str, logit_scale: float, softcap: float | None, *, prefix: str = ""
+) -> None:
+    if not (isinstance(logit_scale, _NUMBER) and -math.inf < logit_scale < math.inf):
+        expected = "a finite number; to learn a scale, multiply the logits by it"
+        raise refusal(caller, f"{prefix}logit_scale", logit_scale, expected)
+    if softcap is not None and not (isinstance(softcap, _NUMBER) and 0 < softcap < math.inf):
+        raise refusal(caller, f"{prefix}softcap", softcap, "a finite number above 0, or None")
+
+
 def loss_options(
     caller: str,
     *,
@@ -63,11 +73,7 @@ def loss_options(
         raise refusal(caller, "inplace", inplace, "False, True or 'forward'")
     if not isinstance(shift, bool):
         raise refusal(caller, "shift", shift, "True or False")
-    if not (isinstance(logit_scale, _NUMBER) and -math.inf < logit_scale < math.inf):
-        expected = "a finite number; to learn a scale, multiply the logits by it"
-        raise refusal(caller, "logit_scale", logit_scale, expected)
-    if softcap is not None and not (isinstance(softcap, _NUMBER) and 0 < softcap < math.inf):
-        raise refusal(caller, "softcap", softcap, "a finite number above 0, or None")
+    _check_scale_and_cap(caller, logit_scale, softcap)
     if not (isinstance(z_loss, _NUMBER) and 0 <= z_loss < math.inf):
         raise refusal(caller, "z_loss", z_loss, "a finite number, 0 or above")
     if output_dtype is not None and not (
@@ -92,4 +98,57 @@ def loss_options(
         inplace=inplace,
         output_dtype=output_dtype,
         output_device=device,
+    )
+
+
+def tempered_options(
+    caller: str,
+    *,
+    temperature: float,
+    logit_scale: float,
+    softcap: float | None,
+    output_device: DeviceLike | None,
+    ignore_index: int = -100,
+    shift: bool = False,
+    reduction: str = "none",
+    normalizer: Tensor | float | None = None,
+    beta: float = 0.0,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+) -> LossOptions:
+    """Return the options of the token statistics or of a divergence.
+
+    To divide the logits after their cap is to divide both their scale and their cap, so the
+    temperature goes no further than this.
+
+    Raises:
+        ValueError: A keyword has a value that it cannot have.
+    """
+    if not (isinstance(temperature, _NUMBER) and 0 < temperature < math.inf):
+        raise refusal(caller, "temperature", temperature, "a finite number above 0")
+    if not (isinstance(beta, _NUMBER) and 0 <= beta <= 1):
+        raise refusal(caller, "beta", beta, "a number between 0.0 and 1.0")
+    _check_scale_and_cap(caller, teacher_logit_scale, teacher_softcap, prefix="teacher_")
+    options = loss_options(
+        caller,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=0.0,
+        class_dim=-1,
+        inplace=False,
+        shift=shift,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        z_loss=0.0,
+        normalizer=normalizer,
+        output_dtype=None,
+        output_device=output_device,
+    )
+    temperature = float(temperature)
+    return options._replace(
+        logit_scale=options.logit_scale / temperature,
+        softcap=options.softcap / temperature,
+        beta=float(beta),
+        teacher_logit_scale=float(teacher_logit_scale) / temperature,
+        teacher_softcap=float(teacher_softcap or 0) / temperature,
     )

@@ -27,12 +27,14 @@ from pydevsync._loss.inplace import permit_overwrites
 from pydevsync._loss.objectives import Objective, Outputs
 from pydevsync._loss.placement import Block, Layout
 from pydevsync._loss.sources import Logits, Source
+from pydevsync._loss.teacher import Teacher
 from pydevsync._transport.links import move
 
 Normalizer = Tensor | float | None
 
 
 def _validate(
+    objective: Objective,
     sources: Sequence[Source],
     group: Group,
     target: Tensor,
@@ -57,7 +59,7 @@ def _validate(
         validation.check_shards(caller, shards, dim)
         starts, length = group.locate(shards, dim, options)
         whole = whole._replace(shape=(*whole.shape[:dim], length, *whole.shape[dim + 1 :]))
-    validation.check_target(target, whole, options)
+    objective.check(whole, target, options)
     if weight is not None:
         validation.check_weight(caller, weight, target, whole)
     return Layout(whole, shards, dim, starts, validation.loss_dtype(whole, target, weight))
@@ -131,7 +133,7 @@ class _Call:
         self._weight = weight
         self._normalizer = normalizer
         self._options = options
-        self._output_dtype = options.output_dtype or layout.dtype
+        self._output_dtype = options.output_dtype or objective.default_dtype(layout.dtype)
         self._is_mean = options.reduction == "mean" and normalizer is None
         # A block only sums its rows if the divisor is not its own.
         self._block_options = options
@@ -160,7 +162,7 @@ class _Call:
             group is None
             and self._group.is_local
             and self._options.reduction != "none"
-            and block.shards[0].source.gains_by_gradients_in_forward()
+            and block.shards[0].source.gains_by_gradients_in_forward(block.shards[0].target)
         )
         tensors = block_tensors(block)
         tensors += self._forward_factor(block) if in_forward else [None, None]
@@ -210,7 +212,8 @@ class _Call:
 
     def finalize(self, output: Tensor) -> Tensor:
         """Apply the normalizer to an output of the wide dtype, and give it its dtype and device."""
-        output = _divide(self._group.confirm(output), self._normalizer).to(self._output_dtype)
+        if output.is_floating_point():
+            output = _divide(self._group.confirm(output), self._normalizer).to(self._output_dtype)
         device = self._options.output_device
         return output if device is None else move(output, device)
 
@@ -228,15 +231,18 @@ def _run(
     sources: Sequence[Source],
     group: Group,
     target: Tensor,
+    teacher: Teacher | None,
     weight: Tensor | None,
     normalizer: Normalizer,
     options: LossOptions,
 ) -> Outputs:
-    layout = _validate(sources, group, target, weight, normalizer, options)
+    layout = _validate(objective, sources, group, target, weight, normalizer, options)
+    if teacher is not None:
+        teacher.check(layout.whole, options)
     sources = _with_overwrites(sources, [target, weight, normalizer], options)
     target = placement.prepare_target(target, layout, options)
     weight = placement.prepare_weight(weight, layout)
-    blocks = placement.place(sources, target, weight, layout, options)
+    blocks = placement.place(sources, target, weight, teacher, layout, options)
     call = _Call(
         objective,
         group,
@@ -263,14 +269,15 @@ def run(
     weight: Tensor | None,
     normalizer: Normalizer,
     options: LossOptions,
+    teacher: Teacher | None = None,
 ) -> Outputs:
     """Return the objective's outputs for the logits of ``sources``, which are our shards.
 
     Every error is raised before anything is written.
     """
     if not _torch_private.is_jit_tracing():
-        return _run(objective, sources, group, target, weight, normalizer, options)
+        return _run(objective, sources, group, target, teacher, weight, normalizer, options)
     with warnings.catch_warnings():
         # It warns at each check of a shape, though no result depends on one.
         warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
-        return _run(objective, sources, group, target, weight, normalizer, options)
+        return _run(objective, sources, group, target, teacher, weight, normalizer, options)

@@ -13,6 +13,7 @@ from pydevsync._backends.interface import LossOptions, wide_dtype
 from pydevsync._collectives.operands import without
 from pydevsync._loss import ops
 from pydevsync._loss.sources import Source, Target
+from pydevsync._loss.teacher import Teacher
 from pydevsync._loss.validation import LogitsInfo, check_labels
 from pydevsync._transport.links import move
 
@@ -98,7 +99,8 @@ def _place_shard(
 ) -> Shard:
     source, values = source.place(target.values, info, layout.dtype, options)
     weight = None if target.weight is None else move(target.weight, info.device)
-    return Shard(source, Target(values, weight, target.first_class, target.total_classes))
+    teacher = None if target.teacher is None else target.teacher.place(values.shape)
+    return Shard(source, Target(values, weight, target.first_class, target.total_classes, teacher))
 
 
 def _block(shards: list[Shard], info: LogitsInfo, target: Tensor, weight: Tensor | None) -> Block:
@@ -110,12 +112,13 @@ def place(
     sources: Sequence[Source],
     target: Tensor,
     weight: Tensor | None,
+    teacher: Teacher | None,
     layout: Layout,
     options: LossOptions,
 ) -> list[Block]:
     """Return a block for each shard of the batch, or else one for all shards of the classes.
 
-    The target and the weights have been prepared.
+    The target and the weights have been prepared. Logits that have a teacher are not cut.
     """
     pieces = list(zip(sources, layout.shards, layout.starts, strict=True))
     if layout.row_dim is not None:
@@ -136,6 +139,6 @@ def place(
             classes = slice(start, start + info.shape[info.class_dim])
             own = target[..., classes] if target.is_floating_point() else target
             own_weight = None if weight is None else weight[classes]
-        own_target = Target(own, own_weight, start, layout.classes)
+        own_target = Target(own, own_weight, start, layout.classes, teacher)
         shards.append(_place_shard(source, info, own_target, layout, options))
     return [_block(shards, layout.shards[0], target, weight)]

@@ -11,8 +11,10 @@ from pydevsync import _torch_private
 from pydevsync._backends import memory
 from pydevsync._backends.interface import LossOptions, Rows
 from pydevsync._loss import ops
+from pydevsync._loss.buffers import prepare_buffer
 from pydevsync._loss.inplace import Overwrite
 from pydevsync._loss.objectives import Objective
+from pydevsync._loss.teacher import Teacher
 from pydevsync._loss.validation import LogitsInfo, check_floating, resolve_dim
 from pydevsync._transport.links import move
 
@@ -20,15 +22,18 @@ OptionalTensors = Sequence[Tensor | None]
 
 
 class Target(NamedTuple):
-    """What the logits of one shard are scored against. It is on their device."""
+    """What the logits of one shard are scored against. All but a teacher is on their device."""
 
     values: Tensor
     weight: Tensor | None
     first_class: int
     total_classes: int
+    teacher: Teacher | None = None
 
     def rows(self, logits: Tensor) -> Rows:
-        return Rows(logits, self.values, self.weight, self.first_class, self.total_classes)
+        """Return the rows of stored logits. A teacher has stored logits too."""
+        teacher = None if self.teacher is None else self.teacher.values
+        return Rows(logits, self.values, self.weight, self.first_class, self.total_classes, teacher)
 
 
 class Source(Protocol):
@@ -71,7 +76,7 @@ class Source(Protocol):
     ) -> OptionalTensors:
         """Return the gradients, in the backward pass."""
 
-    def gains_by_gradients_in_forward(self) -> bool:
+    def gains_by_gradients_in_forward(self, target: Target) -> bool:
         """Whether a reduced loss of whole rows should use the next two in place of the last two."""
 
     def stats_and_gradients(
@@ -146,29 +151,38 @@ class Logits:
         rows = target.rows(self.values)
         if self.overwrite is None or not self.overwrite.holds_in_backward():
             return (objective.gradient(rows, saved, factor, options),)
-        objective.gradient_(rows, saved, factor, options)
-        torch.autograd.graph.increment_version(self.values)
-        gradient = self.values.detach()
+        gradient = objective.gradient_over_logits(rows, saved, factor, options)
         self.overwrite.watch(gradient, was_written_in_forward=False)
         return (gradient,)
 
-    def gains_by_gradients_in_forward(self) -> bool:
+    def gains_by_gradients_in_forward(self, target: Target) -> bool:
         # A float16 gradient underflows before a GradScaler's factor arrives.
-        if self.overwrite is None or self.values.dtype == torch.float16:
+        if self.values.dtype == torch.float16:
             return False
-        return self.overwrite.in_forward
+        if self.overwrite is not None:
+            return self.overwrite.in_forward
+        if target.teacher is None or target.teacher.values.device == self.values.device:
+            return False
+        # The teacher's logits then travel only once. A checkpoint would repeat all of it.
+        return not (_torch_private.is_traced() or _torch_private.has_saved_tensor_hooks())
 
     def stats_and_gradients(
         self, objective: Objective, target: Target, factor: Tensor, options: LossOptions
     ) -> tuple[Tensor, OptionalTensors]:
-        stats = objective.stats_and_gradient_(target.rows(self.values), factor, options)
+        rows = target.rows(self.values)
+        if self.overwrite is None:
+            gradient = prepare_buffer(torch.empty_like(self.values))
+            return objective.stats_and_gradient_(gradient, rows, factor, options), (gradient,)
+        stats = objective.stats_and_gradient_(self.values, rows, factor, options)
         torch.autograd.graph.increment_version(self.values)
         return stats, ()
 
     def scaled_gradients(
         self, held: OptionalTensors, target: Target, scale: Tensor, options: LossOptions
     ) -> OptionalTensors:
-        assert self.overwrite is not None
+        if self.overwrite is None:
+            ops.scale_(held[0], scale, options=options)
+            return held
         if torch.is_grad_enabled():
             raise RuntimeError(
                 f"{options.caller}: with inplace='forward' the logits are gone, so backward cannot "

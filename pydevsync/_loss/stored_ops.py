@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pydevsync._backends.interface import LossOptions
 from pydevsync._loss import ops
-from pydevsync._loss.chunks import HeadResults, head_chunks
+from pydevsync._loss.chunks import HeadOperands, head_chunks
 from pydevsync._loss.objectives import CROSS_ENTROPY
 
 
@@ -34,23 +34,27 @@ def _head_pass(
     count = None
     if skip_ignored and not target.is_floating_point():
         count = (target != options.ignore_index).sum().cpu()
-    results = HeadResults(
-        *head_chunks(
-            input,
-            linear_weight,
-            bias=bias,
-            target=target,
-            weight=weight,
-            count=count,
-            factor=upstream if any(wanted) else None,
-            needs_grad=wanted,
-            dtype=dtype,
-            chunk_rows=chunk_rows,
-            keep_chunk=False,
-            objective=CROSS_ENTROPY.name,
-            options=options,
-        )
+    operands = HeadOperands(
+        features=input,
+        linear_weight=linear_weight,
+        bias=bias,
+        adapter_features=None,
+        adapter_weight=None,
+        teacher_features=None,
+        teacher_weight=None,
+        teacher_bias=None,
+        target=target,
+        weight=weight,
+        label_count=count,
+        factor=upstream if any(wanted) else None,
+        needs_grad=[*wanted, False, False],
+        dtype=dtype,
+        wide_products=False,
+        chunk_rows=chunk_rows,
+        keep_chunk=False,
+        objective=CROSS_ENTROPY.name,
     )
+    results = head_chunks(operands, options)
     stats = results.stats.unsqueeze(0)
     (loss,), divisor, _ = CROSS_ENTROPY.finish(stats, target, weight, total_classes, options)
     return loss, divisor, results.features_gradient, results.weight_gradient, results.bias_gradient

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pydevsync import _torch_private
 from pydevsync._backends import CPU, backend_for, memory
 from pydevsync._backends.cpu import CpuBackend
-from pydevsync._backends.interface import LossOptions, wide_dtype
+from pydevsync._backends.interface import MOST_TOKEN_CLASSES, LossOptions, wide_dtype
 from pydevsync._collectives.operands import without
 from pydevsync._errors import DeviceMismatch, describe, dtype_name
 
@@ -99,14 +100,100 @@ def check_target(target: Tensor, logits: LogitsInfo, options: LossOptions) -> No
             f"{caller}: target is {describe(target)}, but logits of shape {shape} with their "
             f"classes in dimension {class_dim} need labels of shape {rows}. {fix}"
         )
-    elif target.dtype not in (torch.int64, torch.uint8):
+    else:
+        _check_label_dtype(caller, target)
+    _check_shift(logits, options)
+
+
+def _check_label_dtype(caller: str, labels: Tensor) -> None:
+    if labels.dtype not in (torch.int64, torch.uint8):
         raise TypeError(
-            f"{caller}: target is {describe(target)}, but labels must be int64. Pass target.long()."
+            f"{caller}: target is {describe(labels)}, but labels must be int64. Pass target.long()."
         )
-    if options.shift and not rows:
+
+
+def _check_shift(logits: LogitsInfo, options: LossOptions) -> None:
+    if options.shift and len(logits.shape) == 1:
         raise ValueError(
-            f"{caller}: shift=True needs a sequence, but the logits are one row, {shape}."
+            f"{options.caller}: shift=True needs a sequence, but the logits are one row, "
+            f"{logits.shape}."
         )
+
+
+def check_token_labels(target: Tensor, logits: LogitsInfo, options: LossOptions) -> None:
+    """Check that the logits have their classes last, and the target a label for each token."""
+    caller = options.caller
+    shape = logits.shape
+    if logits.class_dim != len(shape) - 1:
+        raise ValueError(
+            f"{caller}: linear_weight gives each token logits of shape {shape[logits.class_dim :]}"
+            ", but must be (classes, features)."
+        )
+    if not 0 < shape[-1] <= MOST_TOKEN_CLASSES:
+        raise ValueError(
+            f"{caller}: the logits have {shape[-1]} classes, but must have from 1 to "
+            f"{MOST_TOKEN_CLASSES}."
+        )
+    if target.shape != shape[:-1]:
+        raise ValueError(
+            f"{caller}: target is {describe(target)}, but logits of shape {shape} need labels of "
+            f"shape {shape[:-1]}. The classes come last."
+        )
+    _check_label_dtype(caller, target)
+    _check_shift(logits, options)
+
+
+def _check_head_shapes(
+    caller: str, names: Sequence[str], features: Tensor, weight: Tensor, bias: Tensor | None
+) -> None:
+    features_name, weight_name, bias_name = names
+    if not features.dim() or weight.dim() < 2 or features.shape[-1] != weight.shape[-1]:
+        raise ValueError(
+            f"{caller}: {features_name} is {describe(features)} and {weight_name} is "
+            f"{describe(weight)}, but they must be (..., features) and (classes, features). A "
+            "sharded or offloaded weight must be gathered first."
+        )
+    if bias is not None and bias.shape != weight.shape[:-1]:
+        raise ValueError(
+            f"{caller}: {bias_name} is {describe(bias)}, but must have the shape "
+            f"{tuple(weight.shape[:-1])}."
+        )
+
+
+def can_be_head_weight(tensor: Tensor) -> bool:
+    """Return whether a tensor is a plain floating one, and so not quantized or distributed."""
+    is_whole = memory.is_plain(tensor) or _torch_private.stands_for_plain(tensor)
+    return is_whole and tensor.is_floating_point()
+
+
+def check_head(
+    caller: str, names: Sequence[str], features: Tensor, weight: Tensor, bias: Tensor | None
+) -> LogitsInfo:
+    """Describe the logits of a linear layer. ``names`` are those of its three operands."""
+    features_name, weight_name, bias_name = names
+    parameters = {weight_name: weight}
+    if bias is not None:
+        parameters[bias_name] = bias
+    for name, tensor in parameters.items():
+        if not can_be_head_weight(tensor):
+            raise TypeError(
+                f"{caller}: {name} is a {type(tensor).__name__} of {tensor.dtype}, but must be a "
+                "plain floating tensor. For a quantized or distributed head, call the head itself "
+                f"and pass its logits to {caller.removeprefix('linear_')}."
+            )
+    _check_head_shapes(caller, names, features, weight, bias)
+    device = weight.device
+    check_floating(caller, features_name, features)
+    dtype = autocast_dtype(features.dtype, device)
+    for name, tensor in parameters.items():
+        check_floating(caller, name, tensor)
+        if autocast_dtype(tensor.dtype, device) != dtype:
+            raise TypeError(
+                f"{caller}: {name} is {describe(tensor)}, but {features_name} is "
+                f"{describe(features)}. They must have one dtype, or be used under autocast."
+            )
+    shape = (*features.shape[:-1], *weight.shape[:-1])
+    return LogitsInfo(shape, dtype, device, class_dim=features.dim() - 1)
 
 
 def check_weight(caller: str, weight: Tensor, target: Tensor, logits: LogitsInfo) -> None:

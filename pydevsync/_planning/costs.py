@@ -26,13 +26,16 @@ def _by_name(operator: Any, arguments: Arguments) -> dict[str, Any]:
 
 
 def _head_operations(given: dict[str, Any]) -> int:
-    for_features, for_weight, _ = given["needs_grad"]
+    for_features, for_weight, *_ = given["needs_grad"]
     products = 1
     if for_features:
         products += 1
     if for_weight and not given["keep_chunk"]:
         products += 1
-    return 2 * products * len(given["features"]) * given["linear_weight"].numel()
+    weights = products * given["linear_weight"].numel()
+    if given["teacher_weight"] is not None:
+        weights += given["teacher_weight"].numel()
+    return 2 * len(given["features"]) * weights
 
 
 @functools.cache

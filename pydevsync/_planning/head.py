@@ -8,8 +8,9 @@ from torch import Tensor
 from pydevsync._backends import backend_for
 from pydevsync._backends.interface import wide_dtype
 from pydevsync._backends.products import _SLICE_ELEMENTS, CLASS_ALIGNMENT, _adds_into_float32
-from pydevsync._backends.reference import _ACCELERATOR_SLICE_ELEMENTS, REFERENCE
-from pydevsync._loss.chunks import _default_chunk_rows
+from pydevsync._backends.reference import REFERENCE
+from pydevsync._backends.slices import slice_elements
+from pydevsync._loss.chunks import HeadOperands, rows_in_chunk, workspace_dtypes
 
 
 def _widening_bytes(rows: int, weight: Tensor, dtype: torch.dtype) -> int:
@@ -22,28 +23,33 @@ def _widening_bytes(rows: int, weight: Tensor, dtype: torch.dtype) -> int:
 
 def chunks_bytes(given: dict[str, Any]) -> int:
     """Return the workspace of ``head_chunks``, for its arguments by name."""
-    features = given["features"]
-    weight = given["linear_weight"]
-    dtype = given["dtype"]
-    for_features, for_weight, _ = given["needs_grad"]
+    head = HeadOperands(*[given[name] for name in HeadOperands._fields])
+    features = head.features
+    weight = head.linear_weight
+    logits_dtype, dtype = workspace_dtypes(head)
+    for_features, for_weight, *_ = head.needs_grad
     classes, width = weight.shape
     rows = len(features)
     held = 0
-    if not given["keep_chunk"]:
-        rows = min(rows, given["chunk_rows"] or _default_chunk_rows(classes, dtype, weight.device))
+    if not head.keep_chunk:
+        rows = min(rows, rows_in_chunk(head))
         padded_classes = -(-classes // CLASS_ALIGNMENT) * CLASS_ALIGNMENT
-        held += rows * padded_classes * dtype.itemsize
+        held += rows * padded_classes * logits_dtype.itemsize
+        if logits_dtype != dtype and head.factor is not None:
+            held += rows * padded_classes * dtype.itemsize
+        if head.teacher_features is not None:
+            held += rows * padded_classes * logits_dtype.itemsize
     if weight.dtype != dtype:
         held += weight.numel() * dtype.itemsize
     # A chunk's features, and their gradient before and after ignored tokens are zeroed.
     held += (3 if for_features else 1) * rows * width * features.element_size()
 
     passing = 0
-    if for_weight and not given["keep_chunk"]:
+    if for_weight and not head.keep_chunk:
         passing = _widening_bytes(rows, weight, dtype)
     if backend_for(weight.device) is REFERENCE:
-        slice_elements = min(rows * classes, _ACCELERATOR_SLICE_ELEMENTS)
-        passing = max(passing, slice_elements * wide_dtype(dtype).itemsize)
+        elements = min(rows * classes, slice_elements(weight))
+        passing = max(passing, elements * wide_dtype(dtype).itemsize)
     return held + passing
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pydevsync._backends.reference import row_slices
+from pydevsync._backends.slices import row_slices
 
 # Odd constants with well-spread bits, from the generator SplitMix64, as signed 64-bit numbers.
 _MULTIPLIERS = (-7046029254386353131, -4658895280553007687, -7723592293110705685)

@@ -72,8 +72,8 @@ def _kernels(rehearse: bool) -> Command:
 
 def _speed(results: Path, rehearse: bool) -> Command:
     command = [sys.executable, str(ROOT / "benchmarks" / "run.py"), f"--out={results}"]
-    command += ["--only=loss", "--only=fused_head", "--group=headline", "--group=variants"]
-    command += ["--no-virtual"]
+    command += ["--only=loss", "--only=fused_head", "--only=post_training"]
+    command += ["--group=headline", "--group=variants", "--no-virtual"]
     if rehearse:
         return [*command, "--device=cpu", "--quick"]
     return [*command, "--device=cuda:0", "--seconds=1"]

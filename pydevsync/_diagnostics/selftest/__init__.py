@@ -10,7 +10,7 @@ from pydevsync import _settings
 from pydevsync._backends import CPU, backend_for
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._devices import accelerators
-from pydevsync._diagnostics.selftest import bulk, links, losses, speeds, transfers
+from pydevsync._diagnostics.selftest import bulk, links, losses, speeds, tokens, transfers
 from pydevsync._diagnostics.selftest.checks import Check, run_checks
 from pydevsync._errors import BackendUnavailable
 
@@ -28,6 +28,7 @@ def kernel_checks(device: torch.device) -> Iterator[Check]:
     if device.type == "cuda":
         yield Check(f"kernels, {device}", functools.partial(_check_kernels_loaded, device))
     yield from losses.checks(device)
+    yield from tokens.checks(device)
     yield from bulk.checks(device)
 
 

@@ -22,7 +22,7 @@ from pydevsync._loss.linear import linear_cross_entropy
 GRAD_OUTPUT = 1000.0
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     """Logits with their classes in dimension 1, as a view of a flat buffer."""
 
     shape: tuple[int, ...]
@@ -55,10 +55,10 @@ class _Head(NamedTuple):
 
 # Every size is odd, so that rows start and end between the 16-byte packs of the kernels.
 _LAYOUTS = {
-    "few long rows": _Layout((3, 50_257), offset=1),
-    "many short rows": _Layout((1031, 19), offset=0),
-    "rows with gaps": _Layout((9, 1001), offset=3, gap=6),
-    "images": _Layout((3, 21, 13, 11), offset=1),
+    "few long rows": Layout((3, 50_257), offset=1),
+    "many short rows": Layout((1031, 19), offset=0),
+    "rows with gaps": Layout((9, 1001), offset=3, gap=6),
+    "images": Layout((3, 21, 13, 11), offset=1),
 }
 _OPTIONS = {
     "plain": _Options(),
@@ -101,7 +101,7 @@ def _exact_loss(logits: Tensor, target: Tensor, weight: Tensor | None, options: 
 
 
 def _check_loss(
-    device: torch.device, dtype: torch.dtype, layout: _Layout, options: _Options
+    device: torch.device, dtype: torch.dtype, layout: Layout, options: _Options
 ) -> None:
     """Check the loss and its gradient, with the gradient in a new buffer and over the logits."""
     values = (2 * torch.randn(layout.buffer_size())).to(dtype)

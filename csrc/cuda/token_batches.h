@@ -1,0 +1,278 @@
+// How the kernels of the token statistics and the divergences walk along a row.
+//
+// Operands that lie alike move in 16-byte packs. Any others move singly, with neighbouring threads
+// on neighbouring classes. Each element is read and then written by one thread, so a gradient may
+// go over the logits.
+#pragma once
+
+#include "common/tokens.h"
+#include "cuda/loss_elements.h"
+#include "cuda/loss_rows.h"
+
+namespace pydevsync::cuda {
+
+template <typename A>
+PDS_DEVICE A unscaled(const Scaling<A>& scaling, A logit) {
+  const A sloped = logit * scaling.slope;
+  return scaling.is_capped ? tanh_of(sloped) : sloped;
+}
+
+// A thread group's share of one row, in an operand whose type is known only at run time.
+struct Line {
+  char* data;  // null for an absent operand
+  int64_t step;
+  DType dtype;
+
+  static PDS_DEVICE Line of(const Rows& rows, const View& view, int64_t row, int64_t begin) {
+    const int64_t offset = offset_of(rows, view, row) + begin * view.step;
+    return {static_cast<char*>(view.data) + offset * size_of(view.dtype), view.step, view.dtype};
+  }
+
+  template <typename T>
+  PDS_DEVICE T* at(int64_t index) const {
+    return reinterpret_cast<T*>(data) + index * step;
+  }
+
+  // Whether `count` elements from `index` on can move in one access.
+  PDS_DEVICE bool has_pack_at(int index, int count) const {
+    const int bytes = size_of(dtype);
+    return step == 1 && (reinterpret_cast<uintptr_t>(data) / bytes + index) % count == 0;
+  }
+
+  // Float64 comes only with other operands of that type.
+  template <typename A>
+  PDS_DEVICE A read(int64_t index) const {
+    if (sizeof(A) == 4 && dtype == DType::kBFloat16) return widen(load(at<BFloat16>(index)));
+    if (sizeof(A) == 4 && dtype == DType::kFloat16) return widen(load(at<Float16>(index)));
+    return load(at<A>(index));
+  }
+
+  template <typename A>
+  PDS_DEVICE void write(int index, A value) const {
+    if constexpr (sizeof(A) == 4) {
+      if (dtype == DType::kBFloat16) return store(at<BFloat16>(index), narrow<BFloat16>(value));
+      if (dtype == DType::kFloat16) return store(at<Float16>(index), narrow<Float16>(value));
+    }
+    store(at<A>(index), value);
+  }
+
+  template <typename T, int kCount>
+  PDS_DEVICE void write_pack(int index, const Wide<T> (&values)[kCount]) const {
+    struct alignas(kCount * sizeof(T)) Narrowed {
+      T at[kCount];
+    } pack;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) pack.at[i] = narrow<T>(values[i]);
+    store(reinterpret_cast<Narrowed*>(at<T>(index)), pack);
+  }
+
+  PDS_DEVICE void clear(const RowShare& share) const {
+    with_width([&](auto word) {
+      using Word = decltype(word);
+      const PackedRun<Word> run(at<Word>(0), step, share.size);
+      const int stride = share.group * kPack<Word>;
+      for (int c = run.head + share.lane * kPack<Word>; c < run.tail; c += stride) {
+        store_pack(at<Word>(c), Pack<Word>{});
+      }
+      for (int single = share.lane; single < run.singles(); single += share.group) {
+        store(at<Word>(run.single(single)), word);
+      }
+    });
+  }
+
+ private:
+  template <typename Body>
+  PDS_DEVICE void with_width(Body body) const {
+    if (dtype == DType::kFloat64) return body(uint64_t{});
+    if (dtype == DType::kFloat32) return body(uint32_t{});
+    body(uint16_t{});
+  }
+};
+
+// The unscaled values of the few classes that a thread holds at once. `kIsPack` says that they
+// are neighbours, and all exist. If not, one that does not exist holds -inf.
+template <typename A, int kSize, bool kIsPack>
+struct Batch {
+  static constexpr int kCount = kSize;
+  static constexpr bool kPacked = kIsPack;
+
+  A first[kCount];  // a kernel that writes puts its results here
+  A second[kCount];
+  int index[kCount];  // within the share, in rising order
+  int end;            // of the share
+
+  PDS_DEVICE bool has(int i) const { return kIsPack || index[i] < end; }
+};
+
+template <typename A>
+struct Input {
+  Line line;
+  Scaling<A> scaling;
+
+  template <int kCount>
+  PDS_DEVICE void unscale(A (&values)[kCount]) const {
+    if (scaling.leaves_logits()) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = unscaled(scaling, values[i]);
+  }
+};
+
+// Calls a body with each Batch of one thread: first the packs, and then the single elements.
+// T is the type of the first input.
+template <typename T, int kInputs, bool kWrites>
+struct Walk {
+  using A = Wide<T>;
+  // Loads in flight per thread and input.
+  static constexpr int kUnroll = 4 / kInputs;
+  static constexpr int kSingles = 4;
+
+  Input<A> first;
+  Input<A> second;
+  Line out;
+
+  template <typename Body>
+  PDS_DEVICE void run(const RowShare& share, Body body) const {
+    const PackedRun<T> run(first.line.template at<T>(0), lie_alike() ? 1 : 0, share.size);
+    const int stride = share.group * kPack<T>;
+#pragma unroll 1
+    for (int c = run.head + share.lane * kPack<T>; c < run.tail; c += kUnroll * stride) {
+      Pack<T> packs[kUnroll][2];
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        if (c + u * stride >= run.tail) break;
+        packs[u][0] = load_pack(reinterpret_cast<const T*>(first.line.data) + c + u * stride);
+        if constexpr (kInputs == 2) {
+          packs[u][1] = load_pack(reinterpret_cast<const T*>(second.line.data) + c + u * stride);
+        }
+      }
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        if (c + u * stride >= run.tail) break;
+        take_packs(packs[u], c + u * stride, body);
+      }
+    }
+#pragma unroll 1
+    for (int single = share.lane; single < run.singles(); single += kSingles * share.group) {
+      take_singles(run, single, share.group, body);
+    }
+  }
+
+ private:
+  PDS_DEVICE bool lie_alike() const {
+    const int head = to_boundary(first.line.template at<T>(0));
+    if (first.line.step != 1) return false;
+    if (kWrites && !out.has_pack_at(head, kPack<T>)) return false;
+    if (kInputs == 1) return true;
+    return second.line.dtype == first.line.dtype && second.line.has_pack_at(head, kPack<T>);
+  }
+
+  template <typename Body>
+  PDS_DEVICE void take_packs(const Pack<T> (&packs)[2], int index, Body& body) const {
+    Batch<A, kPack<T>, true> batch;
+#pragma unroll
+    for (int i = 0; i < kPack<T>; ++i) {
+      batch.index[i] = index + i;
+      batch.first[i] = widen(packs[0].at[i]);
+      if constexpr (kInputs == 2) batch.second[i] = widen(packs[1].at[i]);
+    }
+    first.unscale(batch.first);
+    if constexpr (kInputs == 2) second.unscale(batch.second);
+    body(batch);
+    if constexpr (kWrites && std::is_same_v<T, float>) {
+      if (out.dtype == DType::kBFloat16) return out.write_pack<BFloat16>(index, batch.first);
+      if (out.dtype == DType::kFloat16) return out.write_pack<Float16>(index, batch.first);
+    }
+    if constexpr (kWrites) out.write_pack<T>(index, batch.first);
+  }
+
+  template <typename Body>
+  PDS_DEVICE void take_singles(const PackedRun<T>& run, int single, int group, Body& body) const {
+    Batch<A, kSingles, false> batch{};
+    batch.end = run.size;
+#pragma unroll
+    for (int i = 0; i < kSingles; ++i) {
+      batch.index[i] = run.single(single + i * group);
+      if (!batch.has(i)) continue;
+      batch.first[i] = widen(load(first.line.template at<T>(batch.index[i])));
+      if constexpr (kInputs == 2) batch.second[i] = second.line.template read<A>(batch.index[i]);
+    }
+    first.unscale(batch.first);
+    if constexpr (kInputs == 2) second.unscale(batch.second);
+#pragma unroll
+    for (int i = 0; i < kSingles; ++i) {
+      if (!batch.has(i)) batch.first[i] = batch.second[i] = static_cast<A>(-INFINITY);
+    }
+    body(batch);
+#pragma unroll
+    for (int i = 0; i < kSingles; ++i) {
+      if (kWrites && batch.has(i)) out.write(batch.index[i], batch.first[i]);
+    }
+  }
+};
+
+// What every kernel of the token statistics and the divergences is given.
+template <typename A>
+struct TokenLaunch {
+  TokenProblem p;
+  Scaling<A> student_scaling;
+  Scaling<A> teacher_scaling;
+  RowPlan plan;
+  void* parts;  // sums, as [plan.parts][rows]
+
+  TokenLaunch(const TokenProblem& p, RowPlan plan, void* parts)
+      : p(p),
+        student_scaling(p.student.scale, p.student.softcap),
+        teacher_scaling(p.teacher_scale, p.teacher_softcap),
+        plan(plan),
+        parts(parts) {}
+
+  PDS_DEVICE bool counts(int64_t row) const {
+    return row < p.student.rows.count && !p.student.ignores(row);
+  }
+
+  PDS_DEVICE Line line(const View& view, const RowShare& share) const {
+    return Line::of(p.student.rows, view, share.row, share.begin);
+  }
+
+  PDS_DEVICE Input<A> student(const RowShare& share) const {
+    return {line(p.student.logits, share), student_scaling};
+  }
+
+  PDS_DEVICE Input<A> teacher(const RowShare& share) const {
+    return {line(p.teacher, share), teacher_scaling};
+  }
+
+  // Merges the sums of a thread group, and stores them. Every thread of the block must call it.
+  template <typename Sums>
+  PDS_DEVICE void store_part(const RowShare& share, Sums sums) const {
+    sums = merge_over_group(sums, share.group);
+    if (share.lane != 0 || !counts(share.row)) return;
+    store(static_cast<Sums*>(parts) + share.part * p.student.rows.count + share.row, sums);
+  }
+
+  template <typename Sums>
+  PDS_DEVICE Sums merged_parts(int64_t row) const {
+    const Sums* of_row = static_cast<const Sums*>(parts) + row;
+    Sums sums = load(of_row);
+    for (int part = 1; part < plan.parts; ++part) {
+      sums.merge(load(of_row + part * p.student.rows.count));
+    }
+    return sums;
+  }
+};
+
+// As for cross-entropy, the order of the sums does not depend on the GPU.
+inline RowPlan plan_for_sums(const TokenProblem& p) { return plan_rows(p.student, 4, 1024, 64); }
+
+inline RowPlan plan_for_gradient(const TokenProblem& p) {
+  return plan_rows(p.student, 8, int64_t{1} << 20, 1024);
+}
+
+// Blocks that must fit on a multiprocessor together. They leave registers enough for no spills.
+template <typename T>
+constexpr int kResidentTokenBlocks = sizeof(T) == 8 ? 1 : 3;
+
+// The row of a thread, in a kernel that has one thread for each.
+PDS_DEVICE int64_t own_row() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+
+}  // namespace pydevsync::cuda

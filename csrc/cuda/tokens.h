@@ -1,0 +1,20 @@
+// The token statistics and the divergences on a GPU. As in cuda/loss.h, nothing here allocates,
+// waits or uses atomics.
+#pragma once
+
+#include "common/tokens.h"
+#include "cuda/runtime.h"
+
+namespace pydevsync::cuda {
+
+// Writes TokenRow[rows]. `scratch` holds token_scratch_bytes(p).
+int64_t token_scratch_bytes(const TokenProblem& p);
+void token_stats(Place place, const TokenProblem& p, void* scratch);
+void token_gradient(Place place, const TokenProblem& p);
+
+// Writes DivergenceRow[rows]. `scratch` holds divergence_scratch_bytes(p).
+int64_t divergence_scratch_bytes(const TokenProblem& p);
+void divergence_stats(Place place, const TokenProblem& p, void* scratch);
+void divergence_gradient(Place place, const TokenProblem& p);
+
+}  // namespace pydevsync::cuda
