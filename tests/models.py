@@ -1,5 +1,6 @@
 """Tiny transformers models without dropout, and a way to train them."""
 
+import pytest
 import torch
 import transformers as hf
 from accelerate import dispatch_model
@@ -54,6 +55,14 @@ def split(model, first, second):
         name: str(second if name == "lm_head" else first) for name, _ in model.named_children()
     }
     return dispatch_model(model, places, main_device=str(first), force_hooks=True)
+
+
+def with_lora(model, **options):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(2)
+    options.setdefault("target_modules", "all-linear")
+    options.setdefault("init_lora_weights", False)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, **options))
 
 
 def batch(rows=3, seed=1):

@@ -2,27 +2,19 @@
 
 import copy
 import inspect
-import operator
 import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import cpu_offload
-from models import batch, gradients, split, tiny, train
+from models import batch, gradients, split, tiny, train, with_lora
 from support import record_product_rows, run_python
 
 import pydevsync
 
 NEAR = {"rtol": 1e-4, "atol": 1e-5}
 both_ways = pytest.mark.parametrize("fuse", [False, True], ids=["loss", "fused"])
-
-
-def with_lora(model, **options):
-    peft = pytest.importorskip("peft")
-    torch.manual_seed(2)
-    options.setdefault("target_modules", "all-linear")
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **options))
 
 
 def uses_our_loss(loss):
@@ -212,13 +204,6 @@ def test_what_cannot_be_patched_says_so():
     with pytest.warns(RuntimeWarning, match="took no cross-entropy"):
         pydevsync.patch_transformers(regression)(batch()["input_ids"], labels=torch.ones(3))
 
-    adapted, hooked = with_lora(tiny("Llama"), target_modules=["lm_head"]), tiny("Llama")
-    hooked.lm_head.register_forward_hook(lambda module, inputs, logits: logits.clamp(max=3))
-    for model, words in [(adapted, "LoRA on the head"), (hooked, r"\.clamp")]:
-        with pytest.raises(RuntimeError, match=f"cannot be fused.*{words}"):
-            pydevsync.patch_transformers(model, fuse_head=True)(**batch())
-        assert pydevsync.patch_transformers(model)(**batch()).loss.isfinite()
-
 
 def test_transformers_is_optional():
     done = run_python("import sys, pydevsync; assert 'transformers' not in sys.modules")
@@ -234,11 +219,4 @@ def test_nothing_is_skipped_in_silence():
     pydevsync.patch_transformers(pair, fuse_head=True)
     assert [model(**batch()).logits for model in pair.values()] == [None, None]
     with pytest.warns(RuntimeWarning, match="no labels in a training step"):
-        pair.student(batch()["input_ids"])
-    pair.student.lm_head.register_forward_hook(
-        lambda module, inputs, logits: operator.imul(logits, 2) and None
-    )
-    pair.teacher.lm_head.register_full_backward_hook(lambda *_: None)
-    for model in pair.values():
-        with pytest.raises(RuntimeError, match="cannot be fused"):
-            model(**batch())
+        pydevsync.patch_transformers(pair.student)(batch()["input_ids"])

@@ -20,6 +20,7 @@ from pydevsync._batches.shapes import is_sequence, lengths_in
 from pydevsync._collectives import functions
 from pydevsync._collectives.operands import without
 from pydevsync._errors import describe
+from pydevsync._loss.lazy.tensor import LazyTensor
 from pydevsync._migration import migrate_tensors
 from pydevsync._transport.links import move
 from pydevsync._tree.kinds import Kind, is_transformers_cache, kind_of
@@ -143,6 +144,8 @@ class Merger:
         if isinstance(values[0], numpy.ndarray):
             return lambda: numpy.concatenate(values, dim)
         device = self.device if self.device_for is None else self.device_for(path)
+        if all(isinstance(value, LazyTensor) for value in values):
+            return lambda: values[0].join(values, dim, device or values[0].device)
         columns = self._columns.setdefault((dim, device), [])
         columns.append(values)
         index = len(columns) - 1

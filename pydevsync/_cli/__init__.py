@@ -25,6 +25,7 @@ _REPAIR_HELP = {
     "missing_devices": "use the CPU, or another GPU, for a device that is not here (default: on)",
     "check": "check the first call of DataParallel and of a pipeline (default: on)",
     "pipeline": "keep all GPUs of a model with a device map busy (default: off)",
+    "fuse_head": "spare transformers language models their logits (default: off)",
 }
 _REFUSED_FLAGS = {
     "I": "ignores PYTHONPATH",
@@ -69,7 +70,7 @@ def _add_run_options(runner: argparse.ArgumentParser) -> None:
         runner.add_argument(
             f"--{repair.replace('_', '-')}",
             action=argparse.BooleanOptionalAction,
-            default=repair not in ("fast_loss", "pipeline"),
+            default=repair not in ("fast_loss", "pipeline", "fuse_head"),
             help=_REPAIR_HELP[repair],
         )
     runner.add_argument(
@@ -85,7 +86,9 @@ def _add_run_options(runner: argparse.ArgumentParser) -> None:
         help="refuse to move a larger tensor between devices (default: 1GiB)",
     )
     runner.add_argument(
-        "--no-repairs", action="store_true", help="turn all of the above off, but for --pipeline"
+        "--no-repairs",
+        action="store_true",
+        help="turn all of the above off, but for --pipeline and --fuse-head",
     )
     runner.add_argument(
         "--virtual-gpus",
@@ -136,7 +139,7 @@ def _run(runner: argparse.ArgumentParser, words: Sequence[str]) -> NoReturn:
     features = [name for name in REPAIRS if getattr(chosen, name)]
     if chosen.no_repairs:
         # The program may use pydevsync.DataParallel itself, so --no-check still applies.
-        features = [name for name in features if name in ("check", "pipeline")]
+        features = [name for name in features if name in ("check", "pipeline", "fuse_head")]
     run(
         arguments.python,
         features=features,

@@ -9,7 +9,16 @@ from typing import NoReturn
 
 from .. import _settings
 
-REPAIRS = ("align", "data_parallel", "ddp", "fast_loss", "missing_devices", "check", "pipeline")
+REPAIRS = (
+    "align",
+    "data_parallel",
+    "ddp",
+    "fast_loss",
+    "missing_devices",
+    "check",
+    "pipeline",
+    "fuse_head",
+)
 PACKAGE_FOLDER = Path(__file__).parent.parent
 
 

@@ -9,6 +9,7 @@ from pydevsync._align.moves import Ledger
 from pydevsync._align.repair import Policy
 from pydevsync._integrations import ddp as ddp_repair
 from pydevsync._integrations import dispatch, missing, parallel_names, threads
+from pydevsync._integrations.transformers import every_model
 from pydevsync._parallel import batching
 from pydevsync._patches import applied, lasting_stack
 from pydevsync._pipeline.options import check_micro_batches
@@ -34,6 +35,7 @@ def install(
     max_bytes: int = MAX_BYTES,
     pipeline: bool = False,
     micro_batches: int | None = None,
+    fuse_head: bool = False,
 ) -> None:
     """Repair this process, until :func:`uninstall`. A second call replaces the first.
 
@@ -55,6 +57,9 @@ def install(
         pipeline: Call :func:`enable_pipeline` on every model that accelerate or transformers
             spreads over several accelerators from now on.
         micro_batches: Their count in those pipelines.
+        fuse_head: Fuse the head of every transformers language model with its loss. The logits of
+            a training step are then built when they are read, which must be before the optimizer
+            has changed the head.
     """
     check_max_bytes("install", max_bytes)
     check_micro_batches("install", micro_batches)
@@ -69,6 +74,8 @@ def install(
             _installed.enter_context(applied(parallel_names.PATCHES))
         if pipeline:
             _installed.enter_context(dispatch.pipelined(micro_batches))
+        if fuse_head:
+            _installed.enter_context(every_model.fused())
         if ddp:
             _installed.enter_context(ddp_repair.patched())
         if missing_devices:

@@ -2,6 +2,7 @@
 
 from pydevsync._align import patches as align_patches
 from pydevsync._integrations import ddp, dispatch, missing, nccl_rules, parallel_names, threads
+from pydevsync._integrations.transformers import every_model, gathering
 from pydevsync._patches import Patch
 from pydevsync._pipeline import checkpoints
 
@@ -15,5 +16,7 @@ TABLE: dict[str, tuple[Patch, ...]] = {
     "With `missing_devices`": missing.PATCHES,
     "With `pipeline`": dispatch.PATCHES,
     "While the micro-batches of a pipeline run": checkpoints.PATCHES,
+    "With `fuse_head`": every_model.PATCHES,
+    "For good, once a fused head has returned logits in a replica": gathering.PATCHES,
 }
 PATCHES = tuple(patch for patches in TABLE.values() for patch in patches)

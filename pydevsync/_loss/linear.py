@@ -34,28 +34,6 @@ def check_skip_ignored(caller: str, skip_ignored: object) -> None:
         raise refusal(caller, "skip_ignored", skip_ignored, "a bool or None")
 
 
-def head_loss(
-    head: LinearHead,
-    target: Tensor,
-    *,
-    weight: Tensor | None,
-    normalizer: Tensor | float | None,
-    **keywords: Any,
-) -> Tensor:
-    """Return the loss of a head, which may know how many of its labels count."""
-    options = loss_options(CALLER, class_dim=-1, inplace=False, normalizer=normalizer, **keywords)
-    (loss,) = pipeline.run(
-        CROSS_ENTROPY,
-        [head],
-        LocalGroup(),
-        target=target,
-        weight=weight,
-        normalizer=normalizer,
-        options=options,
-    )
-    return loss
-
-
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -102,13 +80,13 @@ def linear_cross_entropy(
         skip_ignored=skip_ignored,
         chunk_rows=_chunk_rows(options),
     )
-    return head_loss(
-        head,
-        target,
-        weight=weight,
+    settings = loss_options(
+        CALLER,
         ignore_index=-100 if ignore_index is None else ignore_index,
         reduction=reduction,
         label_smoothing=label_smoothing,
+        class_dim=-1,
+        inplace=False,
         shift=shift,
         logit_scale=logit_scale,
         softcap=softcap,
@@ -117,3 +95,13 @@ def linear_cross_entropy(
         output_dtype=output_dtype,
         output_device=output_device,
     )
+    (loss,) = pipeline.run(
+        CROSS_ENTROPY,
+        [head],
+        LocalGroup(),
+        target=target,
+        weight=weight,
+        normalizer=normalizer,
+        options=settings,
+    )
+    return loss

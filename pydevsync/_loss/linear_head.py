@@ -51,6 +51,7 @@ class LinearHead:
             counted where that needs no wait, which is on the CPU.
         adapter_features: If given, ``F.linear(adapter_features, adapter_weight)`` is added to the
             logits, as LoRA does. Both are beside the weight, and have been checked.
+        given_dtype: That of the products, for operands that a linear layer has accepted already.
         wide_products: Whether the logits are kept in the wide dtype.
         chunk_rows: The tokens in a chunk, or 0 to choose.
         dtype: That of the products' operands, which is known once the head is placed.
@@ -64,6 +65,7 @@ class LinearHead:
     skip_ignored: bool | None = None
     adapter_features: Tensor | None = None
     adapter_weight: Tensor | None = None
+    given_dtype: torch.dtype | None = None
     wide_products: bool = False
     chunk_rows: int = 0
     dtype: torch.dtype = torch.float32
@@ -76,6 +78,9 @@ class LinearHead:
         return operands
 
     def check(self, options: LossOptions) -> LogitsInfo:
+        if self.given_dtype is not None:
+            shape = (*self.features.shape[:-1], self.weight.shape[0])
+            return LogitsInfo(shape, self.given_dtype, self.weight.device, len(shape) - 1)
         return check_head(options.caller, _NAMES, self.features, self.weight, self.bias)
 
     def _count_labels(self, target: Tensor, options: LossOptions) -> Tensor | None:

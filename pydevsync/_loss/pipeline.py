@@ -24,6 +24,7 @@ from pydevsync._loss.function import (
 )
 from pydevsync._loss.groups import Group
 from pydevsync._loss.inplace import permit_overwrites
+from pydevsync._loss.lazy.tensor import LazyTensor
 from pydevsync._loss.objectives import Objective, Outputs
 from pydevsync._loss.placement import Block, Layout
 from pydevsync._loss.sources import Logits, Source
@@ -63,6 +64,30 @@ def _validate(
     if weight is not None:
         validation.check_weight(caller, weight, target, whole)
     return Layout(whole, shards, dim, starts, validation.loss_dtype(whole, target, weight))
+
+
+def _lazy_logits_of(source: Source) -> LazyTensor | None:
+    if isinstance(source, Logits) and isinstance(source.values, LazyTensor):
+        return source.values
+    return None
+
+
+def _without_lazy_logits(
+    sources: Sequence[Source], options: LossOptions, *, can_take_head: bool
+) -> tuple[Sequence[Source], LossOptions]:
+    """Replace logits that are built when read by their head, or else build them."""
+    found: list[Source] = []
+    for source in sources:
+        logits = _lazy_logits_of(source)
+        if logits is None:
+            found.append(source)
+        elif can_take_head and (fused := logits.as_source(options)) is not None:
+            head, options = fused
+            found.append(head)
+        else:
+            found.append(Logits(logits.plain(options.caller)))
+    # Whoever holds the lazy logits can still read them.
+    return found, options._replace(inplace=False)
 
 
 def _with_overwrites(
@@ -239,6 +264,16 @@ def _run(
     layout = _validate(objective, sources, group, target, weight, normalizer, options)
     if teacher is not None:
         teacher.check(layout.whole, options)
+    if any(_lazy_logits_of(source) is not None for source in sources):
+        sources, options = _without_lazy_logits(
+            sources,
+            options._replace(
+                output_dtype=options.output_dtype or objective.default_dtype(layout.dtype)
+            ),
+            can_take_head=teacher is None and group.dim is None,
+        )
+        if group.dim is None:
+            layout = _validate(objective, sources, group, target, weight, normalizer, options)
     sources = _with_overwrites(sources, [target, weight, normalizer], options)
     target = placement.prepare_target(target, layout, options)
     weight = placement.prepare_weight(weight, layout)

@@ -113,7 +113,8 @@ def _remedies(model: nn.Module, stage: Stage, is_one_group: bool, training: bool
         remedies.append((activations, "gradient checkpoints"))
     heads = [each for each in modules if hasattr(type(each), "get_output_embeddings")]
     has_head = bool(heads) and isinstance(heads[0].get_output_embeddings(), nn.Linear)  # type: ignore[operator]
-    if training and has_head and not getattr(heads[0], "_pydevsync_fuses", False):
+    patch = getattr(heads[0], "_pydevsync_settings", None) if has_head else None
+    if training and has_head and not (patch and patch.fuse_head):
         remedies.append((activations, "patch_transformers(model, fuse_head=True), for the logits"))
     remedies.append((for_training, "fewer trainable weights, as with LoRA"))
     remedies.append((stage.at_peak[Use.OPTIMIZER], "an optimizer with less state"))

@@ -1,6 +1,7 @@
 """Private names of DistributedDataParallel and of process groups."""
 
 import datetime
+import functools
 from typing import Any
 
 import torch
@@ -49,6 +50,43 @@ def needed_by_ddp_backward(wrapper: Any, node: torch.autograd.graph.Node) -> obj
     if node.name() == "_DDPSinkBackward":
         return wrapper
     return wrapper.reducer, wrapper.logger
+
+
+@uses(
+    "torch.nn.parallel.distributed._DDPSink",
+    fallback=always(False),
+    effect="A loss of the logits that DDP returns builds them.",
+)
+def is_ddp_pass_through(node: Any) -> bool:
+    """Return whether a node is the one that DDP puts on its outputs, and has nothing to do."""
+    if node is None or node.name() != "_DDPSinkBackward":
+        return False
+    wrapper = node.ddp_weakref()
+    return wrapper is not None and not wrapper.static_graph
+
+
+@uses(
+    "torch.nn.Module()._is_fsdp_managed_module",
+    fallback=always(False),
+    effect="A head that FSDP has sharded cannot be fused.",
+)
+def is_sharded_by_fsdp(module: torch.nn.Module) -> bool:
+    """Return whether FSDP manages the weights of a module."""
+    return vars(module).get("_is_fsdp_managed_module", False)
+
+
+def _is_from_fsdp(value: object) -> bool:
+    return getattr(value, "__module__", "").startswith("torch.distributed.fsdp")
+
+
+def is_fsdp_unit(module: torch.nn.Module) -> bool:
+    """Return whether FSDP gathers and frees weights around the calls of this very module."""
+    return any(map(_is_from_fsdp, type(module).__mro__))
+
+
+def is_fsdp_hook(hook: object) -> bool:
+    """Return whether a hook on a tensor is the one by which FSDP learns that backward has begun."""
+    return _is_from_fsdp(hook.func if isinstance(hook, functools.partial) else hook)
 
 
 @uses(

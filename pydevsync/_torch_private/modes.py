@@ -23,6 +23,12 @@ def without_function_modes() -> contextlib.AbstractContextManager[None]:
     return torch._C.DisableTorchFunction()
 
 
+@uses("torch._C.DisableTorchFunctionSubclass", disables=Feature.TRANSFORMERS)
+def without_subclass_functions() -> contextlib.AbstractContextManager[None]:
+    """Turn off the ``__torch_function__`` of tensor subclasses, and leave function modes on."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 @uses("torch.overrides._get_current_function_mode_stack", disables=_NEED_THE_STACK)
 def function_modes() -> list[Any]:
     """Return this thread's function modes, lowest first."""

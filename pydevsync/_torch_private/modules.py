@@ -121,3 +121,23 @@ def global_module_hooks() -> tuple[object, ...]:
     """Return the dicts of the forward hooks that are registered for all modules."""
     module = torch.nn.modules.module
     return module._global_forward_hooks, module._global_forward_pre_hooks
+
+
+@uses(
+    "torch.nn.Module()._forward_hooks",
+    fallback=always(True),
+    effect="Hooks are assumed, so a compiled model's head is not fused with its loss.",
+)
+def has_output_hooks(module: torch.nn.Module) -> bool:
+    """Return whether a module has hooks that see its output."""
+    return bool(module._forward_hooks)
+
+
+@uses(
+    "torch.nn.Module()._is_replica",
+    fallback=always(False),
+    effect="Torch's DataParallel builds the logits of a fused head.",
+)
+def is_replica(module: torch.nn.Module) -> bool:
+    """Return whether a module is a replica of DataParallel."""
+    return vars(module).get("_is_replica", False)

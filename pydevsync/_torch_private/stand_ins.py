@@ -12,10 +12,10 @@ class Unallocated(Tensor):
     """The base of our tensors that stand for plain ones while a dispatch mode is active."""
 
 
-_Class = TypeVar("_Class", bound=Unallocated)
+_Class = TypeVar("_Class", bound=Tensor)
 
 
-@uses("torch.Tensor._make_wrapper_subclass", disables=Feature.PLANNING)
+@uses("torch.Tensor._make_wrapper_subclass", disables=(Feature.PLANNING, Feature.TRANSFORMERS))
 def new_unallocated(cls: type[_Class], like: Tensor, device: torch.device) -> _Class:
     """Return a tensor on a device, with the dtype, shape and strides of another and no memory."""
     return Tensor._make_wrapper_subclass(
@@ -28,8 +28,8 @@ def new_unallocated(cls: type[_Class], like: Tensor, device: torch.device) -> _C
     )
 
 
-@uses("torch._C._DisableTorchDispatch", disables=Feature.PLANNING)
-def take_layout(tensor: Unallocated, other: Unallocated) -> None:
+@uses("torch._C._DisableTorchDispatch", disables=(Feature.PLANNING, Feature.TRANSFORMERS))
+def take_layout(tensor: Tensor, other: Tensor) -> None:
     """Give a tensor without memory the dtype, shape and strides of another, in place."""
     with torch._C._DisableTorchDispatch():
         tensor.data = other

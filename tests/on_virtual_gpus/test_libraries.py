@@ -2,6 +2,7 @@
 
 import copy
 
+import fused_heads
 import models
 import peft
 import pytest
@@ -96,3 +97,16 @@ def test_trainer_uses_every_gpu(tmp_path):
     actual = models.train(on_gpus, tmp_path, prepare=check, **options)
     assert on_gpus.device == torch.device("cuda:0")
     torch.testing.assert_close(actual, models.train(model, tmp_path), rtol=1e-3, atol=0)
+
+
+def test_torchs_data_parallel_gathers_lazy_logits_without_a_read():
+    model = pydevsync.patch_transformers(models.tiny("Gemma2").cuda(), fuse_head=True)
+    reference = models.tiny("Gemma2")
+    parallel = torch.nn.DataParallel(model, device_ids=[0, 1])
+    ids, labels = models.batch().values()
+    with fused_heads.staying_fused():
+        output = parallel(ids.cuda(), use_cache=False)
+        loss = fused_heads.smoothed_loss(output, labels)
+        expected = fused_heads.smoothed_loss(reference(ids), labels)
+        fused_heads.assert_same_step(loss, model, expected, reference)
+    torch.testing.assert_close(output.logits.cpu(), reference(ids).logits)

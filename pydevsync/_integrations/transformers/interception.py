@@ -7,63 +7,82 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pydevsync import _torch_private
-from pydevsync._integrations.transformers.deferred import DeferredLogits
+from pydevsync._integrations.transformers.head import Head
 from pydevsync._integrations.transformers.label_count import LabelCount
 from pydevsync._loss.cross_entropy import cross_entropy
-from pydevsync._loss.validation import autocast_dtype
+from pydevsync._loss.lazy.logits import LazyLogits
+from pydevsync._loss.lazy.losses import fused_cross_entropy
+from pydevsync._loss.lazy.traced import TracedLogits
 from pydevsync._pipeline.micro_batch import note_loss
 
 _active = threading.local()
 
 
 class Interception(TorchFunctionMode):
+    """Sends the cross-entropy to our kernels, and lets ``head`` make the logits, if there is one.
+
+    Attributes:
+        in_stock_loss: Whether ``logits.float()`` only chooses the dtype of the loss at present.
+    """
+
     def __init__(self) -> None:
         super().__init__()
-        self.head: list[nn.Linear] = []  # layers whose output is deferred
-        self.in_stock_loss = False  # then ``logits.float()`` only chooses the loss's dtype
-        self.took_loss = self.took_head = False
+        self.head: Head | None = None
+        self.in_stock_loss = False
+        self.took_loss = False
         self.skip_ignored: bool | None = None
         self.label_count: LabelCount | None = None
 
-    def _defer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        # Weights are looked up only now, since an offloaded one has just been loaded.
-        if not any(weight is layer.weight for layer in self.head):
-            return F.linear(input, weight, bias)
-        dtype = autocast_dtype(weight.dtype, weight.device)
-        return DeferredLogits(input, weight, bias, dtype, weight.device)
+    def _linear(self, input: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
+        assert self.head is not None
+        layer = self.head.layer_with(weight)
+        logits = None if layer is None else self.head.logits(layer, input, weight, bias)
+        return F.linear(input, weight, bias) if logits is None else logits
 
-    def _fused_loss(self, logits: DeferredLogits, target: Tensor, **options: Any) -> Tensor:
+    def _fused_loss(self, logits: Any, target: Tensor, **options: Any) -> Tensor | None:
+        formula = None
+        if isinstance(logits, LazyLogits):
+            formula = logits.formula()
+        elif isinstance(logits, TracedLogits) and logits.tensor is None:
+            formula = logits.formula
+        if formula is None:
+            return None
         count = None
         if self.label_count is not None:
             count = self.label_count.bound_for(target, options.get("ignore_index", -100))
-        return logits.cross_entropy(target, count=count, skip_ignored=self.skip_ignored, **options)
+        return fused_cross_entropy(
+            formula, target, count=count, skip_ignored=self.skip_ignored, **options
+        )
+
+    def _cross_entropy(self, logits: Any, target: Tensor, **options: Any) -> Tensor:
+        self.took_loss = True
+        dtype = torch.float32 if self.in_stock_loss else None
+        loss = self._fused_loss(logits, target, **options, output_dtype=dtype)
+        if loss is None:
+            if isinstance(logits, TracedLogits):
+                logits = logits.build()
+            loss = cross_entropy(logits, target, **options, output_dtype=dtype)
+        note_loss(loss, target, options)
+        return loss
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.linear and self.head:
-            return self._defer(*args, **kwargs)
+        if func is F.linear and self.head is not None:
+            return self._linear(*args, **kwargs)
         if func is Tensor.float and self.in_stock_loss and args[0].is_floating_point():
             return args[0]
-        if func is not F.cross_entropy:
-            result = func(*args, **kwargs)
-            if self.label_count is not None:
-                self.label_count.follow(func, args, kwargs, result)
-            return result
-        self.took_loss = True
-        dtype = torch.float32 if self.in_stock_loss else None
-        if isinstance(args[0], DeferredLogits):
-            self.took_head = True
-            loss = self._fused_loss(*args, **kwargs, output_dtype=dtype)
-        else:
-            loss = cross_entropy(*args, **kwargs, output_dtype=dtype)
-        note_loss(loss, args[1], kwargs)
-        return loss
+        if func is F.cross_entropy:
+            return self._cross_entropy(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if self.label_count is not None:
+            self.label_count.follow(func, args, kwargs, result)
+        return result
 
 
 _torch_private.never_compile_alone(Interception.__torch_function__)
