@@ -62,7 +62,9 @@ def run_sanitized(sources, *selection):
 
 
 def test_the_kernels_are_clean_under_the_sanitizers(sources):
-    selection = "emulated and not (thread_count or overflow or confident)"
+    selection = (
+        "emulated and not (thread_count or overflow or confident or beyond or excl or absent)"
+    )
     files = (
         "test_loss_values.py",
         "test_loss_errors.py",
@@ -70,6 +72,8 @@ def test_the_kernels_are_clean_under_the_sanitizers(sources):
         "test_bulk_kernels.py",
         "test_fingerprints.py",
         "test_sharded_loss.py",
+        "test_token_statistics.py",
+        "test_divergence.py",
     )
     schedule = "test_schedules.py::test_one_gpu_can_play_every_part_of_a_schedule"
     done = run_sanitized(sources, *files, schedule, "-k", selection)

@@ -99,10 +99,31 @@ def test_the_lora_example(tmp_path):
     assert ddp == ("1.00", "computed")
 
 
+def test_the_distillation_example(devices, model_option):
+    output = run("examples/distill.py", "--steps", "3", "--batch", "1", *model_option)
+    steps = re.findall(r"^ +\d +(\d\.\d+) +(\d\.\d+)$", output, re.MULTILINE)
+    ours, expected = ([float(step[column]) for step in steps] for column in (0, 1))
+    assert ours[0] > ours[2]
+    assert ours == pytest.approx(expected, rel=1e-3, abs=2e-5)
+    assert re.search(r"That is [\d.]+x the speed, in \d+% of the memory", output)
+
+
+def test_the_dpo_example(devices, tmp_path):
+    save_random_gpt2(tmp_path)
+    output = run("examples/dpo.py", "--steps", "4", "--model", tmp_path)
+    losses = re.findall(r"^ +\d +(\d\.\d+) +-?\d\.\d+$", output, re.MULTILINE)
+    assert losses[0] == "0.6931" != losses[3]
+    assert "The scores are those of plain torch." in output
+
+
 @pytest.mark.parametrize(
     ("script", "gpus", "expected"),
     [
         ("finetune_split.py", 1, ["cpu", "cuda:0"]),
+        ("distill.py", 1, ["cuda:0", "cpu"]),
+        ("distill.py", 3, ["cuda:0", "cuda:1"]),
+        ("dpo.py", 1, ["cuda:0", "cpu"]),
+        ("dpo.py", 3, ["cuda:0", "cuda:1"]),
         ("custom_loop.py", 1, ["cuda:0", "cpu"]),
         ("custom_loop.py", 3, ["cuda:0", "cuda:1", "cuda:2"]),
     ],
@@ -118,9 +139,9 @@ def test_the_quick_benchmarks(tmp_path):
         r"^## (\w+)$", run("benchmarks/run.py", "--quick", "--out", tmp_path), re.M
     )
     if torch.version.cuda is None:
-        assert len(set(families)) == 13
+        assert len(set(families)) == 14
     else:  # the family of virtual GPUs needs a CPU build of torch
-        assert len(set(families)) == 12
+        assert len(set(families)) == 13
     for family in families:
         cases = json.loads((tmp_path / f"{family}.json").read_text())["cases"]
         assert cases and all(case["contenders"]["pydevsync"]["seconds"] > 0 for case in cases)

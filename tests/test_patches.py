@@ -18,6 +18,7 @@ import pydevsync
 from pydevsync import _patches
 from pydevsync._align import patches as align_patches
 from pydevsync._integrations import patch_page, patch_table
+from pydevsync._integrations.transformers import every_model, gathering
 from pydevsync._patches import Patch
 from pydevsync._pipeline import checkpoints
 
@@ -69,12 +70,15 @@ def keys_of(patches):
 @pytest.mark.filterwarnings("ignore:pydevsync. the process group uses gloo")
 def test_install_changes_what_the_table_lists_and_uninstall_restores_it(monkeypatch):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: False)
-    listed = keys_of(patch_table.PATCHES) - keys_of(checkpoints.PATCHES)
+    listed = keys_of(patch_table.PATCHES) - keys_of(checkpoints.PATCHES + gathering.PATCHES)
     before = snapshot()
-    pydevsync.install(pipeline=True)
+    pydevsync.install(pipeline=True, fuse_head=True)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     dist.destroy_process_group()
     during = snapshot()
+    listed |= {(id(cls), "forward") for cls in every_model._patched_classes} & differences(
+        before, during
+    )
     pydevsync.uninstall()
 
     changed = differences(before, during)
@@ -122,7 +126,9 @@ REQUIRED = [
     patch
     for heading, patches in patch_table.TABLE.items()
     for patch in patches
-    if not patch.optional and "gloo" not in heading and patches is not checkpoints.PATCHES
+    if not patch.optional
+    and "gloo" not in heading
+    and patches not in (checkpoints.PATCHES, gathering.PATCHES)
 ]
 
 
@@ -139,7 +145,7 @@ def test_a_missing_target_disables_its_own_feature_and_no_other(dropped, monkeyp
         Patch, "find_owner", lambda patch: None if patch is dropped else find_owner(patch)
     )
     with pytest.warns(pydevsync.DeviceWarning) as caught:
-        pydevsync.install(pipeline=True)
+        pydevsync.install(pipeline=True, fuse_head=True)
 
     (warning,) = caught
     assert f"has no {dropped.path}. This disables {dropped.feature}." in str(warning.message)

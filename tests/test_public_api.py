@@ -11,6 +11,14 @@ TORCHS = (
     "weight=None, size_average=None, ignore_index=-100, reduce=None, reduction='mean', "
     "label_smoothing=0.0"
 )
+STATISTICS = (
+    "fields=('log_prob',), temperature=1.0, ignore_index=-100, shift=False, logit_scale=1.0, "
+    "softcap=None, output_device=None"
+)
+DIVERGENCE = (
+    "beta=0.0, temperature=1.0, mask=None, reduction='mean', normalizer=None, logit_scale=1.0, "
+    "softcap=None, teacher_logit_scale=1.0, teacher_softcap=None, output_device=None"
+)
 PUBLIC = {
     "pydevsync": {
         "BackendUnavailable": RuntimeError,
@@ -25,6 +33,15 @@ PUBLIC = {
         "linear_cross_entropy": (
             "(input, linear_weight, target, *, linear_bias=None, weight=None, reduction='mean', "
             f"ignore_index=None, label_smoothing=0.0, options=None, skip_ignored=None, {EXTRAS})"
+        ),
+        "token_statistics": f"(input, target, *, {STATISTICS})",
+        "linear_token_statistics": (
+            f"(input, linear_weight, target, *, linear_bias=None, skip_ignored=None, {STATISTICS})"
+        ),
+        "divergence": f"(input, teacher_input, *, {DIVERGENCE})",
+        "linear_divergence": (
+            "(input, linear_weight, teacher_input, teacher_weight, *, linear_bias=None, "
+            f"teacher_bias=None, {DIVERGENCE})"
         ),
         "patch_transformers": "(model, *, fuse_head=False, skip_ignored=None)",
         "unpatch_transformers": "(model)",
@@ -60,7 +77,8 @@ PUBLIC = {
         "auto_align": "(*, strict=False, max_bytes=1073741824, fast_loss=False)",
         "install": (
             "(*, align=True, data_parallel=True, ddp=True, fast_loss=False, missing_devices=True, "
-            "check=True, max_bytes=1073741824, pipeline=False, micro_batches=None)"
+            "check=True, max_bytes=1073741824, pipeline=False, micro_batches=None, "
+            "fuse_head=False)"
         ),
         "uninstall": "()",
         "doctor": "(model=None)",

@@ -91,7 +91,7 @@ def test_a_gpu_without_its_kernels(monkeypatch, capsys, kernels, strict, status,
     monkeypatch.setattr(selftest, "accelerators", lambda: [torch.device("cuda:0")])
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
     monkeypatch.setattr(selftest.links, "measure", lambda source, target: "")
-    for module in (losses, bulk, transfers):
+    for module in (losses, selftest.tokens, bulk, transfers):
         monkeypatch.setattr(module, "checks", lambda devices: [])
 
     assert selftest.selftest() == status

@@ -96,8 +96,12 @@ def test_a_wrapper_gives_the_same_outputs_and_gradients(name, scalars, output_de
 def test_a_patched_model_is_still_patched_and_trains_alike(name):
     model = load(f"{name}.pt")
     assert_as_stored(uses.use_language_model(model), name)
-    with pytest.warns(RuntimeWarning, match="patch_transformers: .* got no labels"):
-        model(input_ids=torch.zeros(1, 3, dtype=torch.long))
+    ids = torch.zeros(1, 3, dtype=torch.long)
+    if name in ("model_fused", "model_own_forward"):
+        assert model(input_ids=ids, labels=ids).logits is None
+    else:
+        with pytest.warns(RuntimeWarning, match="patch_transformers: .* got no labels"):
+            model(input_ids=ids)
 
 
 def test_the_hints_keep_their_meaning():

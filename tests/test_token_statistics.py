@@ -148,6 +148,16 @@ def test_a_constant_row_has_the_entropy_of_its_length(backend, value):
     assert found.argmax.tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("height", [0.5, 8.0, 300.0])
+@pytest.mark.parametrize("offset", [0.0, -3000.0, 2e5])
+def test_a_row_that_keeps_rising(backend, height, offset):
+    values = offset + torch.linspace(0, height, 9001) + 0.05 * torch.randn(2, 9001)
+    fields = ("log_prob", "entropy", "log_sum_squares", "argmax")
+    for asked in (fields[:2], fields):
+        logits = values.to(backend.device, copy=True).requires_grad_()
+        compare(logits, torch.tensor([9000, 4000]), asked)
+
+
 def test_argmax_takes_the_first_maximum(backend):
     logits = torch.randint(-20, 3, (40, 4099)).bfloat16()
     logits[::2] = logits[::2].where(torch.rand(20, 4099) < 0.002, -21)

@@ -28,15 +28,29 @@ struct TokenSums {
     return {gain, static_cast<A>(-INFINITY), 0, 0, 0, 0, INT32_MAX};
   }
 
+  // Adds `fall` to the d of every class in the sums.
+  PDS_INLINE void shift_by(A fall) {
+    const A share = exp_of(fall);
+    depth = share * (depth + rest * fall);
+    rest *= share;
+    squares *= share * share;
+  }
+
   PDS_INLINE void merge(TokenSums other) {
     const bool other_leads = other.max > max || (other.max == max && other.top < top);
-    const TokenSums lower = other_leads ? *this : other;
+    TokenSums lower = other_leads ? *this : other;
     if (other_leads) *this = other;
-    const A fall = not_too_deep<A>((lower.max - pivot_of(max)) * gain);
-    const A share = exp_of(fall);
-    rest += share * (1 + lower.rest);
-    squares += share * share * (1 + lower.squares);
-    depth += share * (lower.depth + (1 + lower.rest) * fall);
+    lower.rest += 1;
+    lower.squares += 1;
+    lower.shift_by(not_too_deep<A>((lower.max - pivot_of(max)) * gain));
+    add(lower);
+  }
+
+  // Adds sums that are relative to our maximum, and leave no class out.
+  PDS_INLINE void add(const TokenSums& lower) {
+    rest += lower.rest;
+    squares += lower.squares;
+    depth += lower.depth;
     mean += lower.mean;
   }
 };

@@ -66,9 +66,10 @@ def is_ddp_pass_through(node: Any) -> bool:
 
 
 @uses(
-    "torch.nn.Module()._is_fsdp_managed_module",
+    "torch.distributed.fsdp.fully_shard()._is_fsdp_managed_module",
     fallback=always(False),
     effect="A head that FSDP has sharded cannot be fused.",
+    only_if=torch.distributed.is_available,
 )
 def is_sharded_by_fsdp(module: torch.nn.Module) -> bool:
     """Return whether FSDP manages the weights of a module."""

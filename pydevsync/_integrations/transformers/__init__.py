@@ -76,7 +76,9 @@ def _stock_loss(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 def _unpickle(base: type, fuse_head: bool, skip_ignored: bool | None = None) -> Any:
-    return object.__new__(_patched_class(base, fuse_head, skip_ignored))
+    model: Any = object.__new__(_patched_class(base, fuse_head, skip_ignored))
+    give_origin(model)
+    return model
 
 
 def _is_stock_forward(value: object, model: nn.Module) -> bool:
