@@ -1,4 +1,4 @@
-"""Every language model of transformers keeps its results under DataParallel, and in a pipeline.
+"""Every language model of transformers keeps its results: in DataParallel, a pipeline, or fused.
 
 It runs only with --architectures. One that cannot be built tiny, or run on one device, is skipped.
 """
@@ -10,6 +10,7 @@ import pytest
 import torch
 from accelerate import dispatch_model
 from architectures import FAMILIES, CannotBuild, tiny_architecture
+from fused_heads import counting_products
 
 import pydevsync
 from pydevsync import _tree
@@ -102,3 +103,37 @@ def test_an_architecture_matches_its_uncut_self(devices, family, model_type, inp
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
     if reasons := [str(each.message) for each in seen if "runs uncut" in str(each.message)]:
         pytest.xfail(reasons[0][:200])
+
+
+def loss_step(model, batch):
+    """Return the loss, the logits and the gradients of a training step with labels."""
+    model.zero_grad()
+    torch.manual_seed(0)
+    labels = batch["input_ids"].masked_fill(batch["input_ids"] % 3 == 0, -100)
+    output = model(**batch, labels=labels)
+    output.loss.backward()
+    return output.loss, output.logits, [weight.grad for weight in model.parameters()]
+
+
+@pytest.mark.parametrize(("family", "model_type", "inputs"), CASES)
+def test_an_architecture_matches_its_unfused_self(family, model_type, inputs):
+    try:
+        model, make_batch = tiny_architecture(family, model_type, inputs == "images")
+    except CannotBuild as error:
+        pytest.skip(f"cannot be built tiny: {error}")
+    batch = make_batch(3)
+    try:
+        expected = loss_step(copy.deepcopy(model).train(), batch)
+    except Exception as error:
+        pytest.skip(f"takes no such labels: {error!r:.200}")
+    pydevsync.install(align=False, missing_devices=False, fuse_head=True)
+    try:
+        with warnings.catch_warnings(record=True) as seen, counting_products() as (fused, built):
+            warnings.simplefilter("always", pydevsync.DeviceWarning)
+            actual = loss_step(model.train(), batch)
+    finally:
+        pydevsync.uninstall()
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+    if built.calls or not fused.calls:
+        reasons = [str(each.message) for each in seen if "builds its logits" in str(each.message)]
+        pytest.xfail(reasons[0] if reasons else "it has no linear head")

@@ -12,6 +12,7 @@ attributes below until `uninstall()`. Those of transformers change once it is im
   `DataParallel` enters `auto_align` for a step if the model has left a tensor on another device.
 - A `DataParallel` that runs an `nn.SyncBatchNorm` patches that class's `forward` for the rest of
   the process, with or without `install()`. Layers that no wrapper has run go on to torch's.
+- With `fuse_head`, the `forward` of each transformers class that takes labels is wrapped too.
 - An attribute is restored only while it is still ours. If another library has wrapped ours, its
   patch stays, and ours passes each call on unchanged.
 - If a later torch drops a target, that feature alone is disabled, with a `DeviceWarning`, and

@@ -71,9 +71,8 @@ def _with_lazy_logits(output: Any, model: Any, head: Head) -> Any:
 
 def _without_needless_copy(output: Any, model: Any) -> Any:
     """Spare the logits accelerate's move to the first device, if Trainer is to discard them."""
-    if _torch_private.is_traced() or not getattr(
-        vars(model).get("_hf_hook"), "io_same_device", False
-    ):
+    hook = vars(model).get("_hf_hook")
+    if _torch_private.is_traced() or not getattr(hook, "io_same_device", False):
         return output
     logits = _logits_in(output)
     if not memory.is_ordinary(logits) or not trainers.trainer_discards_logits():

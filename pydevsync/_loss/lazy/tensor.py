@@ -139,9 +139,11 @@ class LazyTensor(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        # Inference mode does not take composite operators apart, as autograd does.
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
+        if _is_deferring.get():
+            # Inference mode does not take composite operators apart, as autograd does.
+            result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         with _torch_private.without_function_modes():
             lazy = operands_of_type(LazyTensor, (args, kwargs))
             is_unbuilt = all(each.value.tensor is None for each in lazy)
