@@ -133,7 +133,8 @@ def test_an_architecture_matches_its_unfused_self(family, model_type, inputs):
             actual = loss_step(model.train(), batch)
     finally:
         pydevsync.uninstall()
+    was_fused = fused.calls and not built.calls
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
-    if built.calls or not fused.calls:
+    if not was_fused:
         reasons = [str(each.message) for each in seen if "builds its logits" in str(each.message)]
         pytest.xfail(reasons[0] if reasons else "it has no linear head")
