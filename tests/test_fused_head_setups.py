@@ -223,6 +223,18 @@ def test_merging_chunks_is_no_read(devices, build):
     torch.testing.assert_close(logits.cpu(), reference(IDS).logits, **NEAR)
 
 
+@pytest.mark.parametrize("build", [in_data_parallel, in_a_pipeline])
+def test_a_smoothed_evaluation_on_other_threads(devices, tmp_path, build):
+    model, reference = build(devices)
+    arguments = hf.TrainingArguments(tmp_path, use_cpu=True, label_smoothing_factor=0.1)
+    trainer = hf.Trainer(reference, arguments)
+    trainer._prepare_inputs = dict
+    inputs = pydevsync.migrate(batch(), devices[0])
+    with staying_fused():
+        loss, _, _ = trainer.prediction_step(model.eval(), inputs, prediction_loss_only=True)
+    torch.testing.assert_close(loss.cpu(), smoothed_loss(reference(IDS), LABELS), **NEAR)
+
+
 @pytest.mark.virtual
 @pytest.mark.parametrize("call", ["training", "loss only", "metrics", "own call"])
 def test_only_trainers_steps_that_discard_the_logits_skip_their_copy(devices, tmp_path, call):

@@ -251,6 +251,27 @@ def test_any_other_loss_of_returned_logits_is_right(loss_of):
     assert_same_step(loss_of(model(IDS).logits), model, loss_of(reference(IDS).logits), reference)
 
 
+def test_a_write_to_logits_that_our_loss_has_saved_raises():
+    model, _ = pair()
+    logits = model(IDS).logits
+    loss = pydevsync.divergence(logits, torch.zeros(logits.shape))
+    logits.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_joined_logits_of_two_models_keep_their_own_heads():
+    model, reference = pair()
+    other, other_reference = copy.deepcopy(model), copy.deepcopy(reference)
+    for each in (other, other_reference):
+        each.lm_head.weight.data.mul_(2)
+    labels = LABELS.repeat(2, 1)
+    pieces = [model(IDS).logits, other(IDS).logits]
+    loss = own_loss(pieces[0].join(pieces, 0, torch.device("cpu")), labels)
+    expected = own_loss(torch.cat([reference(IDS).logits, other_reference(IDS).logits]), labels)
+    assert_same_step(loss, other, expected, other_reference)
+
+
 def test_logits_without_a_history_pass_no_gradient():
     model, _ = pair()
     logits = model(IDS).logits

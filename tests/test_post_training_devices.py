@@ -157,6 +157,14 @@ def test_the_streams_are_ordered_and_a_faulty_link_is_avoided(devices, emulated,
 
 
 @virtual
+def test_a_teachers_logits_avoid_a_faulty_link(devices, unprobed):
+    logits, teacher = leaf(9, 101, device=devices[0]), leaf(9, 101, device=devices[1])
+    with faulty_pair(devices[1], devices[0], "zeros"), pytest.warns(pydevsync.DeviceWarning):
+        loss = pydevsync.divergence(logits, teacher)
+    assert_near(loss, exact_divergence(exact(logits), teacher))
+
+
+@virtual
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_no_device_holds_one_float32_copy_of_the_logits(kernels):
     code = """

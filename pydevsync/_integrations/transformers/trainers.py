@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from types import FrameType
 
 from torch import nn
@@ -29,8 +30,20 @@ def _is_in_trainer(frame: FrameType, function: str) -> bool:
 
 
 def trainer_discards_logits() -> bool:
-    """Return whether Trainer has made this call, and wants nothing of it but the loss."""
-    frame: FrameType | None = sys._getframe(1)
+    """Return whether Trainer has made this call, and wants nothing of it but the loss.
+
+    Replicas and micro-batches run on threads of their own, so the main thread is asked too. A
+    wrong yes costs nothing, since logits that are then read after all are still right.
+    """
+    main_thread = threading.main_thread()
+    if _discards_logits(sys._getframe(1)):
+        return True
+    if threading.current_thread() is main_thread or main_thread.ident is None:
+        return False
+    return _discards_logits(sys._current_frames().get(main_thread.ident))
+
+
+def _discards_logits(frame: FrameType | None) -> bool:
     while frame is not None and not _is_in_trainer(frame, "compute_loss"):
         frame = frame.f_back
     if frame is None:
