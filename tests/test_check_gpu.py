@@ -76,6 +76,7 @@ def test_a_rehearsal(tmp_path):
         for case in recorded["speed"]["results"][family]["cases"]:
             assert f"\n{case['case']}: " in done.stdout
         assert len(recorded["speed"]["results"][family]["cases"]) >= 3
+    assert len(recorded["speed"]["results"]["post_training"]["cases"]) == 7
     assert modules() == before
 
 

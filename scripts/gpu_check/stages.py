@@ -18,7 +18,7 @@ LIMITS = {
     "build": 90,
     "selftest": 35,
     "kernels": 70,
-    "speed": 140,
+    "speed": 220,
     "sanitize": 180,
     "suite": 180,
 }
