@@ -65,7 +65,21 @@ def under_fsdp(how, is_smoothed):
     compare(model, reference, is_smoothed)
 
 
-CHECKS = {}
+def in_our_collectives():
+    model = pydevsync.patch_transformers(tiny("Llama"), fuse_head=True).eval()
+    batches = [batch(seed=rank) for rank in range(2)]
+    own = batches[dist.get_rank()]
+    expected = torch.cat([tiny("Llama")(**inputs).logits for inputs in batches])
+    labels = torch.cat([inputs["labels"] for inputs in batches])
+    gathered = pydevsync.distributed.all_gather(model(**own).logits)
+    torch.testing.assert_close(gathered, expected)
+    loss = pydevsync.distributed.sharded_cross_entropy(
+        model(**own).logits, labels, dim=0, class_dim=-1
+    )
+    torch.testing.assert_close(loss, pydevsync.cross_entropy(expected, labels, class_dim=-1))
+
+
+CHECKS = {"our collectives": in_our_collectives}
 for is_smoothed, loss in enumerate(["own loss", "smoothed"]):
     for find_unused in (False, True):
         name = f"DDP, find_unused_parameters={find_unused}, {loss}"

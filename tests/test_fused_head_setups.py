@@ -191,6 +191,22 @@ def test_accelerates_move_to_the_first_device_is_no_read(devices):
     torch.testing.assert_close(output.logits.cpu(), reference(IDS).logits, **NEAR)
 
 
+def test_install_repairs_the_uses_of_lazy_logits(devices):
+    expected = tiny("Llama")(IDS).logits
+    pydevsync.install(fuse_head=True)
+    try:
+        first, second = (tiny("Llama").to(device)(IDS).logits for device in devices[:2])
+        with staying_fused():
+            loss = torch.nn.functional.cross_entropy(second.flatten(0, 1), LABELS.flatten())
+        difference = (2 * first - second).cpu()
+        numbers = tiny("Llama").to(devices[0])(IDS).logits.detach().numpy()
+    finally:
+        pydevsync.uninstall()
+    assert loss.device == devices[1]
+    torch.testing.assert_close(difference, expected, **NEAR)
+    torch.testing.assert_close(torch.tensor(numbers), expected, **NEAR)
+
+
 def in_data_parallel(devices):
     model = fused(tiny("Gemma2").to(devices[0]))
     return pydevsync.DataParallel(model, devices[:2], scalars="mean"), tiny("Gemma2")
@@ -299,6 +315,19 @@ def test_an_adapter_under_torch_compile(fullgraph):
     compiled = torch.compile(fused(model), backend="aot_eager", fullgraph=fullgraph)
     with staying_fused():
         loss = compiled(**batch(), use_cache=False).loss
+        assert_same_step(loss, model, reference(**batch()).loss, reference)
+
+
+def test_a_compiled_loss_with_arguments_by_position():
+    def loss_function(logits, labels, **_):
+        weight = torch.linspace(1, 2, VOCABULARY)
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), weight)
+
+    model, reference = fused(tiny("Llama")), tiny("Llama")
+    model.loss_function = reference.loss_function = loss_function
+    torch.compiler.reset()
+    with staying_fused():
+        loss = torch.compile(model, backend="aot_eager")(**batch(), use_cache=False).loss
         assert_same_step(loss, model, reference(**batch()).loss, reference)
 
 

@@ -241,6 +241,10 @@ def test_a_loss_of_returned_logits_is_fused(name, loss_of):
         lambda logits: logits.log_softmax(1).gather(2, IDS[..., None]).mean(),
         lambda logits: Doubled.apply(logits.log_softmax(-1)).gather(2, IDS[..., None]).mean(),
         lambda logits: own_loss(Doubled.apply(logits), LABELS),
+        lambda logits: pydevsync.sharded_cross_entropy(
+            [logits[:1], logits[1:]], LABELS, dim=0, class_dim=-1
+        ),
+        lambda logits: pydevsync.all_reduce([logits, logits * 2])[1].square().mean(),
         lambda logits: pydevsync.divergence(logits, logits.flip(0)),
         lambda logits: pydevsync.divergence(logits.flip(0), logits),
         lambda logits: pydevsync.cross_entropy(logits[0], IDS[0], inplace=True) + logits.mean(),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pydevsync import _torch_private
 from pydevsync._backends import memory
+from pydevsync._loss.lazy.tensor import LazyTensor
 
 Key = int | str  # a position or a keyword
 
@@ -113,6 +114,8 @@ def has_own_operations(tensor: Tensor) -> bool:
 def can_move(tensor: Tensor) -> bool:
     """Return whether a tensor survives a copy. One with its own storage or ``to`` may not."""
     if memory.are_plain_types([tensor]) or _torch_private.is_fake(tensor):
+        return True
+    if isinstance(tensor, LazyTensor):
         return True
     return type(tensor).to is Tensor.to and not _torch_private.has_own_dispatch(tensor)
 

@@ -265,14 +265,13 @@ def _run(
     if teacher is not None:
         teacher.check(layout.whole, options)
     if any(_lazy_logits_of(source) is not None for source in sources):
+        # The outputs' dtype follows the logits as they are by now, and not their head.
+        dtype = options.output_dtype or objective.default_dtype(layout.dtype)
+        can_take_head = teacher is None and group.dim is None
         sources, options = _without_lazy_logits(
-            sources,
-            options._replace(
-                output_dtype=options.output_dtype or objective.default_dtype(layout.dtype)
-            ),
-            can_take_head=teacher is None and group.dim is None,
+            sources, options._replace(output_dtype=dtype), can_take_head=can_take_head
         )
-        if group.dim is None:
+        if can_take_head:
             layout = _validate(objective, sources, group, target, weight, normalizer, options)
     sources = _with_overwrites(sources, [target, weight, normalizer], options)
     target = placement.prepare_target(target, layout, options)

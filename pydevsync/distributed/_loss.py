@@ -10,6 +10,7 @@ from pydevsync._backends.interface import Inplace
 from pydevsync._devices import DeviceLike
 from pydevsync._loss import pipeline
 from pydevsync._loss.function import requires_grad
+from pydevsync._loss.lazy.tensor import LazyTensor
 from pydevsync._loss.objectives import CROSS_ENTROPY
 from pydevsync._loss.options import loss_options, refusal
 from pydevsync._loss.sources import Logits
@@ -21,7 +22,8 @@ _CALLER = "distributed.sharded_cross_entropy"
 
 def _check_operands(shard: object, others: list[object], dim: int | None) -> None:
     """Refuse what only the loss within one process can do. The pipeline checks the rest."""
-    is_subclass = isinstance(shard, Tensor) and not memory.is_plain(shard)
+    is_lazy = isinstance(shard, LazyTensor)
+    is_subclass = isinstance(shard, Tensor) and not is_lazy and not memory.is_plain(shard)
     if is_subclass or requires_grad([other for other in others if isinstance(other, Tensor)]):
         raise TypeError(
             f"{_CALLER}: shard must be a plain tensor, and the only one to need a gradient."

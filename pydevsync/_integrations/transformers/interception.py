@@ -43,7 +43,9 @@ class Interception(TorchFunctionMode):
         logits = None if layer is None else self.head.logits(layer, input, weight, bias)
         return F.linear(input, weight, bias) if logits is None else logits
 
-    def _fused_loss(self, logits: Any, target: Tensor, **options: Any) -> Tensor | None:
+    def _fused_loss(
+        self, logits: Any, target: Tensor, *others: Any, **options: Any
+    ) -> Tensor | None:
         formula = None
         if isinstance(logits, LazyLogits):
             formula = logits.formula()
@@ -55,17 +57,17 @@ class Interception(TorchFunctionMode):
         if self.label_count is not None:
             count = self.label_count.bound_for(target, options.get("ignore_index", -100))
         return fused_cross_entropy(
-            formula, target, count=count, skip_ignored=self.skip_ignored, **options
+            formula, target, *others, count=count, skip_ignored=self.skip_ignored, **options
         )
 
-    def _cross_entropy(self, logits: Any, target: Tensor, **options: Any) -> Tensor:
+    def _cross_entropy(self, input: Any, target: Tensor, *others: Any, **options: Any) -> Tensor:
+        """Take the arguments of torch's. Only torch.compile passes any others by position."""
         self.took_loss = True
         dtype = torch.float32 if self.in_stock_loss else None
-        loss = self._fused_loss(logits, target, **options, output_dtype=dtype)
+        loss = self._fused_loss(input, target, *others, **options, output_dtype=dtype)
         if loss is None:
-            if isinstance(logits, TracedLogits):
-                logits = logits.build()
-            loss = cross_entropy(logits, target, **options, output_dtype=dtype)
+            logits = input.build() if isinstance(input, TracedLogits) else input
+            loss = cross_entropy(logits, target, *others, **options, output_dtype=dtype)
         note_loss(loss, target, options)
         return loss
 
