@@ -12,20 +12,20 @@ def stand_in(device: DeviceLike) -> torch.device | None:
     return None
 
 
-def resolve_device(device: DeviceLike, who: str, name: str = "device") -> torch.device:
+def resolve_device(device: DeviceLike, caller: str, name: str = "device") -> torch.device:
     """The CPU without an index, or an accelerator that exists with its index."""
     if type(device) is torch.device and not torch.compiler.is_compiling() and device in _found:
         return device
     if isinstance(device, bool) or not isinstance(device, (torch.device, str, int)):
         raise TypeError(
-            f"{who}: {name} is {device!r}, but must be a torch.device, a string or an index."
+            f"{caller}: {name} is {device!r}, but must be a torch.device, a string or an index."
         )
     device = stand_in(device) or device
     try:
         named = torch.device(device)
     except (RuntimeError, ValueError) as error:
         raise ValueError(
-            f"{who}: {name} is {device!r}, which names no device. {_choices()}"
+            f"{caller}: {name} is {device!r}, which names no device. {_choices()}"
         ) from error
     if named.type == "cpu":
         return torch.device("cpu")
@@ -39,7 +39,9 @@ def resolve_device(device: DeviceLike, who: str, name: str = "device") -> torch.
     written = str(device).rpartition(":")[2]
     index = int(written) if written.lstrip("-").isdigit() else None
     if not 0 <= (index or 0) < count:
-        raise ValueError(f"{who}: {name} is {device!r}, but there is no such device. {_choices()}")
+        raise ValueError(
+            f"{caller}: {name} is {device!r}, but there is no such device. {_choices()}"
+        )
     if index is None:
         return torch.device(named.type, torch.accelerator.current_device_index())
     _found.add(named)

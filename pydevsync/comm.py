@@ -27,17 +27,17 @@ __all__ = [
 ]
 
 
-def _destination(destination: DeviceLike | None, who: str) -> torch.device:
+def _destination(destination: DeviceLike | None, caller: str) -> torch.device:
     if destination is None or (isinstance(destination, int) and destination < 0):
         return current_device()
-    return resolve_device(destination, who, "destination")
+    return resolve_device(destination, caller, "destination")
 
 
-def _fill(out: Sequence[Tensor], values: Sequence[Tensor], who: str) -> tuple[Tensor, ...]:
+def _fill(out: Sequence[Tensor], values: Sequence[Tensor], caller: str) -> tuple[Tensor, ...]:
     for index, (target, value) in enumerate(zip(out, values, strict=True)):
         if target.shape != value.shape:
             raise RuntimeError(
-                f"{who}: out[{index}] is {describe(target)}, but must have the shape "
+                f"{caller}: out[{index}] is {describe(target)}, but must have the shape "
                 f"{tuple(value.shape)}."
             )
     arrived = [

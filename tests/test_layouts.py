@@ -45,7 +45,7 @@ def test_shapes_with_the_same_numbers_have_different_keys():
 
 
 def test_a_short_integer_is_not_taken_for_a_byte():
-    row = memory.Row(torch.empty(2, dtype=dtype) for dtype in (torch.uint8, torch.uint4))
+    row = memory.TensorList(torch.empty(2, dtype=dtype) for dtype in (torch.uint8, torch.uint4))
     assert memory.dtypes(row) == [torch.uint8, torch.uint4]
 
 
@@ -70,8 +70,10 @@ ODD = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ODD)
 def test_what_a_kernel_cannot_read_is_not_ordinary(kind):
-    assert memory.are_ordinary(memory.Row([torch.ones(2), torch.nn.Parameter(torch.ones(2))]))
-    assert not memory.are_ordinary(memory.Row([torch.ones(2), ODD[kind]()]))
+    assert memory.are_materialized(
+        memory.TensorList([torch.ones(2), torch.nn.Parameter(torch.ones(2))])
+    )
+    assert not memory.are_materialized(memory.TensorList([torch.ones(2), ODD[kind]()]))
 
 
 def test_many_results_are_allocated_without_a_call_for_each(devices, monkeypatch):

@@ -68,7 +68,7 @@ _HOST_NUMBERS_IN_FORWARD_ONLY: dict[str, tuple[Key, ...]] = {
     "__rpow__": (1,),
 }
 # A tensor of one of these types has no say in its operations.
-PLAIN_TYPES = (Tensor, nn.Parameter)
+BASE_TYPES = (Tensor, nn.Parameter)
 
 
 def name_of(func: Any) -> str:
@@ -87,7 +87,7 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def device_of(tensor: Tensor) -> torch.device:
     """Return a tensor's device, unseen by a subclass that records or refuses such a question."""
-    if type(tensor) in PLAIN_TYPES or torch.compiler.is_compiling():
+    if type(tensor) in BASE_TYPES or torch.compiler.is_compiling():
         return tensor.device
     with _torch_private.without_function_modes():
         return tensor.device
@@ -106,14 +106,14 @@ def is_mixed(values: Iterable[object], device: torch.device | None = None) -> bo
 
 def has_own_operations(tensor: Tensor) -> bool:
     """Return whether a tensor's class defines its operations, perhaps across devices too."""
-    own_classes = [cls for cls in type(tensor).__mro__ if cls not in PLAIN_TYPES]
+    own_classes = [cls for cls in type(tensor).__mro__ if cls not in BASE_TYPES]
     has_own_function = any("__torch_function__" in vars(cls) for cls in own_classes)
     return has_own_function or _torch_private.has_own_dispatch(tensor)
 
 
 def can_move(tensor: Tensor) -> bool:
     """Return whether a tensor survives a copy. One with its own storage or ``to`` may not."""
-    if memory.are_plain_types([tensor]) or _torch_private.is_fake(tensor):
+    if memory.are_base_tensors([tensor]) or _torch_private.is_fake(tensor):
         return True
     if isinstance(tensor, LazyTensor):
         return True

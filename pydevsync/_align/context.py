@@ -46,7 +46,7 @@ class auto_align:
     @property
     def moves(self) -> list[Move]:
         """For each line, operator and pair of devices, the count and the bytes; largest first."""
-        return self._policy.ledger.moves()
+        return self._policy.move_log.moves()
 
     def __call__(self, function: Function) -> Function:
         return cast(Function, _torch_private.decorate(lambda: self, function))

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from pydevsync import _torch_private
 from pydevsync._align import transfers
-from pydevsync._align.calls import PLAIN_TYPES, device_of, is_mixed
+from pydevsync._align.calls import BASE_TYPES, device_of, is_mixed
 from pydevsync._align.missing import copies
 from pydevsync._align.missing import devices as missing_devices
 from pydevsync._align.missing import operations as missing_operations
@@ -96,7 +96,7 @@ class AlignMode(TorchFunctionMode):
             operands = (*args, *kwargs.values())
         first = None
         for value in operands:
-            if type(value) in PLAIN_TYPES:
+            if type(value) in BASE_TYPES:
                 if first is None:
                     first = value
                 elif value.device != first.device:
@@ -179,7 +179,7 @@ def _aligned_hook(policy: Policy, hook: Any) -> Any:
 
 def _fast_cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
     """Try our loss. torch gets what ours refuses, and raises the error that callers expect."""
-    if memory.are_plain_types([input, target]):
+    if memory.are_base_tensors([input, target]):
         with contextlib.suppress(TypeError, ValueError):
             return cross_entropy(input, target, **options)
     return F.cross_entropy(input, target, **options)

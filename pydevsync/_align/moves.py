@@ -41,7 +41,7 @@ class Move:
         )
 
 
-class Ledger:
+class MoveLog:
     def __init__(self) -> None:
         self._totals: dict[tuple[str, int, str, str, str], tuple[int, int]] = {}
         self._lock = threading.Lock()

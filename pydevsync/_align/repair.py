@@ -16,7 +16,7 @@ from pydevsync._align.calls import (
     is_mixed,
     tensors_in,
 )
-from pydevsync._align.moves import Ledger, users_line
+from pydevsync._align.moves import MoveLog, users_line
 from pydevsync._backends import CPU
 from pydevsync._errors import DeviceMismatch, describe
 from pydevsync._transport.links import move
@@ -34,7 +34,7 @@ class Policy:
     max_bytes: int
     fast_loss: bool
     align: bool = True
-    ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    move_log: MoveLog = dataclasses.field(default_factory=MoveLog)
     is_uninstalled: bool = False
 
 
@@ -200,7 +200,7 @@ def _run_on(call: Call, device: torch.device, policy: Policy) -> Any:
         if id(tensor) not in copies:
             copy = move(tensor, device)
             copies[id(tensor)] = _Copy(tensor, copy, _torch_private.version_of(copy))
-            policy.ledger.add(call.name, tensor.device, device, _size(tensor))
+            policy.move_log.add(call.name, tensor.device, device, _size(tensor))
         return copies[id(tensor)].tensor
 
     result = call.run(fetch)
@@ -212,7 +212,7 @@ def _run_on(call: Call, device: torch.device, policy: Policy) -> Any:
             if original.shape != copy.shape:
                 original.resize_(copy.shape)
             original.copy_(move(copy, original.device))
-            policy.ledger.add(call.name, device, original.device, _size(copy))
+            policy.move_log.add(call.name, device, original.device, _size(copy))
             originals[id(copy)] = original
     if originals and isinstance(result, tuple):
         return type(result)([originals.get(id(item), item) for item in result])
@@ -247,7 +247,7 @@ def send_to(policy: Policy, name: str, value: Any, device: torch.device | None) 
         return value
     if not isinstance(value, Tensor) or device_of(value) == device:
         return value
-    policy.ledger.add(name, value.device, device, _size(value))
+    policy.move_log.add(name, value.device, device, _size(value))
     return move(value, device)
 
 

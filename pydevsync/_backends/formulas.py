@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pydevsync import _torch_private
-from pydevsync._backends.interface import LossOptions, Rows, wide_dtype
+from pydevsync._backends.interface import LossOptions, Rows, compute_dtype_for
 
 # torch sums fewer than 32,768 values on one thread, and so in one order.
 _ORDERED_SUM = 1 << 14
@@ -43,7 +43,7 @@ def pivot_of(maximum: Tensor) -> Tensor:
 
 def transform(logits: Tensor, options: LossOptions) -> Tensor:
     """Apply the scale and the soft cap, in the wide dtype."""
-    z = logits.to(wide_dtype(logits.dtype))
+    z = logits.to(compute_dtype_for(logits.dtype))
     if options.softcap:
         return torch.tanh(z * (options.logit_scale / options.softcap)) * options.softcap
     if options.logit_scale != 1:
@@ -53,7 +53,7 @@ def transform(logits: Tensor, options: LossOptions) -> Tensor:
 
 def dense_mass(rows: Rows, options: LossOptions) -> Tensor | None:
     """Return the target's mass on each class, without a label's own, or None if there is none."""
-    dtype = wide_dtype(rows.logits.dtype)
+    dtype = compute_dtype_for(rows.logits.dtype)
     floor = options.label_smoothing / max(rows.total_classes, 1)
     if rows.target.is_floating_point():
         mass = rows.target.to(dtype) * (1 - options.label_smoothing) + floor
@@ -69,7 +69,7 @@ def find_label(rows: Rows, options: LossOptions) -> Label:
     position = rows.target.unsqueeze(-1) - rows.first_class
     is_present = (position >= 0) & (position < rows.logits.shape[-1])
     position = position.where(is_present, 0)
-    mass = is_present.to(wide_dtype(rows.logits.dtype))
+    mass = is_present.to(compute_dtype_for(rows.logits.dtype))
     if options.label_smoothing:
         mass = mass * (1 - options.label_smoothing)
     if rows.weight is not None:

@@ -22,7 +22,7 @@ DIVERGENCE_WIDTH = 7
 MOST_TOKEN_CLASSES = 1 << 24
 
 
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+def compute_dtype_for(dtype: torch.dtype) -> torch.dtype:
     """The type in which arithmetic on a floating ``dtype`` is done."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
@@ -136,7 +136,7 @@ class Backend(Protocol):
     ) -> None:
         """Write the gradient of the divergence for the student's logits."""
 
-    # The rest take lists that are not empty, of tensors that pass ``memory.are_ordinary``.
+    # The rest take lists that are not empty, of tensors that pass ``memory.are_materialized``.
     # Tensors that correspond have one shape and any strides. No output overlaps another tensor.
 
     def copy_many(self, targets: Tensors, sources: Tensors) -> None:

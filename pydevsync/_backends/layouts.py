@@ -49,7 +49,7 @@ def read(values: list[Any]) -> dict[str, Any]:
         "unchecked_addresses": addresses,
         "shape_key": shape_key,
         "are_contiguous": are_contiguous,
-        "are_plain_types": True,
+        "are_base_tensors": True,
         "are_strided_arrays": True,
     }
 

@@ -35,7 +35,7 @@ _MANY = 4
 _LARGEST_OFFSET = 1 << 40
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     """Whether a tensor is one strided array, with no class of its own to give it a meaning."""
     return (
         type(tensor) in _PLAIN_TYPES
@@ -55,7 +55,7 @@ def check_allocated(tensor: Tensor) -> None:
 
 def address(tensor: Tensor, device: torch.device) -> int:
     """Where the values are, for a kernel that runs on ``device``."""
-    if tensor.device != device or not is_plain(tensor) or tensor.is_neg() or tensor.is_conj():
+    if tensor.device != device or not is_dense(tensor) or tensor.is_neg() or tensor.is_conj():
         raise RuntimeError(f"pydevsync: a kernel on {device} cannot read {describe(tensor)}.")
     check_allocated(tensor)
     return tensor.data_ptr()
@@ -66,7 +66,7 @@ def new_address(tensor: Tensor) -> int:
     return tensor.data_ptr()
 
 
-def ordinary_address(tensor: Tensor) -> int:
+def materialized_address(tensor: Tensor) -> int:
     """Return the address of a tensor that is known to be plain, and to hold its values."""
     start = tensor.data_ptr()
     # A tensor whose storage was freed has only its offset for an address.
@@ -134,9 +134,9 @@ def holds_its_values(tensor: Tensor) -> bool:
     )
 
 
-def is_ordinary(value: Any) -> bool:
+def is_materialized(value: Any) -> bool:
     """Whether a value is a plain tensor that holds its values."""
-    return is_plain(value) and holds_its_values(value)
+    return is_dense(value) and holds_its_values(value)
 
 
 def in_memory(tensor: Tensor) -> Tensor:
@@ -169,14 +169,14 @@ def laid_like(model: Tensor, tensor: Tensor) -> Tensor:
 # kernels do.
 
 
-class Row(list[Tensor]):
+class TensorList(list[Tensor]):
     """Tensors that nothing changes during one call, so that each fact about them is read once."""
 
-    __slots__ = ("facts",)
+    __slots__ = ("metadata",)
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.extend(tensors)
-        self.facts = layouts.read(self)
+        self.metadata = layouts.read(self)
 
 
 def _fact(read: Callable[[Any], Fact]) -> Callable[[Any], Fact]:
@@ -184,9 +184,9 @@ def _fact(read: Callable[[Any], Fact]) -> Callable[[Any], Fact]:
     name = read.__name__
 
     def remembered(tensors: Any) -> Fact:
-        if type(tensors) is not Row:
+        if type(tensors) is not TensorList:
             return read(tensors)
-        facts = tensors.facts
+        facts = tensors.metadata
         if name not in facts:
             facts[name] = read(tensors)
         return facts[name]
@@ -196,7 +196,7 @@ def _fact(read: Callable[[Any], Fact]) -> Callable[[Any], Fact]:
 
 def empty_like(
     models: Tensors, places: Sequence[torch.device], types: Sequence[torch.dtype] | None
-) -> Row:
+) -> TensorList:
     """A new tensor for each model, on its place and of its type, or else the model's."""
     types = types or dtypes(models)
     made = None
@@ -205,9 +205,9 @@ def empty_like(
     if made is None:
         triples = zip(models, places, types, strict=True)
         made = [torch.empty_like(model, device=to, dtype=dtype) for model, to, dtype in triples]
-    row = Row(made)
-    if type(models) is Row and "shapes" in models.facts:
-        row.facts["shapes"] = models.facts["shapes"]
+    row = TensorList(made)
+    if type(models) is TensorList and "shapes" in models.metadata:
+        row.metadata["shapes"] = models.metadata["shapes"]
     return row
 
 
@@ -271,7 +271,7 @@ def are_contiguous(tensors: Tensors) -> bool:
 
 
 @_fact
-def are_plain_types(values: Sequence[object]) -> bool:
+def are_base_tensors(values: Sequence[object]) -> bool:
     return _PLAIN_TYPES.issuperset(map(type, values))
 
 
@@ -279,7 +279,7 @@ def are_plain_types(values: Sequence[object]) -> bool:
 def are_strided_arrays(tensors: Tensors) -> bool:
     """Return whether all are plain, and none is a zero tensor."""
     return (
-        are_plain_types(tensors)
+        are_base_tensors(tensors)
         and {torch.strided}.issuperset(map(operator.attrgetter("layout"), tensors))
         and not any(map(operator.attrgetter("is_nested"), tensors))
         and not any(map(_torch_private.is_zero_tensor, tensors))
@@ -288,7 +288,7 @@ def are_strided_arrays(tensors: Tensors) -> bool:
 
 
 @_fact
-def are_ordinary(tensors: Tensors) -> bool:
+def are_materialized(tensors: Tensors) -> bool:
     """Whether all are plain, and their memory holds their values as they read."""
     if not are_strided_arrays(tensors):
         return False

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from pydevsync._backends import memory
-from pydevsync._backends.interface import SAVED_WIDTH, STATS_WIDTH, LossOptions, Rows, wide_dtype
+from pydevsync._backends.interface import (
+    SAVED_WIDTH,
+    STATS_WIDTH,
+    LossOptions,
+    Rows,
+    compute_dtype_for,
+)
 from pydevsync._backends.native_bulk import Arguments, NativeBulk
 from pydevsync._backends.native_tokens import NativeTokens
 from pydevsync._backends.reference import stats_then_gradient
@@ -40,14 +46,16 @@ def _loss_arguments(rows: Rows, options: LossOptions) -> Arguments:
     else:
         soft = (0, view[1], view[2])
         labels = memory.array(rows.target, logits.device, torch.int64, _row_count(rows))
-    weight = memory.array(rows.weight, logits.device, wide_dtype(logits.dtype), logits.shape[-1])
+    weight = memory.array(
+        rows.weight, logits.device, compute_dtype_for(logits.dtype), logits.shape[-1]
+    )
     classes = rows.first_class, rows.total_classes
     return logits.shape, view, soft, labels, weight, *classes, _option_arguments(options)
 
 
 def _gradient_arguments(out: Tensor, rows: Rows, saved: Tensor | None, factor: Tensor) -> Arguments:
     device = rows.logits.device
-    dtype = wide_dtype(rows.logits.dtype)
+    dtype = compute_dtype_for(rows.logits.dtype)
     count = _row_count(rows)
     return (
         memory.view(out, rows.logits),
@@ -80,7 +88,7 @@ class ContiguousProblem(NamedTuple):
 
 
 def _new_stats(rows: Rows) -> Tensor:
-    dtype = wide_dtype(rows.logits.dtype)
+    dtype = compute_dtype_for(rows.logits.dtype)
     return rows.logits.new_empty((_row_count(rows), STATS_WIDTH), dtype=dtype)
 
 
@@ -131,7 +139,7 @@ class NativeBackend(NativeBulk, NativeTokens):
         options: LossOptions,
     ) -> tuple[Tensor, Tensor, Tensor]:
         device = stats.device
-        dtype = wide_dtype(stats.dtype)
+        dtype = compute_dtype_for(stats.dtype)
         parts, rows, _ = stats.shape
         loss = stats.new_empty((rows,) if options.reduction == "none" else ())
         divisor = stats.new_empty(())
@@ -175,7 +183,7 @@ class NativeBackend(NativeBulk, NativeTokens):
         values = values.permute(memory.order_of(values))
         if values.is_contiguous():
             values = values.view(-1)
-        factor_address = memory.array(factor, device, wide_dtype(values.dtype), 1)
+        factor_address = memory.array(factor, device, compute_dtype_for(values.dtype), 1)
         self._run_scale(device, (values.shape, memory.view(values, values), factor_address))
 
     def contiguous_loss(
@@ -188,15 +196,15 @@ class NativeBackend(NativeBulk, NativeTokens):
         """
         rows = labels.numel()
         dtype = logits.dtype
-        saved = logits.new_empty(rows * SAVED_WIDTH + 1, dtype=wide_dtype(dtype))
+        saved = logits.new_empty(rows * SAVED_WIDTH + 1, dtype=compute_dtype_for(dtype))
         shape = labels.shape if options.reduction == "none" else ()
         loss = logits.new_empty(shape, dtype=loss_dtype)
         problem = ContiguousProblem(
-            memory.ordinary_address(logits),
+            memory.materialized_address(logits),
             memory.DTYPE_CODES[dtype],
             rows,
             logits.shape[-1],
-            memory.ordinary_address(labels),
+            memory.materialized_address(labels),
             _option_arguments(options),
             memory.DTYPE_CODES[loss_dtype],
             memory.new_address(saved),
@@ -213,5 +221,5 @@ class NativeBackend(NativeBulk, NativeTokens):
         ``grad_output`` is ordinary and contiguous, with the loss's shape, dtype and device.
         """
         self._run_contiguous_gradient(
-            out.device, problem, memory.ordinary_address(grad_output), memory.new_address(out)
+            out.device, problem, memory.materialized_address(grad_output), memory.new_address(out)
         )

@@ -13,7 +13,7 @@ from pydevsync._backends.interface import (
     TOKEN_WIDTH,
     LossOptions,
     Rows,
-    wide_dtype,
+    compute_dtype_for,
 )
 from pydevsync._backends.native_bulk import Arguments
 from pydevsync._errors import describe
@@ -23,7 +23,7 @@ def _view_beside(tensor: Tensor | None, logits: Tensor) -> memory.View:
     """Return the view of a teacher or of a gradient. One that is absent has a null address."""
     if tensor is None:
         return 0, memory.DTYPE_CODES[logits.dtype], logits.stride()
-    if wide_dtype(tensor.dtype) != wide_dtype(logits.dtype):
+    if compute_dtype_for(tensor.dtype) != compute_dtype_for(logits.dtype):
         raise RuntimeError(f"pydevsync: {describe(tensor)} cannot go with {describe(logits)}.")
     return memory.view(tensor, logits)
 
@@ -38,7 +38,7 @@ def _arguments(
 ) -> Arguments:
     logits = rows.logits
     device = logits.device
-    dtype = wide_dtype(logits.dtype)
+    dtype = compute_dtype_for(logits.dtype)
     count = math.prod(logits.shape[:-1])
     has_factor_for_each = factor is not None and factor.dim() > 0
     if rows.teacher is None:
@@ -83,7 +83,7 @@ class NativeTokens(abc.ABC):
     def _stats(self, kernels: str, width: int, rows: Rows, options: LossOptions) -> Tensor:
         logits = rows.logits
         shape = math.prod(logits.shape[:-1]), width
-        stats = logits.new_empty(shape, dtype=wide_dtype(logits.dtype))
+        stats = logits.new_empty(shape, dtype=compute_dtype_for(logits.dtype))
         if stats.numel():
             self._run_token_stats(kernels, stats.device, _arguments(rows, stats, options))
         return stats

@@ -16,8 +16,8 @@ from pydevsync._backends.interface import (
     Backend,
     LossOptions,
     Rows,
+    compute_dtype_for,
     labels_in,
-    wide_dtype,
 )
 from pydevsync._backends.reference_bulk import ReferenceBulk
 from pydevsync._backends.reference_tokens import ReferenceTokens
@@ -51,7 +51,7 @@ def _stats_of_slice(rows: Rows, options: LossOptions) -> Tensor:
     z = _transform(rows.logits, options)
     # On the CPU, finding the maximum's position takes longer than all the exponentials.
     maximum, position = (z.amax(-1, keepdim=True), None) if z.is_cpu else z.max(-1, keepdim=True)
-    maximum = maximum.to(wide_dtype(z.dtype))
+    maximum = maximum.to(compute_dtype_for(z.dtype))
     below = _subtract(z, formulas.pivot_of(maximum))
     spread, mass = formulas.spread_and_mass(below, rows, options)
     if position is None:
@@ -125,7 +125,9 @@ class ReferenceBackend(ReferenceBulk, ReferenceTokens):
 
     def row_stats(self, rows: Rows, options: LossOptions) -> Tensor:
         logits = rows.logits
-        stats = logits.new_zeros((*logits.shape[:-1], STATS_WIDTH), dtype=wide_dtype(logits.dtype))
+        stats = logits.new_zeros(
+            (*logits.shape[:-1], STATS_WIDTH), dtype=compute_dtype_for(logits.dtype)
+        )
         if logits.shape[-1] == 0:
             stats[..., 0] = -math.inf
         else:

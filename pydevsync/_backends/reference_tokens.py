@@ -19,7 +19,7 @@ from pydevsync._backends.interface import (
     TOKEN_WIDTH,
     LossOptions,
     Rows,
-    wide_dtype,
+    compute_dtype_for,
 )
 from pydevsync._backends.slices import Index, slice_elements, slices_of
 from pydevsync._backends.token_formulas import Softmax
@@ -34,7 +34,7 @@ def _slices(rows: Rows) -> Iterator[tuple[Index, Rows]]:
 
 def _new_stats(rows: Rows, width: int) -> Tensor:
     logits = rows.logits
-    return logits.new_zeros((*logits.shape[:-1], width), dtype=wide_dtype(logits.dtype))
+    return logits.new_zeros((*logits.shape[:-1], width), dtype=compute_dtype_for(logits.dtype))
 
 
 def _token_gradient(softmax: Softmax, rows: Rows, factor: Tensor, options: LossOptions) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pydevsync._backends.formulas import below_maximum, sum_in_order, transform
-from pydevsync._backends.interface import LossOptions, Rows, wide_dtype
+from pydevsync._backends.interface import LossOptions, Rows, compute_dtype_for
 
 # kDeepest in csrc/common/tokens.h.
 DEEPEST = 10_000.0
@@ -75,7 +75,7 @@ def student_softmax(rows: Rows, options: LossOptions) -> Softmax:
 def teacher_softmax(rows: Rows, options: LossOptions) -> Softmax:
     """Return the softmax of the teacher's logits, in the student's wide dtype."""
     assert rows.teacher is not None
-    logits = rows.teacher.to(wide_dtype(rows.logits.dtype))
+    logits = rows.teacher.to(compute_dtype_for(rows.logits.dtype))
     own = LossOptions(logit_scale=options.teacher_logit_scale, softcap=options.teacher_softcap)
     return _softmax(logits, is_counted(rows, options), own)
 
@@ -92,7 +92,7 @@ def label_poison(rows: Rows, options: LossOptions) -> Tensor:
     """Return 1 for each row, but NaN where its label is neither a class nor ignored."""
     labels = rows.target.unsqueeze(-1)
     is_class = (labels >= 0) & (labels < rows.logits.shape[-1])
-    ones = torch.ones_like(labels, dtype=wide_dtype(rows.logits.dtype))
+    ones = torch.ones_like(labels, dtype=compute_dtype_for(rows.logits.dtype))
     return ones.where(is_class | ~is_counted(rows, options), math.nan)
 
 

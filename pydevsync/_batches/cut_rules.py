@@ -13,7 +13,7 @@ from pydevsync._batches.hints import Replicated, Split
 from pydevsync._batches.shapes import ARRAYS, is_sequence, length_of, lengths_in
 from pydevsync._collectives.operands import even_sizes
 from pydevsync._errors import describe
-from pydevsync._tree.kinds import kind_of
+from pydevsync._tree.kinds import node_type_of
 
 # A call's arguments by their paths, such as "args[0]" and "kwargs['mask']".
 Arguments = Mapping[str, Any]
@@ -68,12 +68,12 @@ def _possible_lengths(value: Any, dim: int) -> Iterator[tuple[str, int]]:
                 yield "hint", stated
     elif (length := length_of(value, dim)) is not None:
         yield "array", length
-    elif (kind := kind_of(type(value))) is not None:
+    elif (kind := node_type_of(type(value))) is not None:
         if is_sequence(value) and len(lengths_in(value, dim)) > 1:
             yield "array", len(value)  # items of unequal lengths can only be samples
         elif isinstance(value, list) and value:
             yield "list", len(value)
-        children, _ = kind.open(value)
+        children, _ = kind.flatten(value)
         for child in children:
             yield from _possible_lengths(child, dim)
 
@@ -120,13 +120,13 @@ class _Reader:
                 raise self._misfit(value.value, path, value.dim)
         elif isinstance(value, ARRAYS):
             self.parts.append(self._array(value, path, dim, is_stated))
-        elif (kind := kind_of(type(value))) is not None:
+        elif (kind := node_type_of(type(value))) is not None:
             if is_sequence(value):
                 part = self._sequence(value, path, dim, is_stated)
                 self.parts.append(part)
                 if part.dim is not None:
                     return
-            children, keys = kind.open(value)
+            children, keys = kind.flatten(value)
             for index, child in enumerate(children):
                 self.visit(child, path + _tree.step_of(keys, index), dim, is_stated)
 

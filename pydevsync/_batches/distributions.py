@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform
 
 from pydevsync._batches.hints import Replicated
-from pydevsync._tree.kinds import Attribute, Keys, Kind, kind_of
+from pydevsync._tree.kinds import Attribute, Keys, NodeType, node_type_of
 
 
 def _is_cache(value: Any) -> bool:
@@ -37,9 +37,9 @@ def _close(old: Any, keys: Keys, children: list[Any]) -> Any:
     return new
 
 
-def output_kind(cls: type) -> Kind | None:
+def output_node_type(cls: type) -> NodeType | None:
     """Return how an output of this class is opened, or None for a leaf."""
-    kind = kind_of(cls)
+    kind = node_type_of(cls)
     if kind is None and issubclass(cls, (Distribution, Transform)):
-        return Kind(_open, _close)
+        return NodeType(_open, _close)
     return kind

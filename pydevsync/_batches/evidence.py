@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from pydevsync import _tree
 from pydevsync._backends import CPU
-from pydevsync._batches.distributions import output_kind
+from pydevsync._batches.distributions import output_node_type
 from pydevsync._batches.hints import Replicated, Split
 from pydevsync._batches.merge_rules import Decision
 from pydevsync._batches.shapes import is_sequence
@@ -44,10 +44,10 @@ def record(output: Any) -> Any:
         if output.is_nested:
             return record(list(output.unbind()))
         return output.detach().to_dense().to(CPU, copy=True)
-    kind = output_kind(type(output))
+    kind = output_node_type(type(output))
     if kind is None:
         return None
-    children, keys = kind.open(output)
+    children, keys = kind.flatten(output)
     if is_sequence(output):
         return [record(child) for child in children]
     return {_tree.step_of(keys, index): record(child) for index, child in enumerate(children)}

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from pydevsync import _tree
 from pydevsync._backends.reference_bulk import accumulator_dtype
 from pydevsync._batches import merge_rules
-from pydevsync._batches.distributions import output_kind
+from pydevsync._batches.distributions import output_node_type
 from pydevsync._batches.hints import Replicated, Split, without_hints
 from pydevsync._batches.merge_rules import Choice, Chunking, Decision
 from pydevsync._batches.shapes import is_sequence, lengths_in
@@ -23,7 +23,7 @@ from pydevsync._errors import describe
 from pydevsync._loss.lazy.tensor import LazyTensor
 from pydevsync._migration import migrate_tensors
 from pydevsync._transport.links import move
-from pydevsync._tree.kinds import Kind, is_transformers_cache, kind_of
+from pydevsync._tree.kinds import NodeType, is_transformers_cache, node_type_of
 from pydevsync._tree.parts import Attribute
 
 _HINTS = (
@@ -129,7 +129,7 @@ class Merger:
     def _refusal(self, path: str, values: Sequence[Any], problem: str) -> Unmergeable:
         shown = [
             describe(value)
-            if isinstance(value, Tensor) or kind_of(type(value))
+            if isinstance(value, Tensor) or node_type_of(type(value))
             else f"{value!r:.40}"
             for value in values
         ]
@@ -243,10 +243,10 @@ class Merger:
         raise self._refusal(path, values, "it differs between replicas and is no tensor")
 
     def _plan_containers(
-        self, kind: Kind, values: Sequence[Any], path: str, hinted_dim: int | None
+        self, kind: NodeType, values: Sequence[Any], path: str, hinted_dim: int | None
     ) -> Builder:
         first = values[0]
-        opened = [kind.open(value) for value in values]
+        opened = [kind.flatten(value) for value in values]
         tables = [
             dict(zip(range(len(children)) if keys is None else keys, children, strict=True))
             for children, keys in opened
@@ -263,7 +263,7 @@ class Merger:
                 builders.append(self._take(column[0]))
             else:
                 builders.append(self._plan(column, path + _tree.step_of(keys, index), hinted_dim))
-        return lambda: kind.close(first, keys, [build() for build in builders])
+        return lambda: kind.unflatten(first, keys, [build() for build in builders])
 
     def _plan(self, values: Sequence[Any], path: str, hinted_dim: int | None) -> Builder:
         """Return a function that builds the merged value, once the tensors have been joined."""
@@ -285,7 +285,7 @@ class Merger:
         if is_sequence(first) and self._holds_samples(values, path, hinted_dim):
             items = itertools.chain(*values)
             return self._take(list(items) if isinstance(first, list) else tuple(items))
-        kind = output_kind(type(first))
+        kind = output_node_type(type(first))
         if kind is None:
             return self._plan_leaves(values, path)
         return self._plan_containers(kind, values, path, hinted_dim)

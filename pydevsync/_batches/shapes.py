@@ -7,7 +7,7 @@ import numpy
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from pydevsync._tree.kinds import kind_of
+from pydevsync._tree.kinds import node_type_of
 
 ARRAYS = (Tensor, numpy.ndarray, PackedSequence)
 
@@ -29,8 +29,8 @@ def length_of(value: object, dim: int) -> int | None:
 def _arrays_in(value: Any) -> Iterator[Any]:
     if isinstance(value, ARRAYS):
         yield value
-    elif (kind := kind_of(type(value))) is not None:
-        children, _ = kind.open(value)
+    elif (kind := node_type_of(type(value))) is not None:
+        children, _ = kind.flatten(value)
         for child in children:
             yield from _arrays_in(child)
 

@@ -13,7 +13,7 @@ from pydevsync._batches import cut_rules
 from pydevsync._batches.cut_rules import Arguments, Reading
 from pydevsync._batches.hints import Replicated, Split, without_hints
 from pydevsync._batches.shapes import ARRAYS
-from pydevsync._tree.kinds import kind_of
+from pydevsync._tree.kinds import node_type_of
 
 
 def _cut_array(value: Any, dim: int, slices: list[slice]) -> Sequence[Any]:
@@ -48,16 +48,16 @@ class _Splitter:
         part = self._cut_parts.get(path)
         if part is not None and part.dim is not None:
             return self._cut(value, part.dim, length=part.shape[part.dim])
-        kind = kind_of(type(value))
+        kind = node_type_of(type(value))
         if kind is None or isinstance(value, ARRAYS):
             return [value] * self._count
-        children, keys = kind.open(value)
+        children, keys = kind.flatten(value)
         columns = [
             self.split(child, path + _tree.step_of(keys, index))
             for index, child in enumerate(children)
         ]
         return [
-            kind.close(value, keys, [column[chunk] for column in columns])
+            kind.unflatten(value, keys, [column[chunk] for column in columns])
             for chunk in range(self._count)
         ]
 

@@ -7,7 +7,7 @@ from pydevsync import _tree
 from pydevsync._batches.hints import Replicated, Split
 from pydevsync._batches.shapes import is_sequence, lengths_in
 from pydevsync._errors import describe
-from pydevsync._tree.kinds import kind_of
+from pydevsync._tree.kinds import node_type_of
 
 
 def check_form(dims: object, *, caller: str, name: str) -> None:
@@ -39,10 +39,10 @@ def with_hints(value: Any, dims: Any, *, caller: str, path: str) -> Any:
     if isinstance(dims, int):
         has_rows = lengths_in(value, dims) - {None} or (is_sequence(value) and value)
         return Split(value, dims) if has_rows else value
-    kind = kind_of(type(value))
+    kind = node_type_of(type(value))
     if kind is None:
         raise ValueError(f"{caller}: {path} is {describe(value)}, but its dims are {dims!r}.")
-    children, keys = kind.open(value)
+    children, keys = kind.flatten(value)
     stated = by_key(dims)
     hinted = list(children)
     found = 0
@@ -57,4 +57,4 @@ def with_hints(value: Any, dims: Any, *, caller: str, path: str) -> Any:
     if stated and is_missing:
         present = list(range(len(children)) if keys is None else keys)
         raise ValueError(f"{caller}: {path} has the items {present}, but its dims are {dims!r}.")
-    return kind.close(value, keys, hinted)
+    return kind.unflatten(value, keys, hinted)

@@ -16,7 +16,7 @@ def _item(entry: object) -> str:
 
 
 def _lines_about_moves(process: int) -> list[str]:
-    moves = installation.ledger.moves()
+    moves = installation.move_log.moves()
     if not moves:
         return []
     lines = [f"pydevsync: process {process} moved tensors between devices at these lines:"]

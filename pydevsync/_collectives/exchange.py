@@ -154,7 +154,7 @@ class _Exchange(torch.autograd.Function):
         ctx: Any, plan: Plan, transport: RankTransport, _anchor: Tensor | None, *flat: Tensor
     ) -> tuple[Tensor, ...]:
         width = len(plan.sources[0])
-        inputs = list(map(memory.Row, rows_of(flat, width)))
+        inputs = list(map(memory.TensorList, rows_of(flat, width)))
         ctx.plan = plan
         ctx.transport = transport
         ctx.input_count = len(flat)
@@ -232,14 +232,14 @@ def exchange(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
         return [[] for _ in plan.targets]
     if _torch_private.is_traced():
         return _by_formula(inputs, plan)
-    ordinary = all(map(memory.are_ordinary, inputs))
+    ordinary = all(map(memory.are_materialized, inputs))
     learning = torch.is_grad_enabled() and any(map(memory.any_requires_grad, inputs))
     if ordinary and not learning:
         return _without_node(inputs, plan)
 
     groups: dict[Any, list[int]] = {}
     for leaf, column in enumerate(zip(*inputs, strict=True)):
-        if not (ordinary or memory.are_ordinary(column)):
+        if not (ordinary or memory.are_materialized(column)):
             groups.setdefault(_by_formula, []).append(leaf)
         else:
             learns = learning and memory.any_requires_grad(column)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from pydevsync._backends import backend_for, memory
 from pydevsync._backends.interface import Tensors
-from pydevsync._collectives.plan import Places, Plan
+from pydevsync._collectives.plan import Devices, Plan
 from pydevsync._transport import nccl
-from pydevsync._transport.copies import Route, by_devices, routes_of, spread_all
+from pydevsync._transport.copies import Route, broadcast_all, by_devices, routes_of
 from pydevsync._transport.links import refuse_capture
 from pydevsync._transport.reductions import Reduction, reduce_all
 
@@ -24,7 +24,7 @@ def empty_joined(model: Tensor, dim: int, length: int, device: torch.device) -> 
     return torch.empty(shape, dtype=model.dtype, device=device, memory_format=layout)
 
 
-def _new_outputs(pieces: Sequence[Tensors], targets: Places, plan: Plan) -> list[list[Tensor]]:
+def _new_outputs(pieces: Sequence[Tensors], targets: Devices, plan: Plan) -> list[list[Tensor]]:
     if plan.join is None:
         return [memory.empty_like(pieces[0], devices, plan.dtypes) for devices in targets]
     columns = zip(*pieces, strict=True)
@@ -98,7 +98,7 @@ class _Work:
 
     def run(self) -> None:
         if self._routes:
-            spread_all(self._routes, self._plan.non_blocking)
+            broadcast_all(self._routes, self._plan.non_blocking)
         if self._reductions:
             reduce_all(self._reductions, self._plan.op)
 

@@ -7,7 +7,7 @@ from pydevsync._backends import memory
 from pydevsync._collectives import non_tensors
 from pydevsync._collectives.exchange import exchange
 from pydevsync._collectives.operands import Operands, resolve_devices
-from pydevsync._collectives.plan import Places, Plan
+from pydevsync._collectives.plan import Devices, Plan
 from pydevsync._collectives.writing import Out, check_writable, write_back
 from pydevsync._devices import DeviceLike
 
@@ -36,7 +36,7 @@ def _other_leaves(
 
 
 def _run(
-    operands: Operands, targets: Places, *, stated_sizes: Sequence[int] | None = None, **how: Any
+    operands: Operands, targets: Devices, *, stated_sizes: Sequence[int] | None = None, **how: Any
 ) -> list[Any]:
     """Return a tree for each target. ``how`` holds the fields of the plan."""
     plan = Plan(operands.devices, targets, **how)
@@ -55,15 +55,15 @@ def _run_to_one(operands: Operands, device: DeviceLike | None, out: Any, **how: 
     return operands.tree(target.tensors, others) if operands.others() else out
 
 
-def _terms(who: str, trees: Sequence[Any], op: str, *, batched: bool = False) -> Operands:
-    operands = Operands(who, trees, batched=batched)
+def _terms(caller: str, trees: Sequence[Any], op: str, *, batched: bool = False) -> Operands:
+    operands = Operands(caller, trees, batched=batched)
     operands.check_alike()
     operands.check_op(op)
     return operands
 
 
-def _pieces(who: str, trees: Sequence[Any], name: str, dim: int) -> Operands:
-    operands = Operands(who, trees, batched=True)
+def _pieces(caller: str, trees: Sequence[Any], name: str, dim: int) -> Operands:
+    operands = Operands(caller, trees, batched=True)
     operands.check_dim(name, dim)
     operands.check_alike(dim)
     return operands

@@ -62,7 +62,7 @@ def received_by(
         position, first = leaves[0]
         if not isinstance(first, NonTensorArray):
             continue
-        subject = f"{operands.who}: {operands.path(0, position)}"
+        subject = f"{operands.caller}: {operands.path(0, position)}"
         arrays = [array for _, array in leaves if isinstance(array, NonTensorArray)]
         cut_dim = _batch_dim(cut, first)
         join_dim = _batch_dim(join, first)

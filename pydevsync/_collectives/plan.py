@@ -24,7 +24,7 @@ from pydevsync._backends.interface import Tensors
 from pydevsync._transport.copies import pick
 from pydevsync._transport.links import move
 
-Places = Sequence[Sequence[torch.device]]
+Devices = Sequence[Sequence[torch.device]]
 Shapes = Sequence[Sequence[tuple[int, ...]]]
 
 
@@ -50,8 +50,8 @@ class Ranks(NamedTuple):
 class Plan(NamedTuple):
     """One collective. With ``ranks``, each source and target lists this rank's own devices."""
 
-    sources: Places  # [input][leaf]
-    targets: Places  # [output][leaf]
+    sources: Devices  # [input][leaf]
+    targets: Devices  # [output][leaf]
     cut: int | None = None
     sizes: Sequence[Sequence[Sequence[int]]] = ()  # [input][leaf][output], along ``cut``
     join: int | None = None

@@ -22,7 +22,7 @@ def _obstacle(tensor: Tensor) -> tuple[str, str] | None:
     """Return why a tensor cannot be overwritten, and what would allow it."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return "requires a gradient", "call this under torch.no_grad()"
-    if _torch_private.is_traced() or not memory.is_plain(tensor):
+    if _torch_private.is_traced() or not memory.is_dense(tensor):
         return None
     if not (tensor.is_contiguous() or memory.has_one_address_each(tensor)):
         return "has elements that share memory", "clone it first"
@@ -35,7 +35,7 @@ def _first_obstacle(tensors: Tensors) -> tuple[int, str, str] | None:
     """Return the index of the first tensor that cannot be overwritten, with its obstacle."""
     if (
         not _torch_private.is_traced()
-        and memory.are_ordinary(tensors)
+        and memory.are_materialized(tensors)
         and memory.are_contiguous(tensors)
         and not memory.any_requires_grad(tensors)
         and not any(map(Tensor.is_inference, tensors))
@@ -54,14 +54,14 @@ def check_writable(operands: Operands) -> None:
         if found := _first_obstacle(row):
             leaf, problem, fix = found
             raise ValueError(
-                f"{operands.who}: {operands.about(tree, leaf)}, and {problem}. Use all_reduce, or "
+                f"{operands.caller}: {operands.about(tree, leaf)}, and {problem}. Use all_reduce, or "
                 f"{fix}."
             )
 
 
 def write_back(targets: Tensors, sources: Tensors) -> None:
     with torch.no_grad():
-        if _torch_private.is_traced() or not memory.are_ordinary([*targets, *sources]):
+        if _torch_private.is_traced() or not memory.are_materialized([*targets, *sources]):
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source)
         else:
@@ -89,7 +89,7 @@ class Out:
         self._operands = operands
         self.tensors: Tensors = operands.tensors_like(out, "out")
         if not torch.compiler.is_compiling():
-            self.tensors = memory.Row(self.tensors)
+            self.tensors = memory.TensorList(self.tensors)
         self._check_no_gradient_is_lost()
         self._check_fit(join)
         self._check_devices(device)
@@ -97,7 +97,7 @@ class Out:
 
     def _about(self, leaf: int) -> str:
         name = f"out{self._operands.subscripts(leaf)}"
-        return f"{self._operands.who}: {name} is {describe(self.tensors[leaf])}"
+        return f"{self._operands.caller}: {name} is {describe(self.tensors[leaf])}"
 
     def _check_no_gradient_is_lost(self) -> None:
         operands = self._operands
@@ -105,7 +105,7 @@ class Out:
             if torch.is_grad_enabled() and memory.any_requires_grad(row):
                 leaf = [tensor.requires_grad for tensor in row].index(True)
                 raise ValueError(
-                    f"{operands.who}: {operands.name(tree, leaf)} requires a gradient, but a call "
+                    f"{operands.caller}: {operands.name(tree, leaf)} requires a gradient, but a call "
                     "with out= is not differentiable. Leave out= out, or call this under "
                     "torch.no_grad()."
                 )
@@ -123,7 +123,7 @@ class Out:
                 )
 
     def _check_devices(self, device: DeviceLike | None) -> None:
-        wanted = None if device is None else resolve_device(device, self._operands.who)
+        wanted = None if device is None else resolve_device(device, self._operands.caller)
         places = memory.devices(self.tensors)
         for present in dict.fromkeys(places[:1] if is_uniform(places) else places):
             leaf = places.index(present)
@@ -154,7 +154,7 @@ class Out:
 
     def _is_dense(self) -> bool:
         tensors = self.tensors
-        if not memory.are_ordinary(tensors):
+        if not memory.are_materialized(tensors):
             return False
         return memory.are_contiguous(tensors) or all(map(memory.lie_alike, tensors, tensors))
 
@@ -165,7 +165,7 @@ class Out:
             return
         if (
             _torch_private.is_traced()
-            or not (self._is_dense() and all(map(memory.are_ordinary, inputs)))
+            or not (self._is_dense() and all(map(memory.are_materialized, inputs)))
             or any(memory.may_overlap(self.tensors, row) for row in inputs)
         ):
             write_back(self.tensors, exchange(inputs, plan)[0])

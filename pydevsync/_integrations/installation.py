@@ -5,7 +5,7 @@ import threading
 from pydevsync._align import patches as align_patches
 from pydevsync._align.context import MAX_BYTES, check_max_bytes
 from pydevsync._align.missing import log
-from pydevsync._align.moves import Ledger
+from pydevsync._align.moves import MoveLog
 from pydevsync._align.repair import Policy
 from pydevsync._integrations import ddp as ddp_repair
 from pydevsync._integrations import dispatch, missing, parallel_names, threads
@@ -16,7 +16,7 @@ from pydevsync._pipeline.options import check_micro_batches
 
 _lock = threading.RLock()
 _installed = lasting_stack()
-ledger = Ledger()  # of the whole process
+move_log = MoveLog()  # of the whole process
 
 
 def _forbid_checks() -> None:
@@ -86,7 +86,7 @@ def install(
                 max_bytes=max_bytes,
                 fast_loss=fast_loss,
                 align=align,
-                ledger=ledger,
+                move_log=move_log,
             )
             _installed.enter_context(align_patches.patched())
             _installed.enter_context(threads.aligned(policy))

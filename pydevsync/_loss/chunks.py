@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pydevsync._backends import memory
-from pydevsync._backends.interface import LossOptions, Rows, wide_dtype
+from pydevsync._backends.interface import LossOptions, Rows, compute_dtype_for
 from pydevsync._backends.products import (
     add_logits,
     add_weight_gradient,
@@ -96,7 +96,7 @@ class _Product(NamedTuple):
 def workspace_dtypes(head: HeadOperands) -> tuple[torch.dtype, torch.dtype]:
     """Return the dtypes of a chunk's logits and of their gradient. If equal, they share memory."""
     dtype = product_dtype(head.dtype, head.linear_weight.device)
-    return wide_dtype(dtype) if head.wide_products else dtype, dtype
+    return compute_dtype_for(dtype) if head.wide_products else dtype, dtype
 
 
 def rows_in_chunk(head: HeadOperands) -> int:
@@ -114,7 +114,7 @@ def rows_in_chunk(head: HeadOperands) -> int:
 def _new_results(head: HeadOperands) -> HeadResults:
     features = head.features
     tokens = features.shape[0]
-    wide = wide_dtype(head.dtype)
+    wide = compute_dtype_for(head.dtype)
     for_features, for_weight, for_bias, for_adapter_features, for_adapter_weight = head.needs_grad
 
     def new_gradient(operand: Tensor | None, is_wanted: bool, is_sum: bool) -> Tensor:
@@ -303,7 +303,7 @@ def _kept_chunk_product(
         return linear_weight.new_zeros(linear_weight.shape)
     dtype = logits_gradient.dtype
     scaled = counted_features(features.to(factor.dtype) * factor, target, options).to(dtype)
-    total_dtype = dtype if dtype == linear_weight.dtype else wide_dtype(dtype)
+    total_dtype = dtype if dtype == linear_weight.dtype else compute_dtype_for(dtype)
     total = prepare_buffer(linear_weight.new_empty(linear_weight.shape, dtype=total_dtype))
     with torch.autocast(features.device.type, enabled=False):
         add_weight_gradient(total, logits_gradient[: len(features)], scaled, is_first=True)

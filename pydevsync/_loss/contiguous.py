@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._backends import backend_for, memory
-from pydevsync._backends.interface import LossOptions, Rows, wide_dtype
+from pydevsync._backends.interface import LossOptions, Rows, compute_dtype_for
 from pydevsync._backends.native import NativeBackend
 from pydevsync._loss.buffers import prepare_buffer
 from pydevsync._loss.function import LossFunction, differentiate
@@ -57,7 +57,7 @@ class _ContiguousLoss:
         if (
             torch.is_grad_enabled()
             or _torch_private.is_traced()
-            or not memory.is_ordinary(grad_output)
+            or not memory.is_materialized(grad_output)
             or not self._problem.describes(logits, labels, saved)
         ):
             for operand in (logits, labels):
@@ -88,7 +88,7 @@ def try_loss(logits: Tensor, labels: Tensor, options: LossOptions) -> Tensor | N
     """Return the cross-entropy without class weights or a normalizer, or None to decline."""
     if options.inplace or options.shift or _torch_private.is_traced():
         return None
-    if not (memory.is_ordinary(logits) and memory.is_ordinary(labels)):
+    if not (memory.is_materialized(logits) and memory.is_materialized(labels)):
         return None
     # A hook may bring the operands back at other addresses.
     if _torch_private.has_saved_tensor_hooks():
@@ -102,7 +102,7 @@ def try_loss(logits: Tensor, labels: Tensor, options: LossOptions) -> Tensor | N
     dtype = options.output_dtype
     if dtype is None:
         is_autocast = torch.is_autocast_enabled(device.type)
-        dtype = wide_dtype(logits.dtype) if is_autocast else logits.dtype
+        dtype = compute_dtype_for(logits.dtype) if is_autocast else logits.dtype
     if not isinstance(backend, NativeBackend) or dtype not in memory.DTYPE_CODES:
         return None
     computation = _ContiguousLoss(backend, dtype, options)

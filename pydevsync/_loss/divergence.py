@@ -8,7 +8,7 @@ from pydevsync._devices import DeviceLike
 from pydevsync._errors import describe
 from pydevsync._loss import pipeline
 from pydevsync._loss.groups import LocalGroup
-from pydevsync._loss.lazy.tensor import plain_if_lazy
+from pydevsync._loss.lazy.tensor import build_if_lazy
 from pydevsync._loss.linear_head import LinearHead
 from pydevsync._loss.objectives import DIVERGENCE
 from pydevsync._loss.options import tempered_options
@@ -113,7 +113,7 @@ def divergence(
         teacher_softcap=teacher_softcap,
         output_device=output_device,
     )
-    teacher_input = plain_if_lazy(teacher_input, options.caller)
+    teacher_input = build_if_lazy(teacher_input, options.caller)
     return _divergence(
         Logits(input),
         Teacher(teacher_input),

@@ -185,7 +185,7 @@ def permit_overwrites(
     ):
         return refused
     tensors = [value for value in others if isinstance(value, Tensor)]
-    if not all(map(memory.is_plain, [*shards, *tensors])):
+    if not all(map(memory.is_dense, [*shards, *tensors])):
         return refused
     if not all(map(memory.holds_its_values, shards)):
         return refused

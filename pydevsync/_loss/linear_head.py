@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pydevsync import _torch_private
-from pydevsync._backends.interface import LossOptions, wide_dtype
+from pydevsync._backends.interface import LossOptions, compute_dtype_for
 from pydevsync._backends.products import product_dtype
 from pydevsync._loss import ops
 from pydevsync._loss.chunks import HeadOperands, counted_features, head_chunks, kept_chunk_product
@@ -97,7 +97,11 @@ class LinearHead:
         bias = None if self.bias is None else move(self.bias, info.device)
         adapter_features = self.adapter_features
         classes = info.shape[info.class_dim]
-        if self.weight.dim() > 2 or not classes or wide_dtype(dtype) != wide_dtype(info.dtype):
+        if (
+            self.weight.dim() > 2
+            or not classes
+            or compute_dtype_for(dtype) != compute_dtype_for(info.dtype)
+        ):
             target = move(target, info.device)
             tensors = [features, self.weight, bias, adapter_features, self.adapter_weight, None]
             logits = self._with(tensors, info.dtype, self.needs_grad).logits(target, options)
@@ -171,7 +175,7 @@ class LinearHead:
         if self.wide_products or not self.needs_grad[1] or 0 < self.chunk_rows < tokens:
             return False
         itemsize = product_dtype(self.dtype, self.weight.device).itemsize
-        return tokens * itemsize <= width * wide_dtype(self.dtype).itemsize
+        return tokens * itemsize <= width * compute_dtype_for(self.dtype).itemsize
 
     def _run(
         self, objective: Objective, target: Target, factor: Tensor | None, options: LossOptions

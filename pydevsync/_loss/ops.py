@@ -13,7 +13,13 @@ from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._backends import backend_for, memory
-from pydevsync._backends.interface import SAVED_WIDTH, STATS_WIDTH, LossOptions, Rows, wide_dtype
+from pydevsync._backends.interface import (
+    SAVED_WIDTH,
+    STATS_WIDTH,
+    LossOptions,
+    Rows,
+    compute_dtype_for,
+)
 from pydevsync._loss.buffers import prepare_buffer
 from pydevsync._loss.validation import check_labels
 
@@ -40,7 +46,7 @@ _TARGET = "Tensor target, Tensor? weight, SymInt first_class, SymInt total_class
 
 def _can_skip_dispatcher(operands: Sequence[object]) -> bool:
     tensors = [value for value in operands if isinstance(value, Tensor)]
-    return memory.are_plain_types(tensors) and all(map(memory.holds_its_values, tensors))
+    return memory.are_base_tensors(tensors) and all(map(memory.holds_its_values, tensors))
 
 
 def define(
@@ -107,7 +113,7 @@ def _row_stats(logits: Tensor, *target: Any, options: LossOptions) -> Tensor:
 
 def _fake_stats(logits: Tensor) -> Tensor:
     rows = math.prod(logits.shape[:-1])
-    return logits.new_empty((rows, STATS_WIDTH), dtype=wide_dtype(logits.dtype))
+    return logits.new_empty((rows, STATS_WIDTH), dtype=compute_dtype_for(logits.dtype))
 
 
 row_stats = define(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._backends import formulas, memory
-from pydevsync._backends.interface import LossOptions, wide_dtype
+from pydevsync._backends.interface import LossOptions, compute_dtype_for
 from pydevsync._loss import placement, validation
 from pydevsync._loss.function import (
     BlockLoss,
@@ -107,7 +107,7 @@ def _needs_reference(block: Block) -> bool:
     if _torch_private.is_transforming() or _torch_private.is_recording_graph():
         return True
     for tensor in block_tensors(block):
-        if tensor is None or memory.is_plain(tensor):
+        if tensor is None or memory.is_dense(tensor):
             continue
         if not _torch_private.stands_for_plain(tensor):
             return True
@@ -168,7 +168,7 @@ class _Call:
     def _forward_factor(self, block: Block) -> list[Tensor]:
         """Return the factor that a plain ``loss.backward()`` will bring, and the divisor in it."""
         target = block.shards[0].target
-        dtype = wide_dtype(self._layout.dtype)
+        dtype = compute_dtype_for(self._layout.dtype)
         with torch.no_grad():
             one = target.values.new_ones((), dtype=dtype)
             grad_output = _divide(one, self._normalizer)

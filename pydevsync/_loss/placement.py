@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._backends import memory
-from pydevsync._backends.interface import LossOptions, wide_dtype
+from pydevsync._backends.interface import LossOptions, compute_dtype_for
 from pydevsync._collectives.operands import without
 from pydevsync._loss import ops
 from pydevsync._loss.sources import Source, Target
@@ -63,7 +63,7 @@ def _checked_labels(labels: Tensor, classes: int, options: LossOptions) -> Tenso
     if torch.compiler.is_compiling():
         if not _torch_private.is_transforming():
             return ops.checked_labels(labels, classes, options=options)
-    elif memory.is_plain(labels):
+    elif memory.is_dense(labels):
         _torch_private.outside_transforms(check_labels, labels, classes, options)
     return labels
 
@@ -91,7 +91,7 @@ def prepare_weight(weight: Tensor | None, layout: Layout) -> Tensor | None:
     """Return the class weights in the wide dtype, on the first shard's device."""
     if weight is None:
         return None
-    return move(weight, layout.whole.device).to(wide_dtype(layout.dtype)).contiguous()
+    return move(weight, layout.whole.device).to(compute_dtype_for(layout.dtype)).contiguous()
 
 
 def _place_shard(

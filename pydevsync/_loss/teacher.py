@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pydevsync._backends import memory
-from pydevsync._backends.interface import LossOptions, wide_dtype
+from pydevsync._backends.interface import LossOptions, compute_dtype_for
 from pydevsync._backends.products import new_logits, product_dtype, write_logits
 from pydevsync._loss.buffers import prepare_buffer
 from pydevsync._loss.validation import LogitsInfo, autocast_dtype, check_floating, check_head
@@ -70,7 +70,7 @@ def wide_linear(
     features: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """Return ``F.linear`` of operands that are rounded to ``dtype``, in the wide dtype."""
-    wide = wide_dtype(dtype)
+    wide = compute_dtype_for(dtype)
     bias = None if bias is None else bias.to(dtype).to(wide)
     with torch.autocast("cpu" if weight.is_meta else weight.device.type, enabled=False):
         return F.linear(features.to(dtype).to(wide), weight.to(dtype).to(wide), bias)
@@ -93,7 +93,7 @@ def _weight_travels(features: Tensor, weight: Tensor, tokens: int, device: torch
     with_weight = classes * width * features.itemsize
     if features.device != device:
         with_weight += features_bytes
-    with_logits = tokens * classes * wide_dtype(features.dtype).itemsize
+    with_logits = tokens * classes * compute_dtype_for(features.dtype).itemsize
     if features.device != weight.device:
         with_logits += features_bytes
     return with_weight < with_logits
@@ -125,7 +125,7 @@ class TeacherChunks:
         self._features = features
         self._matrix = weight.to(dtype)
         self._bias = None if bias is None else move(bias, weight.device).to(dtype)
-        self._workspace = prepare_buffer(new_logits(weight, chunk_rows, wide_dtype(dtype)))
+        self._workspace = prepare_buffer(new_logits(weight, chunk_rows, compute_dtype_for(dtype)))
 
     def logits(self, tokens: slice | Tensor) -> Tensor:
         """Return the logits of some tokens on the student's device, until the next call."""

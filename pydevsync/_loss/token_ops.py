@@ -15,7 +15,7 @@ from pydevsync._backends.interface import (
     TOKEN_WIDTH,
     LossOptions,
     Rows,
-    wide_dtype,
+    compute_dtype_for,
 )
 from pydevsync._backends.slices import Index, slices_of
 from pydevsync._loss import ops
@@ -34,7 +34,9 @@ def _rows(logits: Tensor, labels: Tensor, teacher: Tensor | None = None) -> Rows
 
 
 def _new_stats(logits: Tensor, width: int) -> Tensor:
-    return logits.new_empty((math.prod(logits.shape[:-1]), width), dtype=wide_dtype(logits.dtype))
+    return logits.new_empty(
+        (math.prod(logits.shape[:-1]), width), dtype=compute_dtype_for(logits.dtype)
+    )
 
 
 def _token_stats(logits: Tensor, labels: Tensor, *, options: LossOptions) -> Tensor:
@@ -74,8 +76,8 @@ def _pieces(rows: Rows) -> Iterator[tuple[Index, slice, Rows]]:
     logits = rows.logits
     assert rows.teacher is not None
     dtype = rows.teacher.dtype
-    if wide_dtype(dtype) != wide_dtype(logits.dtype):
-        dtype = wide_dtype(logits.dtype)
+    if compute_dtype_for(dtype) != compute_dtype_for(logits.dtype):
+        dtype = compute_dtype_for(logits.dtype)
     if (rows.teacher.device, rows.teacher.dtype) == (logits.device, dtype):
         yield (), slice(None), rows
         return

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._backends import backend_for, memory
-from pydevsync._backends.interface import LossOptions, Rows, wide_dtype
+from pydevsync._backends.interface import LossOptions, Rows, compute_dtype_for
 from pydevsync._backends.reference import REFERENCE, zero_rows_
 
 # On the CPU, slices that stay in the cache overtake torch's loss at about this many logits.
@@ -21,7 +21,7 @@ _LARGEST_ON_CPU = 1 << 21
 
 def _is_subclass(logits: Tensor) -> bool:
     """Whether a class of its own carries out the tensor's operators."""
-    if memory.is_plain(logits) or _torch_private.stands_for_plain(logits):
+    if memory.is_dense(logits) or _torch_private.stands_for_plain(logits):
         return False
     return _torch_private.has_own_dispatch(logits)
 
@@ -33,7 +33,7 @@ def serves(rows: Rows, options: LossOptions) -> bool:
         return False
     if _is_subclass(logits):
         return True
-    if options.inplace or _torch_private.is_traced() or not memory.is_plain(logits):
+    if options.inplace or _torch_private.is_traced() or not memory.is_dense(logits):
         return False
     if logits.is_meta or backend_for(logits.device) is not REFERENCE:
         return False
@@ -89,7 +89,7 @@ def _losses_of_labels(rows: Rows, options: LossOptions) -> Tensor:
 def row_losses(rows: Rows, dtype: torch.dtype, options: LossOptions) -> Tensor:
     """Return the loss of each row in the wide dtype. The caller will round it to ``dtype``."""
     logits = rows.logits
-    wide = wide_dtype(logits.dtype)
+    wide = compute_dtype_for(logits.dtype)
     is_soft = rows.target.is_floating_point()
     # In 16 bits torch's CPU loss overflows, and on any device it takes no wider operand.
     if logits.is_cpu or dtype != logits.dtype or is_soft or rows.weight is not None:

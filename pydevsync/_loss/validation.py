@@ -9,7 +9,7 @@ from torch import Tensor
 from pydevsync import _torch_private
 from pydevsync._backends import CPU, backend_for, memory
 from pydevsync._backends.cpu import CpuBackend
-from pydevsync._backends.interface import MOST_TOKEN_CLASSES, LossOptions, wide_dtype
+from pydevsync._backends.interface import MOST_TOKEN_CLASSES, LossOptions, compute_dtype_for
 from pydevsync._collectives.operands import without
 from pydevsync._errors import DeviceMismatch, describe, dtype_name
 
@@ -162,7 +162,7 @@ def _check_head_shapes(
 
 def can_be_head_weight(tensor: Tensor) -> bool:
     """Return whether a tensor is a plain floating one, and so not quantized or distributed."""
-    is_whole = memory.is_plain(tensor) or _torch_private.stands_for_plain(tensor)
+    is_whole = memory.is_dense(tensor) or _torch_private.stands_for_plain(tensor)
     return is_whole and tensor.is_floating_point()
 
 
@@ -206,7 +206,7 @@ def check_weight(caller: str, weight: Tensor, target: Tensor, logits: LogitsInfo
             f"({classes},)."
         )
     any_dtype_serves = target.is_floating_point() or under_autocast(logits.device)
-    if not (any_dtype_serves or weight.dtype in (logits.dtype, wide_dtype(logits.dtype))):
+    if not (any_dtype_serves or weight.dtype in (logits.dtype, compute_dtype_for(logits.dtype))):
         raise TypeError(
             f"{caller}: weight is {describe(weight)}, but the logits are "
             f"{dtype_name(logits.dtype)}. Pass weight.to({logits.dtype})."
@@ -252,4 +252,4 @@ def loss_dtype(logits: LogitsInfo, target: Tensor, weight: Tensor | None) -> tor
         dtype = torch.promote_types(dtype, target.dtype)
         if weight is not None:
             dtype = torch.promote_types(dtype, weight.dtype)
-    return wide_dtype(dtype) if under_autocast(logits.device) else dtype
+    return compute_dtype_for(dtype) if under_autocast(logits.device) else dtype

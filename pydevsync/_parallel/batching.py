@@ -24,7 +24,7 @@ from pydevsync._batches.merging import Known, Merger
 from pydevsync._batches.splitting import split
 from pydevsync._batches.trial import Outcome, Trial
 from pydevsync._parallel import per_device
-from pydevsync._parallel.calls import WHO, Call, in_declared_order
+from pydevsync._parallel.calls import CALLER, Call, in_declared_order
 from pydevsync._parallel.sending import Placer, is_integer_vector_on_cpu
 
 checks_allowed = True  # install(check=False) turns it off, for the whole process
@@ -68,8 +68,8 @@ class Chunks(NamedTuple):
 
 def check_dims(in_dims: object, out_dims: object) -> None:
     """Raise TypeError if these cannot be a wrapper's arguments."""
-    stated.check_form(in_dims, caller=WHO, name="in_dims")
-    stated.check_form(out_dims, caller=WHO, name="out_dims")
+    stated.check_form(in_dims, caller=CALLER, name="in_dims")
+    stated.check_form(out_dims, caller=CALLER, name="out_dims")
 
 
 def chunks_of(inputs: Sequence[Any], keywords: Sequence[dict[str, Any]], dim: int) -> Chunks:
@@ -82,7 +82,7 @@ def chunks_of(inputs: Sequence[Any], keywords: Sequence[dict[str, Any]], dim: in
 def _with_out_dims(output: Any, options: Options) -> Any:
     if options.out_dims is None:
         return output
-    return stated.with_hints(output, options.out_dims, caller=WHO, path="output")
+    return stated.with_hints(output, options.out_dims, caller=CALLER, path="output")
 
 
 def _samples_for(count: int, devices: int, options: Options) -> list[int]:
@@ -179,11 +179,11 @@ class _Cut:
 def _placer_for(tensors: Sequence[Tensor], step: Step | None) -> Placer:
     """Lengths look like labels, so they stay if the model is recurrent or others were moved."""
     if step is None:
-        return Placer(WHO, keeps_integer_vectors=False)
+        return Placer(CALLER, keeps_integer_vectors=False)
     were_others_moved = not all(tensor.is_cpu for tensor in tensors)
     # A scripted model could not fetch a vector that turns out to be labels.
     keeps = step.is_recurrent or (were_others_moved and not step.is_scripted)
-    return Placer(WHO, keeps_integer_vectors=keeps)
+    return Placer(CALLER, keeps_integer_vectors=keeps)
 
 
 class Batching:
@@ -221,7 +221,7 @@ class Batching:
                 return cut.chunks(cut_rules.default_reading(cut.call.arguments, options.dim), {})
             return self._split_in_step(cut, step)
         except cut_rules.Misfit as misfit:
-            raise ValueError(f"{WHO}: {misfit}") from None
+            raise ValueError(f"{CALLER}: {misfit}") from None
 
     def _split_in_step(self, cut: _Cut, step: Step) -> Chunks:
         options = cut.options
@@ -289,7 +289,7 @@ class Batching:
             weights = [scalars(*args, **kwargs) for args, kwargs in calls]
             scalars = "mean"
         merger = Merger(
-            caller=WHO,
+            caller=CALLER,
             chunking=Chunking(chunks.rows, options.dim, chunks.hinted_dims, scalars == "stack"),
             device=device,
             scalars=scalars,

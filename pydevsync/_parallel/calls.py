@@ -12,7 +12,7 @@ from pydevsync._batches.cut_rules import Arguments
 from pydevsync._batches.hints import without_hints
 from pydevsync._errors import DeviceMismatch
 
-WHO = "DataParallel"
+CALLER = "DataParallel"
 
 
 def _function_of(target: Any) -> Any:
@@ -43,18 +43,18 @@ class Call:
         """Return the call's tensors, and refuse one without values, or a cyclic or endless nest."""
         tensors = []
         for path, value in self.arguments.items():
-            leaves, shape = _tree.flatten(without_hints(value), WHO, path)
+            leaves, shape = _tree.flatten(without_hints(value), CALLER, path)
             for index, leaf in enumerate(leaves):
                 if isinstance(leaf, Tensor) and leaf.is_meta:
                     name = path + _tree.path_of(shape, index)
                     raise DeviceMismatch(
-                        f"{WHO}: {name} is on the meta device, so it has no values."
+                        f"{CALLER}: {name} is on the meta device, so it has no values."
                     )
                 if isinstance(leaf, Tensor):
                     tensors.append(leaf)
         return tensors
 
-    def state_dims(self, in_dims: Any, target: Any, caller: str = WHO) -> None:
+    def state_dims(self, in_dims: Any, target: Any, caller: str = CALLER) -> None:
         """Put hints around the arguments that ``in_dims`` names, by position or by name."""
         if isinstance(in_dims, int):
             dims = dict.fromkeys(self._paths, in_dims)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pydevsync import _torch_private
 from pydevsync._parallel.quantized import is_quantized_weight
-from pydevsync._parallel.survey import Survey, cell_value, state_of
+from pydevsync._parallel.survey import ObjectGraph, cell_value, state_of
 
 # Where a hook of accelerate keeps its device, which may be a bare index.
 HOOK_DEVICE = "execution_device"
@@ -44,7 +44,9 @@ class Copy:
     such as a tuple, ``refillable`` is False.
     """
 
-    def __init__(self, survey: Survey, device: torch.device, tensors: Mapping[int, Tensor]) -> None:
+    def __init__(
+        self, survey: ObjectGraph, device: torch.device, tensors: Mapping[int, Tensor]
+    ) -> None:
         self._survey = survey
         self._device = device
         self._tensors = tensors

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._devices import DeviceLike, accelerators, resolve_device
 from pydevsync._parallel import attributes, batching, passing_through, placement, replicas, workers
-from pydevsync._parallel.calls import WHO
+from pydevsync._parallel.calls import CALLER
 from pydevsync._parallel.runtime import Runtime, target_of
 from pydevsync._parallel.verification import Verification, verify
 from pydevsync._tracing import eager
@@ -33,7 +33,7 @@ def _usable_devices(device_ids: Sequence[DeviceLike] | None) -> list[torch.devic
     present = [device for device in accelerators() if device.type != "mps"]
     named = list(present if device_ids is None else device_ids)
     if named and (present or all(map(_is_host, named))):
-        return resolve_devices(named, WHO)
+        return resolve_devices(named, CALLER)
     return []
 
 
@@ -82,7 +82,7 @@ class DataParallel(nn.DataParallel[Any]):
         nn.Module.__init__(self)
         if not (callable(scalars) or scalars in ("stack", "mean", "sum")):
             raise ValueError(
-                f"{WHO}: scalars is {scalars!r}, but must be 'stack', 'mean', 'sum' or a function."
+                f"{CALLER}: scalars is {scalars!r}, but must be 'stack', 'mean', 'sum' or a function."
             )
         batching.check_dims(in_dims, out_dims)
         devices = _usable_devices(device_ids)
@@ -97,7 +97,7 @@ class DataParallel(nn.DataParallel[Any]):
         self.src_device_obj = devices[0]
         if output_device is None:
             output_device = devices[0]
-        self.output_device = _as_id(resolve_device(output_device, WHO, "output_device"))
+        self.output_device = _as_id(resolve_device(output_device, CALLER, "output_device"))
         is_mapped = any(map(placement.hook_device, module.modules()))
         if len(devices) == 1 and not is_mapped:
             holding = placement.devices_of(module)
@@ -133,7 +133,7 @@ class DataParallel(nn.DataParallel[Any]):
         """
         target = target_of(self.module, name)
         if not callable(target):
-            raise TypeError(f"{WHO}: {name!r} is no method of the model.")
+            raise TypeError(f"{CALLER}: {name!r} is no method of the model.")
         if not self.device_ids:
             return self._pass_through(target, args, kwargs)
         return _step(self, args, kwargs, method=name, is_compiled=False)
@@ -146,11 +146,11 @@ class DataParallel(nn.DataParallel[Any]):
         """
         if not self.device_ids:
             return Verification([], None)
-        devices = resolve_devices(self.device_ids, WHO)
+        devices = resolve_devices(self.device_ids, CALLER)
         primary_device = self._runtime.primary_device(self, devices)
         if primary_device is None:
             return Verification([], None)
-        placement.check_copyable(self.module, WHO)
+        placement.check_copyable(self.module, CALLER)
         return verify(self, placement.starting_from(primary_device, devices), args, kwargs)
 
     def _pass_through(
@@ -203,7 +203,7 @@ class DataParallel(nn.DataParallel[Any]):
         return self._runtime.batching.merge(
             outputs,
             chunks=self._runtime.chunks,
-            device=resolve_device(output_device, WHO, "output_device"),
+            device=resolve_device(output_device, CALLER, "output_device"),
             options=self._batching_options(),
         )
 

@@ -21,7 +21,7 @@ from pydevsync._parallel.survey import (
     ATOMS,
     CONTAINERS,
     OPAQUE,
-    Survey,
+    ObjectGraph,
     contents_of,
     hook_containers,
 )
@@ -119,7 +119,7 @@ class HookWatch:
         reported: The paths of the modules whose hooks are known to record. New ones are added.
     """
 
-    def __init__(self, survey: Survey, reported: set[str]) -> None:
+    def __init__(self, survey: ObjectGraph, reported: set[str]) -> None:
         self.survey = survey
         self._reported = reported
         self._own = set(map(id, survey.root.modules()))

@@ -18,7 +18,7 @@ from pydevsync import _torch_private, _tree
 from pydevsync._backends import is_capturing
 from pydevsync._migration import migrate_tensors
 from pydevsync._parallel.batching import Chunks
-from pydevsync._parallel.calls import WHO
+from pydevsync._parallel.calls import CALLER
 from pydevsync._parallel.counterparts import ABSENT, Pair, pairs
 from pydevsync._parallel.replicas import Replica, Replicas
 
@@ -213,7 +213,11 @@ class LostWrites:
     def _has_equal_chunks(self) -> bool:
         """Return whether the first two chunks are the same, so that equal writes prove nothing."""
         first, second = (
-            [leaf for leaf in _tree.flatten(call, WHO, "arguments")[0] if isinstance(leaf, Tensor)]
+            [
+                leaf
+                for leaf in _tree.flatten(call, CALLER, "arguments")[0]
+                if isinstance(leaf, Tensor)
+            ]
             for call in self._first_calls
         )
         if len(first) != len(second) or not all(map(_is_readable, first)):

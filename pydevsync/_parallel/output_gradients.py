@@ -27,7 +27,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from pydevsync import _torch_private, _tree
 from pydevsync._batches.hints import without_hints
 from pydevsync._collectives import functions
-from pydevsync._parallel.calls import WHO
+from pydevsync._parallel.calls import CALLER
 
 _MAX_LAYOUTS = 64
 
@@ -232,7 +232,7 @@ class OutputLinks:
         if isinstance(merged, Tensor) or not torch.is_grad_enabled() or _torch_private.is_traced():
             return merged
         try:
-            trees, shape = _tree.flatten_alike([merged, *without_hints(outputs)], WHO, "output")
+            trees, shape = _tree.flatten_alike([merged, *without_hints(outputs)], CALLER, "output")
         except ValueError:  # the merged output has another structure, as a list of samples has
             return merged
         # Each column is a merged tensor and then its pieces.

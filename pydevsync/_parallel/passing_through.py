@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pydevsync._batches import hints
 from pydevsync._tracing import eager
-from pydevsync._tree.kinds import kind_of
+from pydevsync._tree.kinds import node_type_of
 
 # A longer list holds samples, which are alike, so its two ends stand for the rest.
 _MAX_LENGTH = 64
@@ -22,8 +22,8 @@ def _children(value: Any) -> Any:
         return tuple(value.values()) if len(value) <= _MAX_LENGTH else ()
     if torch.compiler.is_compiling():
         return ()
-    kind = kind_of(type(value))
-    return () if kind is None else kind.open(value)[0][:_MAX_LENGTH]
+    kind = node_type_of(type(value))
+    return () if kind is None else kind.flatten(value)[0][:_MAX_LENGTH]
 
 
 def _shows_hint(tree: object) -> bool:

@@ -20,18 +20,20 @@ from pydevsync._parallel.batch_norms import BatchNorms
 from pydevsync._parallel.copying import Copy
 from pydevsync._parallel.resident import ResidentWeights
 from pydevsync._parallel.snapshot import Snapshot
-from pydevsync._parallel.survey import Survey
+from pydevsync._parallel.survey import ObjectGraph
 
 
 def _traits(tensors: Tensors) -> list[object]:
     requires_grad = list(map(operator.attrgetter("requires_grad"), tensors))
-    return [memory.devices(memory.Row(tensors)), requires_grad]
+    return [memory.devices(memory.TensorList(tensors)), requires_grad]
 
 
 class Replica:
     """One copy of the model, which can be filled with new tensors for each step."""
 
-    def __init__(self, survey: Survey, device: torch.device, tensors: dict[int, Tensor]) -> None:
+    def __init__(
+        self, survey: ObjectGraph, device: torch.device, tensors: dict[int, Tensor]
+    ) -> None:
         self._copy = Copy(survey, device, tensors)
         self._snapshot = Snapshot(list(self._copy.made.values()))
         keys = {id(tensor): key for key, tensor in tensors.items()}
@@ -112,7 +114,7 @@ class Replicas:
         self, model: nn.Module, primary_device: torch.device, named_devices: list[torch.device]
     ) -> None:
         self.named_devices = named_devices  # the wrapper's, for which the model was checked
-        survey = Survey(model, primary_device)
+        survey = ObjectGraph(model, primary_device)
         self.survey = survey
         self._tensors = list(survey.tensors.values())
         self._traits = _traits(self._tensors)
@@ -240,7 +242,7 @@ def replicate(network: nn.Module, devices: Sequence[DeviceLike], detach: bool = 
     source = next((tensor.device for _, tensor in placement.named_state(network)), targets[0])
     placement.check_copyable(network, "replicate")
     placement.check_on_device(network, source, "replicate")
-    survey = Survey(network, source)
+    survey = ObjectGraph(network, source)
     tensors = list(survey.tensors.values())
     if detach:
         tensors = [_detached(tensor) for tensor in tensors]

@@ -57,11 +57,11 @@ class _Selection(NamedTuple):
     """Some of the model's tensors, or one replica's copies of them."""
 
     keys: list[int]
-    tensors: memory.Row
+    tensors: memory.TensorList
 
 
 def _select(tensors: ById, keys: list[int]) -> _Selection:
-    return _Selection(keys, memory.Row(map(tensors.__getitem__, keys)))
+    return _Selection(keys, memory.TensorList(map(tensors.__getitem__, keys)))
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,8 +83,8 @@ class _Store:
 
         An assignment to ``.data``, of the original or of the copy, changes those without a version.
         """
-        copies = _Selection(list(self.copies), memory.Row(self.copies.values()))
-        if not memory.are_ordinary(copies.tensors):
+        copies = _Selection(list(self.copies), memory.TensorList(self.copies.values()))
+        if not memory.are_materialized(copies.tensors):
             self.copies = {}
             return _select({}, [])
         if (
@@ -211,7 +211,7 @@ class ResidentWeights:
             return {}
         tensors = originals.tensors
         if not memory.are_contiguous(tensors):
-            tensors = memory.Row(map(in_memory_order, tensors, tensors))
+            tensors = memory.TensorList(map(in_memory_order, tensors, tensors))
         lists = [tensors, *(copies.tensors for _, copies in compared)]
         of_originals, *of_copies = read_fingerprints(lists)
         expected = dict(zip(originals.keys, of_originals, strict=True))
@@ -236,10 +236,10 @@ class ResidentWeights:
         return expected
 
 
-def _is_worth_comparing(candidates: memory.Row, everything: memory.Row) -> bool:
+def _is_worth_comparing(candidates: memory.TensorList, everything: memory.TensorList) -> bool:
     saved = sum(memory.sizes_in_bytes(candidates))
     sent = sum(memory.sizes_in_bytes(everything)) - saved
-    return saved >= max(MIN_BYTES, MIN_SHARE * sent) and memory.are_ordinary(candidates)
+    return saved >= max(MIN_BYTES, MIN_SHARE * sent) and memory.are_materialized(candidates)
 
 
 def _missing(

@@ -23,8 +23,8 @@ _FLAGS = operator.attrgetter("requires_grad"), operator.attrgetter("retains_grad
 
 def _layout(tensors: Tensors) -> list[object]:
     """Return what an assignment to ``.data`` may change."""
-    row = memory.Row(tensors)
-    if not memory.are_ordinary(row):
+    row = memory.TensorList(tensors)
+    if not memory.are_materialized(row):
         return [object()]  # which equals nothing
     shapes = memory.shape_key(row) or memory.shapes(row)
     strides = None if memory.are_contiguous(row) else list(map(Tensor.stride, row))

@@ -29,7 +29,7 @@ from pydevsync._parallel import (
 )
 from pydevsync._parallel.batching import Chunks
 from pydevsync._parallel.cache import ReplicaCache
-from pydevsync._parallel.calls import WHO
+from pydevsync._parallel.calls import CALLER
 from pydevsync._parallel.output_gradients import OutputLinks
 from pydevsync._parallel.replicas import Replicas
 from pydevsync._parallel.survey import Opaque
@@ -91,7 +91,7 @@ class Runtime(Opaque):
         """Give a warning, unless this wrapper has given it before."""
         if text not in self._warned:
             self._warned.add(text)
-            warnings.warn(f"{WHO}: {text}", DeviceWarning, stacklevel=2)
+            warnings.warn(f"{CALLER}: {text}", DeviceWarning, stacklevel=2)
 
     def resolve(self, device_ids: Any) -> list[torch.device]:
         """Return the devices that these ids name. Within a step they are mostly known already."""
@@ -100,7 +100,7 @@ class Runtime(Opaque):
             count = len(device_ids)
             if device_ids == call.device_ids[:count]:
                 return call.devices[:count]
-        return resolve_devices(device_ids, WHO)
+        return resolve_devices(device_ids, CALLER)
 
     def run_tasks(
         self, tasks: Sequence[workers.Task], devices: Sequence[torch.device]
@@ -140,7 +140,7 @@ class Runtime(Opaque):
         """Run the wrapper's model, or one of its methods, on all of the wrapper's devices."""
         self._notice_fork()
         with self.cache.held_for_step():
-            devices = resolve_devices(wrapper.device_ids, WHO)
+            devices = resolve_devices(wrapper.device_ids, CALLER)
             replicas = self._current_replicas(wrapper, devices)
             if replicas is None:
                 return self._run_spread_model(wrapper, method, args, kwargs)
@@ -201,8 +201,8 @@ class Runtime(Opaque):
                 return None
             primary_device = next(iter(holding), primary_device)
         if len(devices) > 1:
-            placement.check_copyable(model, WHO)
-        placement.check_on_device(model, primary_device, WHO)
+            placement.check_copyable(model, CALLER)
+        placement.check_on_device(model, primary_device, CALLER)
         if primary_device not in devices:
             self.warn(
                 f"the model is on {primary_device}, so the first chunk runs there and not on "

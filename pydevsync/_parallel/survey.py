@@ -128,7 +128,7 @@ class _Visit(NamedTuple):
     zone: _Zone
 
 
-class Survey:
+class ObjectGraph:
     """Walks a model. ``copied`` then holds the ids of what each replica needs its own copy of.
 
     That is every module with its hook dicts, the containers and helper objects in its attributes,

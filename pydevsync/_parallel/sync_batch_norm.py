@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from pydevsync import _torch_private
 from pydevsync._parallel import batch_statistics
 from pydevsync._parallel.batch_statistics import Statistics
-from pydevsync._parallel.calls import WHO
+from pydevsync._parallel.calls import CALLER
 from pydevsync._parallel.meeting import Abandoned, Meetings, Missed
 from pydevsync._parallel.recomputation import History
 from pydevsync._parallel.workers import Pool, Task, run_all
@@ -107,7 +107,7 @@ class _Member:
             return self.group.meetings.attend(self.position, key, chunk, combine)
         except Missed:
             raise RuntimeError(
-                f"{WHO}: the replicas reach their SyncBatchNorm layers in different orders, so "
+                f"{CALLER}: the replicas reach their SyncBatchNorm layers in different orders, so "
                 f"{layer} has not seen the whole batch. Make every chunk run these layers in one "
                 "order, even if it has no rows for some of them."
             ) from None

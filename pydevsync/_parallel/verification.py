@@ -17,7 +17,7 @@ from pydevsync._migration import migrate_tensors
 from pydevsync._parallel.batch_norms import BatchNorms
 from pydevsync._parallel.copying import Copy
 from pydevsync._parallel.quantized import is_quantized_weight
-from pydevsync._parallel.survey import Survey
+from pydevsync._parallel.survey import ObjectGraph
 from pydevsync._parallel.weights import posing_as
 
 
@@ -51,7 +51,7 @@ def _random_state_kept(devices: list[torch.device]) -> Iterator[None]:
 
 def _isolated_copy(wrapper: Any, devices: list[torch.device]) -> Any:
     """Return a wrapper around a model of its own, which may be changed freely."""
-    survey = Survey(wrapper.module, devices[0], is_isolated=True)
+    survey = ObjectGraph(wrapper.module, devices[0], is_isolated=True)
     tensors = {}
     for key, tensor in survey.tensors.items():
         tensors[key] = tensor.detach().clone()

@@ -10,7 +10,7 @@ from pydevsync import _torch_private
 from pydevsync._backends import is_capturing, memory
 from pydevsync._backends.interface import Tensors
 from pydevsync._collectives.exchange import copy_apart
-from pydevsync._collectives.plan import Places, Plan
+from pydevsync._collectives.plan import Devices, Plan
 from pydevsync._parallel import weight_gradients
 from pydevsync._parallel.resident import ById, ResidentWeights
 from pydevsync._parallel.reuse import LastStep
@@ -39,11 +39,11 @@ def posing_as(original: Tensor, copy: Tensor) -> Tensor:
     return copy
 
 
-def send_all(tensors: Tensors, targets: Places) -> list[list[Tensor]]:
+def send_all(tensors: Tensors, targets: Devices) -> list[list[Tensor]]:
     """Return new copies that pass for the originals. The leaves share one autograd node."""
     if not targets:
         return []
-    sources = memory.Row(map(without_class, tensors))
+    sources = memory.TensorList(map(without_class, tensors))
     copies = copy_apart(sources, Plan([memory.devices(sources)], targets))
     return [list(map(posing_as, tensors, sent)) for sent in copies]
 
@@ -85,7 +85,7 @@ class Weights:
         self._always_sent: ById = {}
         for key, tensor in tensors.items():
             is_in_place = tensor.device == primary_device and tensor.is_leaf
-            if not (is_in_place and memory.are_ordinary([without_class(tensor)])):
+            if not (is_in_place and memory.are_materialized([without_class(tensor)])):
                 self._always_sent[key] = tensor
             elif tensor.requires_grad:
                 self._trainable[key] = tensor
@@ -101,8 +101,8 @@ class Weights:
         self, replicas: Sequence[ById], resident: ResidentWeights, devices: Sequence[torch.device]
     ) -> None:
         """Record what ``send`` has returned, once it is in the replicas, for ``refresh``."""
-        is_plain = bool(self._resident) and not (self._subclassed or self._always_sent)
-        if is_plain and replicas and not _is_recorded():
+        is_dense = bool(self._resident) and not (self._subclassed or self._always_sent)
+        if is_dense and replicas and not _is_recorded():
             copies = [tensor for tensors in replicas for tensor in tensors.values()]
             self._last_step = LastStep(list(self._resident.values()), copies, devices)
             self._generation = resident.generation

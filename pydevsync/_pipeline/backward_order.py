@@ -57,7 +57,7 @@ class Arrivals:
             return results
         by_device: dict[torch.device, list[int]] = {}
         for index, value in enumerate(values):
-            if isinstance(value, Tensor) and value.requires_grad and memory.is_plain(value):
+            if isinstance(value, Tensor) and value.requires_grad and memory.is_dense(value):
                 by_device.setdefault(value.device, []).append(index)
         for device, indices in by_device.items():
             tensors = [values[index] for index in indices]

@@ -66,7 +66,7 @@ def send_back(gradient: Tensor, consumer: torch.Stream) -> Tensor:
     runs the next node. A wait from here could land in the middle of another micro-batch's work.
     """
     device = consumer.device
-    if torch.is_grad_enabled() or not (memory.is_ordinary(gradient) and not gradient.is_conj()):
+    if torch.is_grad_enabled() or not (memory.is_materialized(gradient) and not gradient.is_conj()):
         return links.move(gradient, device)
     copy = _queue(gradient, device, consumer)
     if not health.is_direct(gradient.device, device):

@@ -88,13 +88,13 @@ class CopyMode(TorchFunctionMode):
             return self._leaving(source, device), *args[1:]
         if not source.is_cpu:
             return self._fetched(source, device), *args[1:]
-        if _torch_private.is_traced() or not memory.are_ordinary([source]):
+        if _torch_private.is_traced() or not memory.are_materialized([source]):
             return args
         return copies.upload(self._leaving(source, device), device), *args[1:]
 
     def _fetched(self, source: Tensor, device: torch.device) -> Tensor:
         """Return the copy of a tensor from one accelerator on another."""
-        if _torch_private.is_traced() or not memory.are_ordinary([source]):
+        if _torch_private.is_traced() or not memory.are_materialized([source]):
             return links.move(source, device)
         memory.addresses([source])  # a copy would read a freed tensor
         return self._linked(source, self.fetcher.values_of(source, device))

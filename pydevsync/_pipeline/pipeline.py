@@ -32,7 +32,7 @@ from pydevsync._pipeline import mode, scalars, stages
 from pydevsync._pipeline.backward_order import Arrivals
 from pydevsync._pipeline.micro_batch import Uncuttable
 from pydevsync._pipeline.options import Options, count_for
-from pydevsync._pipeline.running import WHO, run_micro_batches, tensors_in
+from pydevsync._pipeline.running import CALLER, run_micro_batches, tensors_in
 from pydevsync._pipeline.verdicts import Examination, Verdict
 from pydevsync._transport import health
 from pydevsync._tree.kinds import is_transformers_cache
@@ -91,7 +91,7 @@ class _Step:
         output = self.inner(*args, **kwargs)
         if self.options.out_dims is None:
             return output
-        return stated.with_hints(output, self.options.out_dims, caller=WHO, path="output")
+        return stated.with_hints(output, self.options.out_dims, caller=CALLER, path="output")
 
     def reading(self, dims: cut_rules.Dims | None) -> Reading:
         dim = self.options.dim
@@ -166,14 +166,16 @@ class Pipeline:
             tensors = tensors_in(call.arguments, "arguments")
             floating = {tuple(tensor.shape) for tensor in tensors if tensor.is_floating_point()}
             if options.in_dims is not None:
-                call.state_dims(options.in_dims, inner, caller=WHO)
+                call.state_dims(options.in_dims, inner, caller=CALLER)
             step = _Step(module, inner, options, call, survey.devices, floating)
             try:
                 return self._cut_if_possible(step, survey, uncut)
             except cut_rules.Misfit as misfit:
-                raise ValueError(f"{WHO}: {misfit}") from None
+                raise ValueError(f"{CALLER}: {misfit}") from None
 
-    def _cut_if_possible(self, step: _Step, survey: stages.Survey, uncut: Callable[[], Any]) -> Any:
+    def _cut_if_possible(
+        self, step: _Step, survey: stages.ObjectGraph, uncut: Callable[[], Any]
+    ) -> Any:
         default = step.reading(None)
         if step.count(default) < 2:
             return uncut()
@@ -208,11 +210,11 @@ class Pipeline:
         """Give a warning, unless there has been one with this text or for these calls."""
         if self._warned.isdisjoint((text, key)):
             self._warned |= {text, key}
-            message = f"{WHO}: {text} check=False cuts it all the same."
+            message = f"{CALLER}: {text} check=False cuts it all the same."
             warnings.warn(message, DeviceWarning, stacklevel=2)
 
     def _verdict(
-        self, step: _Step, survey: stages.Survey, key: object, *, on_all_rows: bool
+        self, step: _Step, survey: stages.ObjectGraph, key: object, *, on_all_rows: bool
     ) -> Verdict | None:
         if survey.refusal is not None:
             return Verdict(refusal=survey.refusal)
@@ -268,7 +270,7 @@ class Pipeline:
 
         chunking = chunking_of(reading, samples, options.dim)
         merger = Merger(
-            caller=WHO,
+            caller=CALLER,
             chunking=dataclasses.replace(chunking, stacks_scalars=options.scalars == "stack"),
             device=None,
             scalars=options.scalars if isinstance(options.scalars, str) else "mean",

@@ -19,7 +19,7 @@ from pydevsync._pipeline.means import Mean
 from pydevsync._pipeline.micro_batch import MicroBatch, Shared, running
 from pydevsync._pipeline.schedule import Position, Schedule
 
-WHO = "enable_pipeline"
+CALLER = "enable_pipeline"
 
 
 class Result(NamedTuple):
@@ -28,7 +28,7 @@ class Result(NamedTuple):
 
 
 def tensors_in(tree: Any, name: str) -> list[Tensor]:
-    leaves, _ = _tree.flatten(without_hints(tree), WHO, name)
+    leaves, _ = _tree.flatten(without_hints(tree), CALLER, name)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 

@@ -20,7 +20,7 @@ UNSEEN_CHECKPOINT = (
 _BACKWARD_HOOK = "a module's backward hook would get the gradient of one micro-batch at a time."
 
 
-class Survey(NamedTuple):
+class ObjectGraph(NamedTuple):
     """What is read from a model at each call, since the program may have changed it.
 
     Attributes:
@@ -42,7 +42,7 @@ def accelerators_of(module: nn.Module) -> list[torch.device]:
     return [device for device in devices if device.type != "cpu"]
 
 
-def survey(model: nn.Module) -> Survey:
+def survey(model: nn.Module) -> ObjectGraph:
     modules = list(model.modules())
     with _torch_private.without_function_modes():
         devices = accelerators_of(model)
@@ -56,7 +56,7 @@ def survey(model: nn.Module) -> Survey:
         refusal = _BACKWARD_HOOK
     elif any(map(_torch_private.has_composable_checkpoint, modules)):
         refusal = UNSEEN_CHECKPOINT
-    return Survey(devices, refusal, state)
+    return ObjectGraph(devices, refusal, state)
 
 
 def most_gain(model: nn.Module) -> float:

@@ -24,7 +24,7 @@ from pydevsync._parallel.workers import Pool
 from pydevsync._pipeline import scalars, stages
 from pydevsync._pipeline.backward_order import Arrivals
 from pydevsync._pipeline.micro_batch import Uncuttable
-from pydevsync._pipeline.running import WHO, run_micro_batches, tensors_in
+from pydevsync._pipeline.running import CALLER, run_micro_batches, tensors_in
 
 # A term of a loss may start at zero, and a refusal may be due to one batch.
 _CALLS_THAT_ARE_TRIED_AGAIN = (100, 1000, 10_000)
@@ -61,7 +61,7 @@ class _Refusal(Exception):
 
 
 def _identities(arguments: Arguments) -> list[tuple[int, int]]:
-    leaves, _ = _tree.flatten(arguments, WHO, "arguments")
+    leaves, _ = _tree.flatten(arguments, CALLER, "arguments")
     return [
         (id(leaf), _torch_private.version_of(leaf) if isinstance(leaf, Tensor) else 0)
         for leaf in leaves
@@ -70,7 +70,7 @@ def _identities(arguments: Arguments) -> list[tuple[int, int]]:
 
 def _plain_values(output: Any) -> list[object]:
     """Return an output's integers and texts. Floats would differ by rounding."""
-    leaves, _ = _tree.flatten(without_hints(output), WHO, "output")
+    leaves, _ = _tree.flatten(without_hints(output), CALLER, "output")
     return [leaf for leaf in leaves if isinstance(leaf, (int, str))]
 
 
@@ -247,7 +247,7 @@ class _Rehearsal:
             self.weights = scalars.read_weights(pieces)
             self._divisors = _own_divisors(outputs, pieces)
         merger = Merger(
-            caller=WHO,
+            caller=CALLER,
             chunking=self._chunking,
             device=None,
             scalars="sum",
@@ -270,7 +270,7 @@ def _own_divisors(
         return {}
     by_path = []
     for output in outputs:
-        leaves, shape = _tree.flatten(without_hints(output), WHO, "output")
+        leaves, shape = _tree.flatten(without_hints(output), CALLER, "output")
         by_path.append(
             {
                 "output" + _tree.path_of(shape, index): leaf

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._backends import backend_for
-from pydevsync._backends.interface import wide_dtype
+from pydevsync._backends.interface import compute_dtype_for
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._planning import head
 from pydevsync._planning.values import Arguments
@@ -73,7 +73,7 @@ def _loss_gradient(given: dict[str, Any]) -> int:
     logits = given["logits"]
     if backend_for(logits.device) is not REFERENCE:
         return 0
-    return 3 * logits.numel() * wide_dtype(logits.dtype).itemsize - 2 * logits.nbytes
+    return 3 * logits.numel() * compute_dtype_for(logits.dtype).itemsize - 2 * logits.nbytes
 
 
 _WORKSPACES: dict[str, Callable[[dict[str, Any]], int]] = {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pydevsync._backends import backend_for
-from pydevsync._backends.interface import wide_dtype
+from pydevsync._backends.interface import compute_dtype_for
 from pydevsync._backends.products import _SLICE_ELEMENTS, CLASS_ALIGNMENT, _adds_into_float32
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._backends.slices import slice_elements
@@ -15,10 +15,10 @@ from pydevsync._loss.chunks import HeadOperands, rows_in_chunk, workspace_dtypes
 
 def _widening_bytes(rows: int, weight: Tensor, dtype: torch.dtype) -> int:
     """Count the wide copies with which a product of 16-bit matrices is added to a float32 sum."""
-    if dtype == wide_dtype(dtype) or _adds_into_float32(dtype, weight.device):
+    if dtype == compute_dtype_for(dtype) or _adds_into_float32(dtype, weight.device):
         return 0
     classes, width = weight.shape
-    return (min(classes * rows, _SLICE_ELEMENTS) + rows * width) * wide_dtype(dtype).itemsize
+    return (min(classes * rows, _SLICE_ELEMENTS) + rows * width) * compute_dtype_for(dtype).itemsize
 
 
 def chunks_bytes(given: dict[str, Any]) -> int:
@@ -49,7 +49,7 @@ def chunks_bytes(given: dict[str, Any]) -> int:
         passing = _widening_bytes(rows, weight, dtype)
     if backend_for(weight.device) is REFERENCE:
         elements = min(rows * classes, slice_elements(weight))
-        passing = max(passing, elements * wide_dtype(dtype).itemsize)
+        passing = max(passing, elements * compute_dtype_for(dtype).itemsize)
     return held + passing
 
 
@@ -58,9 +58,9 @@ def kept_chunk_bytes(given: dict[str, Any]) -> int:
     features = given["features"]
     weight = given["linear_weight"]
     dtype = given["logits_gradient"].dtype
-    held = 2 * features.numel() * wide_dtype(dtype).itemsize
+    held = 2 * features.numel() * compute_dtype_for(dtype).itemsize
     if weight.dtype == dtype:
         return held
-    if weight.dtype != wide_dtype(dtype):
-        held += weight.numel() * wide_dtype(dtype).itemsize
+    if weight.dtype != compute_dtype_for(dtype):
+        held += weight.numel() * compute_dtype_for(dtype).itemsize
     return held + _widening_bytes(len(features), weight, dtype)

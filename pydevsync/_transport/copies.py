@@ -232,7 +232,7 @@ def _is_worth_overlapping(routes: Sequence[Route]) -> bool:
     return len(pairs) > 1 and total > SMALL_BYTES * len(pairs)
 
 
-def spread_all(routes: Iterable[Route], non_blocking: bool = False) -> None:
+def broadcast_all(routes: Iterable[Route], non_blocking: bool = False) -> None:
     """Make copies of ordinary tensors that do not depend on each other, side by side."""
     far_routes = []
     for rows, sources in routes:
@@ -262,7 +262,7 @@ def spread_all(routes: Iterable[Route], non_blocking: bool = False) -> None:
 
 def spread(rows: Sequence[Tensors], sources: Tensors, non_blocking: bool = False) -> None:
     """Copy ``sources`` to each list in ``rows``. Every list is on one device."""
-    spread_all([Route(rows, sources)], non_blocking)
+    broadcast_all([Route(rows, sources)], non_blocking)
 
 
 def routes_of(rows: Sequence[Tensors], sources: Tensors) -> list[Route]:
@@ -276,4 +276,4 @@ def routes_of(rows: Sequence[Tensors], sources: Tensors) -> list[Route]:
 
 def copy_all(rows: Sequence[Tensors], sources: Tensors, non_blocking: bool = False) -> None:
     """``spread`` for ordinary tensors that are each on any device."""
-    spread_all(routes_of(rows, sources), non_blocking)
+    broadcast_all(routes_of(rows, sources), non_blocking)

@@ -96,7 +96,7 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(CPU).to(device)
     if (
         _torch_private.is_traced()
-        or not (takes_pinned_memory(device) and memory.is_plain(tensor))
+        or not (takes_pinned_memory(device) and memory.is_dense(tensor))
         or tensor.nbytes > _PINNED_UPLOAD_BYTES
     ):
         return tensor.to(device)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pydevsync._errors import describe
-from pydevsync._tree.kinds import kind_of
-from pydevsync._tree.parts import LEAF_TYPES, Attribute, Keys, Kind
+from pydevsync._tree.kinds import node_type_of
+from pydevsync._tree.parts import LEAF_TYPES, Attribute, Keys, NodeType
 from pydevsync._tree.parts import equal as equal
 
 MAX_DEPTH = 100
@@ -19,7 +19,7 @@ class Node(NamedTuple):
     """The shape of a container. That of a leaf is None."""
 
     value: Any
-    kind: Kind
+    kind: NodeType
     keys: Keys
     children: "list[Node | None]"
     flat: bool  # every child is a leaf
@@ -27,7 +27,7 @@ class Node(NamedTuple):
     items: int  # leaves and containers, at any depth
 
 
-Shape = Node | None
+TreeSpec = Node | None
 
 
 def step_of(keys: Keys, index: int) -> str:
@@ -36,8 +36,8 @@ def step_of(keys: Keys, index: int) -> str:
 
 
 class _Flattening:
-    def __init__(self, who: str, name: str, batched: bool) -> None:
-        self.who = who
+    def __init__(self, caller: str, name: str, batched: bool) -> None:
+        self.caller = caller
         self.name = name
         self.batched = batched
         self.leaves: list[Any] = []
@@ -49,10 +49,10 @@ class _Flattening:
     def refuse(self, problem: str) -> ValueError:
         steps = [step_of(keys, index) for _, keys, index in self.trail]
         path = "".join(steps[:8]) + "..." * (len(steps) > 8)
-        return ValueError(f"{self.who}: {self.name}{path} {problem}.")
+        return ValueError(f"{self.caller}: {self.name}{path} {problem}.")
 
-    def visit(self, value: Any) -> Shape:
-        kind = kind_of(type(value))
+    def visit(self, value: Any) -> TreeSpec:
+        kind = node_type_of(type(value))
         if kind is None:
             self.leaves.append(value)
             return None
@@ -66,10 +66,10 @@ class _Flattening:
             raise self.refuse(f"is nested more than {MAX_DEPTH} deep")
         if kind.as_stored is not None and not self.batched:
             kind = kind.as_stored
-        children, keys = kind.open(value)
+        children, keys = kind.flatten(value)
         first = len(self.leaves)
         items = 1 + len(children)
-        shapes: list[Shape] = [None] * len(children)
+        shapes: list[TreeSpec] = [None] * len(children)
         flat = LEAF_TYPES.issuperset(map(type, children))
         if flat:
             self.leaves += children
@@ -89,36 +89,38 @@ class _Flattening:
         return node
 
 
-def flatten(tree: Any, who: str, name: str, *, batched: bool = False) -> tuple[list[Any], Shape]:
+def flatten(
+    tree: Any, caller: str, name: str, *, batched: bool = False
+) -> tuple[list[Any], TreeSpec]:
     """Return the leaves of a tree, and its shape.
 
     Args:
-        who: The function that errors name, and ``name`` its argument.
+        caller: The function that errors name, and ``name`` its argument.
         batched: The leaves will be cut or joined, so each must show its batch dimensions.
     """
     if isinstance(tree, Tensor):
         return [tree], None
-    flattening = _Flattening(who, name, batched)
+    flattening = _Flattening(caller, name, batched)
     shape = flattening.visit(tree)
     return flattening.leaves, shape
 
 
-def _build(shape: Shape, leaves: Iterator[Any]) -> Any:
+def _build(shape: TreeSpec, leaves: Iterator[Any]) -> Any:
     if shape is None:
         return next(leaves)
     if shape.flat:
         children = list(itertools.islice(leaves, shape.leaves))
     else:
         children = [_build(child, leaves) for child in shape.children]
-    return shape.kind.close(shape.value, shape.keys, children)
+    return shape.kind.unflatten(shape.value, shape.keys, children)
 
 
-def unflatten(shape: Shape, leaves: Sequence[Any]) -> Any:
+def unflatten(shape: TreeSpec, leaves: Sequence[Any]) -> Any:
     """Return a tree of this shape with these leaves, in new containers."""
     return _build(shape, iter(leaves))
 
 
-def path_of(shape: Shape, leaf: int) -> str:
+def path_of(shape: TreeSpec, leaf: int) -> str:
     """Return the path of the leaf with this index, such as ``['inputs'][0].mask``."""
     path = ""
     while shape is not None:
@@ -131,7 +133,7 @@ def path_of(shape: Shape, leaf: int) -> str:
     return path
 
 
-def nodes_of(shape: Shape) -> Iterator[Node]:
+def nodes_of(shape: TreeSpec) -> Iterator[Node]:
     if shape is not None:
         yield shape
         if not shape.flat:
@@ -151,14 +153,14 @@ def _contents(value: Any, count: int, keys: Keys) -> str:
     return f"{describe(value)} {inside}"
 
 
-def _gather_like(shape: Shape, value: Any, leaves: list[Any]) -> None:
+def _gather_like(shape: TreeSpec, value: Any, leaves: list[Any]) -> None:
     if shape is None:
-        if kind_of(type(value)):
+        if node_type_of(type(value)):
             raise Mismatch(describe(value), "no container")
         return leaves.append(value)
     if type(value) is not type(shape.value):
         raise Mismatch(describe(value), describe(shape.value))
-    children, keys = shape.kind.open(value)
+    children, keys = shape.kind.flatten(value)
     if keys != shape.keys and set(keys or ()) == set(shape.keys or ()):
         by_key = dict(zip(keys or (), children, strict=True))
         children, keys = [by_key[key] for key in shape.keys or ()], shape.keys
@@ -177,25 +179,25 @@ def _gather_like(shape: Shape, value: Any, leaves: list[Any]) -> None:
             raise
 
 
-def flatten_like(shape: Shape, tree: Any, who: str, name: str, model_name: str) -> list[Any]:
+def flatten_like(shape: TreeSpec, tree: Any, caller: str, name: str, model_name: str) -> list[Any]:
     """Return the leaves of a tree that must have this shape, in the order of the shape's."""
     leaves: list[Any] = []
     try:
         _gather_like(shape, tree, leaves)
     except Mismatch as at:
         raise ValueError(
-            f"{who}: {name}{at.path} is {at.found}, but {model_name}{at.path} is {at.wanted}. All "
+            f"{caller}: {name}{at.path} is {at.found}, but {model_name}{at.path} is {at.wanted}. All "
             "must have one structure."
         ) from None
     return leaves
 
 
 def flatten_alike(
-    trees: Sequence[Any], who: str, name: str, *, batched: bool = False
-) -> tuple[list[list[Any]], Shape]:
+    trees: Sequence[Any], caller: str, name: str, *, batched: bool = False
+) -> tuple[list[list[Any]], TreeSpec]:
     """Return the leaves of each tree, in the order of the first, whose shape all must have."""
-    first, shape = flatten(trees[0], who, f"{name}[0]", batched=batched)
+    first, shape = flatten(trees[0], caller, f"{name}[0]", batched=batched)
     rows = [first]
     for index in range(1, len(trees)):
-        rows.append(flatten_like(shape, trees[index], who, f"{name}[{index}]", f"{name}[0]"))
+        rows.append(flatten_like(shape, trees[index], caller, f"{name}[{index}]", f"{name}[0]"))
     return rows, shape

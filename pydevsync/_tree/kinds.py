@@ -12,15 +12,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from pydevsync import _torch_private
 from pydevsync._tree import subclasses, tensordicts
-from pydevsync._tree.parts import LEAF_TYPES, Attribute, Keys, Kind, attributes_of
+from pydevsync._tree.parts import LEAF_TYPES, Attribute, Keys, NodeType, attributes_of
 
 __all__ = [
     "LEAF_TYPES",
     "Attribute",
     "Keys",
-    "Kind",
+    "NodeType",
     "attributes_of",
-    "kind_of",
+    "node_type_of",
     "register_tree_type",
 ]
 
@@ -53,7 +53,7 @@ def _close_object(old: Any, keys: Keys, children: list[Any]) -> Any:
 
 def _keeps_items_in_attributes(value: Any) -> bool:
     found = attributes_of(value).values()
-    return any(isinstance(item, torch.Tensor) or kind_of(type(item)) for item in found)
+    return any(isinstance(item, torch.Tensor) or node_type_of(type(item)) for item in found)
 
 
 def _open_other_mapping(value: Any) -> tuple[Sequence[Any], Keys]:
@@ -91,11 +91,11 @@ def _is_unchanged(before: Any, after: Any) -> bool:
     """Return whether a tree was rebuilt from the very leaves that it had."""
     if type(after) is not type(before):
         return False
-    kind = kind_of(type(before))
+    kind = node_type_of(type(before))
     if kind is None:
         return before is after
-    old_children, _ = kind.open(before)
-    new_children, _ = kind.open(after)
+    old_children, _ = kind.flatten(before)
+    new_children, _ = kind.flatten(after)
     if len(old_children) != len(new_children):
         return False
     return all(map(_is_unchanged, old_children, new_children))
@@ -121,20 +121,24 @@ def _close_pytree(old: Any, keys: Keys, children: list[Any]) -> Any:
 
 
 _PACKED_FIELDS = [Attribute(name) for name in ("data", "sorted_indices", "unsorted_indices")]
-_exact: dict[type, Kind] = {
-    list: Kind(_numbered, lambda old, keys, children: children),
-    tuple: Kind(_numbered, lambda old, keys, children: tuple(children)),
-    dict: Kind(_open_mapping, lambda old, keys, children: _as_dict(keys, children)),
-    collections.deque: Kind(_numbered, lambda old, keys, new: collections.deque(new, old.maxlen)),
-    types.MappingProxyType: Kind(_open_mapping, lambda old, *parts: type(old)(_as_dict(*parts))),
+_exact: dict[type, NodeType] = {
+    list: NodeType(_numbered, lambda old, keys, children: children),
+    tuple: NodeType(_numbered, lambda old, keys, children: tuple(children)),
+    dict: NodeType(_open_mapping, lambda old, keys, children: _as_dict(keys, children)),
+    collections.deque: NodeType(
+        _numbered, lambda old, keys, new: collections.deque(new, old.maxlen)
+    ),
+    types.MappingProxyType: NodeType(
+        _open_mapping, lambda old, *parts: type(old)(_as_dict(*parts))
+    ),
     # The batch sizes are no child, since they must stay on the CPU.
-    PackedSequence: Kind(
+    PackedSequence: NodeType(
         lambda value: ([getattr(value, name) for name in _PACKED_FIELDS], _PACKED_FIELDS),
         lambda old, keys, new: PackedSequence(new[0], old.batch_sizes, *new[1:]),
         lambda value: value.batch_sizes.tolist(),
     ),
 }
-_registered: dict[type, Kind] = {}
+_registered: dict[type, NodeType] = {}
 
 
 def is_transformers_cache(cls: type) -> bool:
@@ -142,7 +146,7 @@ def is_transformers_cache(cls: type) -> bool:
     return any(base.__module__ == "transformers.cache_utils" for base in cls.__mro__)
 
 
-def kind_of(cls: type) -> Kind | None:
+def node_type_of(cls: type) -> NodeType | None:
     """Return how a class is opened, or None if its instances are leaves."""
     if cls in LEAF_TYPES:
         return None
@@ -161,18 +165,18 @@ def kind_of(cls: type) -> Kind | None:
         return subclasses.TUPLE
     if issubclass(cls, collections.deque):
         return subclasses.DEQUE
-    if (kind := tensordicts.kind_of(cls)) is not None:
+    if (kind := tensordicts.node_type_of(cls)) is not None:
         return kind
     if issubclass(cls, Mapping):
-        return Kind(_open_other_mapping, _close_other_mapping)
+        return NodeType(_open_other_mapping, _close_other_mapping)
     if is_transformers_cache(cls):
-        return Kind(_open_cache, _close_cache)
+        return NodeType(_open_cache, _close_cache)
     if dataclasses.is_dataclass(cls) or issubclass(
         cls, (collections.UserList, types.SimpleNamespace)
     ):
-        return Kind(_open_object, _close_object)
+        return NodeType(_open_object, _close_object)
     if _torch_private.pytree_node(cls) is not None:
-        return Kind(_open_pytree, _close_pytree, _pytree_context, may_copy=True)
+        return NodeType(_open_pytree, _close_pytree, _pytree_context, may_copy=True)
     return None
 
 
@@ -202,7 +206,7 @@ def register_tree_type(
             )
         return pair
 
-    _registered[cls] = Kind(
+    _registered[cls] = NodeType(
         lambda value: _numbered(parts(value)[0]),
         lambda old, keys, children: unflatten(children, parts(old)[1]),
         lambda value: parts(value)[1],

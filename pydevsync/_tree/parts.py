@@ -19,21 +19,21 @@ class Attribute(str):
     """A key that is written ``.name`` in a path."""
 
 
-class Kind(NamedTuple):
+class NodeType(NamedTuple):
     """How one kind of container is taken apart and put together again.
 
     Attributes:
-        open: Returns the children and their keys, in a form that may be cut and joined.
-        close: Returns a new container, from the one that was opened, its keys and new children.
+        flatten: Returns the children and their keys, in a form that may be cut and joined.
+        unflatten: Returns a new container, from the one that was opened, its keys and new children.
         context: Returns what else two containers of this kind must agree in.
         as_stored: The cheaper way to open the container when nothing is cut or joined, if any.
         may_copy: Whether ``open`` may return copies, so that a write to a child would be lost.
     """
 
-    open: Callable[[Any], tuple[Sequence[Any], Keys]]
-    close: Callable[[Any, Keys, list[Any]], Any]
+    flatten: Callable[[Any], tuple[Sequence[Any], Keys]]
+    unflatten: Callable[[Any, Keys, list[Any]], Any]
     context: Callable[[Any], Any] | None = None
-    as_stored: "Kind | None" = None
+    as_stored: "NodeType | None" = None
     may_copy: bool = False
 
 

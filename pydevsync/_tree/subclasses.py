@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pydevsync._tree.parts import Attribute, Keys, Kind, attributes_of, reachable_from
+from pydevsync._tree.parts import Attribute, Keys, NodeType, attributes_of, reachable_from
 
 _VALUES = (bool, int, float, str)
 
@@ -141,7 +141,7 @@ def _close_tuple(old: Any, keys: Keys, children: list[Any]) -> Any:
     return new
 
 
-DICT = Kind(_open_dict, _close_dict)
-LIST = Kind(_open_sequence, _close_list)
-DEQUE = Kind(_open_sequence, _close_deque)
-TUPLE = Kind(_open_tuple, _close_tuple)
+DICT = NodeType(_open_dict, _close_dict)
+LIST = NodeType(_open_sequence, _close_list)
+DEQUE = NodeType(_open_sequence, _close_deque)
+TUPLE = NodeType(_open_tuple, _close_tuple)

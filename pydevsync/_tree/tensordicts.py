@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from pydevsync._tree.parts import Attribute, Keys, Kind, NonTensorArray, equal
+from pydevsync._tree.parts import Attribute, Keys, NodeType, NonTensorArray, equal
 
 _BATCH_SIZE = Attribute("batch_size")
 MEMBERS = Attribute("tensordicts")
@@ -329,19 +329,19 @@ def _close_tensorclass(old: Any, keys: Keys, children: list[Any]) -> Any:
     return new
 
 
-_TENSORCLASS = Kind(_open_tensorclass, _close_tensorclass)
-_STORED = Kind(
+_TENSORCLASS = NodeType(_open_tensorclass, _close_tensorclass)
+_STORED = NodeType(
     functools.partial(_open, as_stored=True),
     functools.partial(_close, as_stored=True),
     may_copy=True,
 )
-_TENSORDICT = Kind(_open, _close, as_stored=_STORED)
-_MEMBERS = Kind(_open_members, _close_members, context=lambda stack: stack.stack_dim)
-_STACK = Kind(_open_stack, _close_stack, as_stored=_MEMBERS)
-_NON_TENSOR_STACK = Kind(_open_non_tensor_stack, _close_non_tensor_stack)
+_TENSORDICT = NodeType(_open, _close, as_stored=_STORED)
+_MEMBERS = NodeType(_open_members, _close_members, context=lambda stack: stack.stack_dim)
+_STACK = NodeType(_open_stack, _close_stack, as_stored=_MEMBERS)
+_NON_TENSOR_STACK = NodeType(_open_non_tensor_stack, _close_non_tensor_stack)
 
 
-def kind_of(cls: type) -> Kind | None:
+def node_type_of(cls: type) -> NodeType | None:
     """Return how a class of the tensordict package is opened, or None for any other class."""
     if not _derives_from(cls, "TensorDictBase"):
         return _TENSORCLASS if getattr(cls, "_is_tensorclass", False) else None

@@ -143,7 +143,7 @@ class SortedTree:
         of_tensors = [position for position in self.positions if position not in others]
         index_at = {position: index for index, position in enumerate(sorted(of_tensors))}
         self._tensor_indices = [index_at[position] for position in of_tensors]
-        self.tensors = memory.Row([self.tensors[index] for index in self._tensor_indices])
+        self.tensors = memory.TensorList([self.tensors[index] for index in self._tensor_indices])
         places = enumerate(self.positions)
         self.others = [(place, others[at]) for place, at in places if at in others]
 
@@ -163,14 +163,14 @@ class SortedTree:
 
     def check_dense(self) -> None:
         """Raise unless every tensor is plain, and has memory behind it."""
-        if memory.are_ordinary(self.tensors):
+        if memory.are_materialized(self.tensors):
             if self.tensors:
                 memory.addresses(self.tensors)
             return
         for leaf, tensor in enumerate(self.tensors):
-            if not memory.is_plain(tensor):
+            if not memory.is_dense(tensor):
                 raise TypeError(
-                    f"{self.operands.who}: {self.name(leaf)} is sparse, quantized or of a "
+                    f"{self.operands.caller}: {self.name(leaf)} is sparse, quantized or of a "
                     "subclass, but must be a plain dense tensor."
                 )
             if memory.holds_its_values(tensor):
@@ -184,7 +184,7 @@ class SortedTree:
             is_wrapped = _torch_private.is_wrapped_by_transform(tensor)
             if is_wrapped or forward_ad.unpack_dual(tensor).tangent is not None:
                 raise TypeError(
-                    f"{self.operands.who}: {self.name(leaf)} comes from torch.func or forward-mode "
+                    f"{self.operands.caller}: {self.name(leaf)} comes from torch.func or forward-mode "
                     "AD, which cannot follow it between ranks. Use backward or autograd.grad."
                 )
 

@@ -11,7 +11,7 @@ from pydevsync._backends import memory
 from pydevsync._collectives.exchange import exchange_between_ranks
 from pydevsync._collectives.operands import Operands, check_sizes
 from pydevsync._collectives.writing import check_writable
-from pydevsync._loss.lazy.tensor import plain_if_lazy
+from pydevsync._loss.lazy.tensor import build_if_lazy
 from pydevsync._tracing import eager
 from pydevsync.distributed import _unchecked
 from pydevsync.distributed._agreement import agreement_for, received_others, tree_of_receiver
@@ -45,9 +45,9 @@ def _describe(
 
     dims = [dim for dim in (call.cut, call.join) if dim is not None]
     operands = Operands(group.caller, [tree], single=True, batched=bool(dims))
-    if not memory.are_plain_types(operands.rows[0]):
+    if not memory.are_base_tensors(operands.rows[0]):
         leaves, shape = _tree.flatten(tree, group.caller, "tree", batched=bool(dims))
-        tree = _tree.unflatten(shape, [plain_if_lazy(leaf, group.caller) for leaf in leaves])
+        tree = _tree.unflatten(shape, [build_if_lazy(leaf, group.caller) for leaf in leaves])
         operands = Operands(group.caller, [tree], single=True, batched=bool(dims))
     group.adopt(operands.devices[0])
     operands.warn_of_hidden_tensors()

@@ -23,7 +23,7 @@ _CALLER = "distributed.sharded_cross_entropy"
 def _check_operands(shard: object, others: list[object], dim: int | None) -> None:
     """Refuse what only the loss within one process can do. The pipeline checks the rest."""
     is_lazy = isinstance(shard, LazyTensor)
-    is_subclass = isinstance(shard, Tensor) and not is_lazy and not memory.is_plain(shard)
+    is_subclass = isinstance(shard, Tensor) and not is_lazy and not memory.is_dense(shard)
     if is_subclass or requires_grad([other for other in others if isinstance(other, Tensor)]):
         raise TypeError(
             f"{_CALLER}: shard must be a plain tensor, and the only one to need a gradient."

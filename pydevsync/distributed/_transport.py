@@ -34,7 +34,7 @@ class GroupTransport:
         ranks = plan.ranks
         assert ranks is not None
         with unobserved():
-            if not memory.are_ordinary(tensors):
+            if not memory.are_materialized(tensors):
                 tensors = list(map(memory.in_memory, tensors))
             all_take_part = len(ranks.senders) == len(ranks.receivers)
             if all_take_part and plan.cut is None and plan.join is None:
@@ -46,7 +46,7 @@ class GroupTransport:
 
     def all_reduce_(self, tensors: Tensors, plan: Plan) -> None:
         """Write the result of an all-reduce over its inputs, which are known to be writable."""
-        if len(tensors) == 1 and memory.are_ordinary(tensors):
+        if len(tensors) == 1 and memory.are_materialized(tensors):
             with unobserved(), torch.no_grad():
                 torch.autograd.graph.increment_version(tensors)
                 AllReduce(self._group, self._comm_device).run_in_place(tensors[0], plan.op)

@@ -19,7 +19,7 @@ def _serves(tensor: Any, op: str, process_group: Any) -> bool:
     return (
         not _torch_private.is_traced()
         and op in ("sum", "mean")
-        and memory.is_ordinary(tensor)
+        and memory.is_materialized(tensor)
         and tensor.dtype in memory.DTYPE_CODES
         and not tensor.requires_grad
         and is_open(process_group)
@@ -28,7 +28,7 @@ def _serves(tensor: Any, op: str, process_group: Any) -> bool:
 
 
 def _transfers(caller: str, tensor: Tensor, process_group: Any) -> AllReduce:
-    memory.ordinary_address(tensor)  # it raises for a tensor whose memory was freed
+    memory.materialized_address(tensor)  # it raises for a tensor whose memory was freed
     group = Group(caller, process_group)
     group.adopt([tensor.device])
     return AllReduce(group, group.comm_device(accelerated=True))

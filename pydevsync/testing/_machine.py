@@ -21,18 +21,18 @@ def start(kind: _library.Kind) -> None:
     _backends.share_host_memory(kind)
 
 
-def kind_in_use(who: str) -> _library.Kind:
+def kind_in_use(caller: str) -> _library.Kind:
     """Return the kind that is ``torch.accelerator``, which is the one that came last."""
     if not _kinds:
         raise RuntimeError(
-            f"{who}: this process has no virtual devices. Call enable_virtual_devices() first, or "
+            f"{caller}: this process has no virtual devices. Call enable_virtual_devices() first, or "
             "start it with `pydevsync run --virtual-gpus 2`."
         )
     return _kinds[-1]
 
 
-def library(who: str = "pydevsync.testing") -> ctypes.CDLL:
-    return _library.load(kind_in_use(who))
+def library(caller: str = "pydevsync.testing") -> ctypes.CDLL:
+    return _library.load(kind_in_use(caller))
 
 
 def device_at(kind: _library.Kind, index: int) -> torch.device:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pydevsync._backends import CPU
-from pydevsync._backends.interface import wide_dtype
+from pydevsync._backends.interface import compute_dtype_for
 from pydevsync._devices import lacked_dtypes
 
 _TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12, torch.bfloat16: 2e-2, torch.float16: 2e-3}
@@ -42,7 +42,9 @@ def compare(actual: Tensor | None, expected: Tensor | None, *, cancels: bool = F
     if not expected.numel():
         return
     magnitude = expected.detach().abs()
-    floor = _TOLERANCE[actual.dtype if cancels else wide_dtype(actual.dtype)] * magnitude.max()
+    floor = (
+        _TOLERANCE[actual.dtype if cancels else compute_dtype_for(actual.dtype)] * magnitude.max()
+    )
     limits = torch.finfo(actual.dtype)
     smallest_subnormal = limits.smallest_normal * limits.eps
     allowed = _TOLERANCE[actual.dtype] * magnitude + floor + smallest_subnormal

@@ -36,10 +36,12 @@ Model = TypeVar("Model", bound=nn.Module)
 _STOCK_LOSSES = {"ForCausalLMLoss", "ForMaskedLMLoss", "ForTokenClassification"}
 
 
-def _find(model: nn.Module, who: str) -> list[Any]:
+def _find(model: nn.Module, caller: str) -> list[Any]:
     if isinstance(model, nn.Module) and (found := models_in(model)):
         return found
-    raise TypeError(f"{who}: a {type(model).__name__} is not a transformers model, and holds none.")
+    raise TypeError(
+        f"{caller}: a {type(model).__name__} is not a transformers model, and holds none."
+    )
 
 
 def _check_head(model: Any) -> None:

@@ -75,7 +75,7 @@ def _without_needless_copy(output: Any, model: Any) -> Any:
     if _torch_private.is_traced() or not getattr(hook, "io_same_device", False):
         return output
     logits = _logits_in(output)
-    if not memory.is_ordinary(logits) or not trainers.trainer_discards_logits():
+    if not memory.is_materialized(logits) or not trainers.trainer_discards_logits():
         return output
     return _with_values(output, lambda value: with_lazy_moves(value) if value is logits else value)
 

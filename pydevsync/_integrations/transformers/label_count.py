@@ -72,7 +72,7 @@ def start_count(labels: object, skip_ignored: bool | None) -> LabelCount | None:
     """Begin to count the labels, if that is wanted and possible. By default it makes no wait."""
     if skip_ignored is False or _torch_private.is_traced() or not isinstance(labels, Tensor):
         return None
-    if not memory.is_plain(labels) or labels.dtype != torch.int64 or labels.is_inference():
+    if not memory.is_dense(labels) or labels.dtype != torch.int64 or labels.is_inference():
         return None
     if labels.is_cpu or (skip_ignored and takes_pinned_memory(labels.device)):
         return LabelCount(labels)

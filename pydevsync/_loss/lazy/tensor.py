@@ -156,7 +156,7 @@ _torch_private.never_compile_alone(LazyTensor.__torch_function__)
 _torch_private.never_compile_alone(LazyTensor.__torch_dispatch__)
 
 
-def plain_if_lazy(value: Any, reader: str) -> Any:
+def build_if_lazy(value: Any, reader: str) -> Any:
     """Return a lazy tensor as an ordinary one, and any other value as it is."""
     return value.plain(reader) if isinstance(value, LazyTensor) else value
 

@@ -50,7 +50,7 @@ class Input:
             self._fingerprint = _fingerprint(self.tensor)
 
     def _has_memory(self) -> bool:
-        return self.tensor.untyped_storage().nbytes() > 0 and memory.is_ordinary(self.tensor)
+        return self.tensor.untyped_storage().nbytes() > 0 and memory.is_materialized(self.tensor)
 
     def is_unchanged(self) -> bool:
         """Return whether it holds what it did. Once it is sealed, the host waits to find out."""

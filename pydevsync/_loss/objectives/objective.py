@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pydevsync._backends.interface import LossOptions, Rows, wide_dtype
+from pydevsync._backends.interface import LossOptions, Rows, compute_dtype_for
 from pydevsync._loss.validation import LogitsInfo
 
 Outputs = tuple[Tensor, ...]
@@ -31,7 +31,7 @@ class Objective(abc.ABC):
 
     def default_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Return the dtype of the outputs, for operands that give torch's loss this dtype."""
-        return wide_dtype(dtype)
+        return compute_dtype_for(dtype)
 
     @abc.abstractmethod
     def stats(self, rows: Rows, options: LossOptions) -> Tensor:

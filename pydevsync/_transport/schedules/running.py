@@ -137,7 +137,7 @@ def run(
         torch.empty(size, dtype=torch.uint8, device=device)
         for size, device in zip(schedule.scratch, devices, strict=False)
     ]
-    buffers = memory.Row([*buffers, *scratch])
+    buffers = memory.TensorList([*buffers, *scratch])
     staged = frozenset(
         (source, target)
         for source, target in schedule.pairs
