@@ -95,7 +95,7 @@ class Release:
         """Install with a mock driver and no nvcc in sight, so NVIDIA's packages must supply it."""
         folder = self.work / "no-toolkit"
         (folder / "empty").mkdir(parents=True)
-        driver = self.sources / "tests" / "mock_driver.c"
+        driver = self.sources / "tests" / "cases" / "mock_driver.c"
         run("cc", "-shared", "-fPIC", driver, "-o", "libcuda.so.1", cwd=folder)
         venv.create(folder / "user", with_pip=True)
         python = folder / "user" / "bin" / "python"

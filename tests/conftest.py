@@ -1,18 +1,22 @@
 """Chooses the devices of a test run, and the tests that suit them.
 
-By default the process has virtual devices, and the CUDA kernels run on the emulator. With --gpu it
-has the machine's real GPUs instead; the two cannot share a process. torch is imported only once
-that choice is made, so the fixtures are in device_fixtures.py.
+By default the process has virtual devices, and the CUDA kernels run on the emulator. Both must be
+compiled, so a test that uses them counts as slow, and a run with no slow test goes without them.
+With --gpu the process has the machine's real GPUs instead; the two kinds cannot share a process.
+torch is imported only once that choice is made, so the fixtures are in support/fixtures.py.
 
 Under `pydevsync run --virtual-gpus` the process has virtual GPUs, and runs the tests that are
-marked for them. test_virtual_gpus.py starts such a run.
+marked for them. testing/test_virtual_gpus.py starts such a run.
 """
 
 import os
 
 import pytest
 
+pytest.register_assert_rewrite("support")
+
 CPU_BACKENDS = ("reference", "portable", "avx2", "avx512")
+DEVICE_MARKS = ("device", "virtual", "virtual_gpus", "both_kinds", "distinct_devices")
 ON_VIRTUAL_GPUS = "PYDEVSYNC_VIRTUAL_GPUS" in os.environ
 
 
@@ -38,21 +42,20 @@ def pytest_configure(config):
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     # Tests run side by side, and torch's idle threads would spin on the other's core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    uses_cuda = config.getoption("--gpu") or ON_VIRTUAL_GPUS
-    if not uses_cuda:
+    if not uses_cuda(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     import torch
 
-    from pydevsync.testing import enable_virtual_devices
-
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
-    if not uses_cuda:
-        enable_virtual_devices(1 if config.getoption("--like-one-gpu") else 16)
-    elif not torch.cuda.is_available():
+    if uses_cuda(config) and not torch.cuda.is_available():
         raise pytest.UsageError("--gpu needs a CUDA build of torch and a GPU")
-    config.pluginmanager.import_plugin("device_fixtures")
+    config.pluginmanager.import_plugin("support.fixtures")
+
+
+def uses_cuda(config):
+    return config.getoption("--gpu") or ON_VIRTUAL_GPUS
 
 
 def selects_for_gpus(config):
@@ -85,18 +88,31 @@ def is_left_out(item):
 
 @pytest.hookimpl(tryfirst=True)  # so that -m sees the marks that are added here
 def pytest_collection_modifyitems(config, items):
-    from pydevsync._devices import accelerators
-
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]
     for item in items:
         if "devices" in item.fixturenames or item.get_closest_marker("gpu"):
             item.add_marker("device")
-        for mark in item.iter_markers("distinct_devices"):
-            (count,) = mark.args
-            if len(accelerators()) < count:
-                item.add_marker(pytest.mark.skip(f"needs {count} different accelerators"))
-                break
+        if "emulated" in item.fixturenames or any(map(item.get_closest_marker, DEVICE_MARKS)):
+            item.add_marker("slow")
+
+
+def pytest_collection_finish(session):
+    """Enable the virtual devices before the first backward pass, unless every test is quick."""
+    from pydevsync.testing import enable_virtual_devices
+
+    config = session.config
+    if not uses_cuda(config) and any(item.get_closest_marker("slow") for item in session.items):
+        enable_virtual_devices(1 if config.getoption("--like-one-gpu") else 16)
+
+
+def pytest_runtest_setup(item):
+    from pydevsync._devices import accelerators
+
+    for mark in item.iter_markers("distinct_devices"):
+        (count,) = mark.args
+        if len(accelerators()) < count:
+            pytest.skip(f"needs {count} different accelerators")
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -109,8 +125,7 @@ def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.line(
         "The CPU's back ends, races and planted faults are tested only without --gpu."
     )
-    count = len(accelerators())
-    if count == 1:
+    if config.getoption("--like-one-gpu") or len(accelerators()) == 1:
         terminalreporter.line(
             "With one GPU, nothing ran between two: no probe, peer copy, peer kernel or NCCL."
         )

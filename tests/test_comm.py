@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support import assert_same
 
 from pydevsync import comm
+from support.numerics import assert_same
 
 
 def test_broadcast(devices):

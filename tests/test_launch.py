@@ -7,18 +7,16 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-import ranks
-from cases import failing_ranks
-from commands import living, started, wait_until
-from support import run_python
 
 import pydevsync
+from cases import failing_ranks
+from support import ranks
+from support.commands import living, run_python, started, wait_until
+from support.paths import CASES, TESTS
 
 pytestmark = pytest.mark.timeout(240)
-TESTS = Path(__file__).parent
 
 
 def test_two_launches_at_once_with_large_results():
@@ -36,7 +34,7 @@ def test_two_launches_at_once_with_large_results():
 
 @pytest.mark.virtual
 def test_arguments_on_an_accelerator_go_to_each_workers_own():
-    script = TESTS / "cases" / "launch_with_device_arguments.py"
+    script = CASES / "launch_with_device_arguments.py"
     output = subprocess.check_output([sys.executable, script], text=True)
     expected = [([f"virt:{rank}", f"virt:{rank}", "cpu"], [0, 1]) for rank in range(2)]
     assert output.splitlines()[-1] == str(expected)
@@ -138,9 +136,10 @@ def test_two_torchrun_agents_as_two_nodes():
     }
     agents = [
         subprocess.Popen(
-            [*command, f"--node-rank={node}", TESTS / "ranks.py"],
+            [*command, f"--node-rank={node}", "--module", "support.ranks"],
             stdout=subprocess.PIPE,
             text=True,
+            cwd=TESTS,
             env=environment,
         )
         for node in range(2)

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 import pytest
 import torch
-from support import STRIDES, assert_same, leaf, strided
 from torch.nn.utils.rnn import pack_sequence
 from transformers import BatchEncoding, DynamicCache
 from transformers.modeling_outputs import CausalLMOutput
@@ -16,6 +15,7 @@ from transformers.modeling_outputs import CausalLMOutput
 import pydevsync
 from pydevsync import _devices, _tree
 from pydevsync.testing import traffic
+from support.numerics import STRIDES, assert_same, leaf, strided
 
 Pair = collections.namedtuple("Pair", "first second")
 

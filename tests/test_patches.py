@@ -6,7 +6,6 @@ import sys
 import threading
 import types
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from pydevsync._integrations import patch_page, patch_table
 from pydevsync._integrations.transformers import every_model, gathering
 from pydevsync._patches import Patch
 from pydevsync._pipeline import checkpoints
+from support.paths import ROOT
 
 LIBRARIES = ("torch", "threading", transformers.__name__, "accelerate")
 
@@ -117,7 +117,7 @@ def test_every_old_cuda_tensor_type_is_listed():
 
 
 def test_the_page_is_up_to_date():
-    stored = Path(__file__).parent.parent / "docs" / "patches.md"
+    stored = ROOT / "docs" / "patches.md"
     command = "python -m pydevsync._integrations.patch_page > docs/patches.md"
     assert stored.read_text() == patch_page.page(), command
 

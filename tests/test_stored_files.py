@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from stored.format_1 import uses
 
 import pydevsync
 import pydevsync.testing
+from stored.format_1 import uses
 
 FORMAT_1 = Path(__file__).parent / "stored" / "format_1"
 PROGRAMS = sorted(path.stem for path in FORMAT_1.glob("*.pt2") if path.stem != "torch_labels")

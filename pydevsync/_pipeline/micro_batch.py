@@ -196,7 +196,7 @@ class MicroBatch(CopyMode):
             self.means.append(mean)
 
     def _new_tensor(self, args: Args, kwargs: Kwargs) -> Tensor:
-        """torch would wait for the device's earlier work, to upload a few numbers."""
+        """Torch would wait for the device's earlier work, to upload a few numbers."""
         device = self._device_named(kwargs.get("device"))
         is_plain_data = bool(args) and isinstance(args[0], (int, float, list, tuple))
         if device in (None, CPU) or not is_plain_data or kwargs.get("requires_grad"):

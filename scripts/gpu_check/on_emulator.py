@@ -14,7 +14,7 @@ from pydevsync.testing import enable_virtual_devices
 def main() -> None:
     cpu_kernels = _backends.backend_for(_backends.CPU).name
     sys.path.insert(0, str(TESTS))
-    import emulator
+    from support import emulator
 
     (device,) = enable_virtual_devices(1)
     _backends._chosen[device] = emulator.backend()

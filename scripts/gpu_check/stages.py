@@ -65,7 +65,7 @@ def _build(chosen: Sequence[str], rehearse: bool) -> Command:
 
 def _kernels(rehearse: bool) -> Command:
     if rehearse:
-        files = TESTS / "test_bulk_kernels.py", TESTS / "test_emulator.py"
+        files = TESTS / "backends/test_bulk_kernels.py", TESTS / "csrc/test_emulator.py"
         return _pytest(*files, "-k", "emulated or order_of_warps", processes=2)
     return _pytest(TESTS, "--gpu", "--huge", "-m", "gpu", processes=4)
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import torch.distributed as dist
+
 from cases.children import start_descendant_without_environment, start_descendants
 
 # Only the first and the last real-time signal have names.

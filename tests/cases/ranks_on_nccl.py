@@ -21,8 +21,7 @@ from pydevsync.distributed import _group
 from pydevsync.testing import check_streams, traffic
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-import ranks
-import warm_ranks
+from support import ranks, warm_ranks
 
 RANK = int(os.environ["LOCAL_RANK"])
 DEVICE = torch.device("cuda", RANK)

@@ -1,0 +1,262 @@
+"""Which nvcc an installation uses, and what it says when it has none.
+
+The driver, nvcc and NVIDIA's packages are mocks. Nothing is fetched, and no kernel is compiled.
+"""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import setuptools
+
+from pydevsync._backends import loading
+from support import emulator
+from support.paths import CASES, ROOT
+
+sys.path.append(str(ROOT))
+
+from buildsystem import backend, download, driver, nvcc
+
+HOOKS = [backend.get_requires_for_build_wheel, backend.get_requires_for_build_editable]
+
+
+@pytest.fixture(scope="module")
+def driver_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    source = CASES / "mock_driver.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
+    return folder
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path, driver_folder):
+    """A machine with no toolkit. The result gives it a driver, which until then only crashes."""
+    for name in ("PYDEVSYNC_BUILD", "CUDACXX", "MOCK_CUDA_VERSION", "UV"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver_folder), prepend=os.pathsep)
+    monkeypatch.setattr(nvcc, "_toolkit_nvcc", lambda: None)
+    monkeypatch.setattr(download, "FOLDER", tmp_path / "downloaded")
+
+    def install_driver(version, gpus):
+        monkeypatch.setenv("MOCK_CUDA_VERSION", str(version))
+        monkeypatch.setenv("MOCK_GPUS", gpus)
+
+    return install_driver
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    """Counts the downloads that the hooks ask for, and makes none."""
+    calls = []
+    monkeypatch.setattr(download, "download", lambda: calls.append("download"))
+    for hook in HOOKS:
+        monkeypatch.setattr(backend.build_meta, hook.__name__, lambda settings: [])
+    return calls
+
+
+def test_the_driver_is_asked_for_its_version_and_each_gpu(machine):
+    assert driver.find_driver() is None
+    machine(12_080, "7090")
+    assert driver.find_driver() == (12_080, [70, 90])
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.parametrize("gpus", ["90", "75", "6190", ""])
+def test_a_machine_that_can_run_the_kernels_downloads_nvcc(machine, downloads, hook, gpus):
+    machine(13_000, gpus)
+    assert hook() == []  # a requirement that an index lacks would end the installation
+    assert downloads == ["download"]
+
+
+@pytest.mark.parametrize(
+    ("found", "reason", "fix"),
+    [
+        (None, "no NVIDIA driver", "PYDEVSYNC_BUILD=cuda"),
+        ((12_080, "90"), "runs CUDA 12.8", "updating the driver"),
+        ((13_000, "70"), "sm_70", "CUDAARCHS=70"),
+        ((12_020, "6170"), "sm_70", "CUDA 12 toolkit"),
+    ],
+)
+def test_any_other_machine_downloads_nothing(machine, downloads, found, reason, fix):
+    if found:
+        machine(*found)
+    assert backend.get_requires_for_build_wheel() == []
+    assert downloads == []
+    obstacle = nvcc.machine_obstacle()
+    assert reason in obstacle.reason
+    assert fix in obstacle.fix
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_cuda_build_requires_nvcc_even_without_a_driver(machine, downloads, monkeypatch, hook):
+    monkeypatch.setenv("PYDEVSYNC_BUILD", "cuda")
+    assert hook() == [nvcc.REQUIREMENT]
+    assert downloads == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("PYDEVSYNC_BUILD", "cpu"), ("PYDEVSYNC_BUILD", "none"), ("CUDACXX", "own")]
+)
+def test_the_users_choice_stops_the_download(machine, downloads, monkeypatch, name, value):
+    machine(13_000, "90")
+    monkeypatch.setenv(name, value)
+    assert backend.get_requires_for_build_wheel() == []
+    assert downloads == []
+
+
+def test_a_wrong_choice(monkeypatch):
+    monkeypatch.setenv("PYDEVSYNC_BUILD", "gpu")
+    with pytest.raises(SystemExit, match="PYDEVSYNC_BUILD is 'gpu'"):
+        nvcc.build_choice()
+
+
+@pytest.mark.parametrize(("release", "is_lacking"), [("12.0", False), ("11.8", True)])
+def test_only_a_recent_toolkit_counts(monkeypatch, tmp_path, release, is_lacking):
+    compiler = tmp_path / "bin" / "nvcc"
+    compiler.parent.mkdir()
+    compiler.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}'")
+    compiler.chmod(0o755)
+    monkeypatch.delenv("PYDEVSYNC_BUILD", raising=False)
+    monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert nvcc.lacks_toolkit() == is_lacking
+
+
+def write_toolkit_wheel(folder):
+    """A stand-in for NVIDIA's packages, whose nvcc is an empty file."""
+    folder.mkdir()
+    with zipfile.ZipFile(folder / "cuda_toolkit-13.0.0-py3-none-any.whl", "w") as wheel:
+        info = "cuda_toolkit-13.0.0.dist-info"
+        wheel.writestr("nvidia/cu13/bin/nvcc", "")
+        wheel.writestr(
+            f"{info}/METADATA", "Metadata-Version: 2.1\nName: cuda-toolkit\nVersion: 13.0.0\n"
+        )
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{info}/RECORD", "")
+
+
+@pytest.mark.parametrize("has_packages", [True, False])
+def test_the_download_uses_the_installers_sources(machine, monkeypatch, tmp_path, has_packages):
+    if has_packages:
+        write_toolkit_wheel(tmp_path / "wheels")
+    arguments = ["pip", "install", "--no-index", "-f", "wheels", "."]
+    monkeypatch.setattr(download, "_caller", lambda: (arguments, tmp_path))
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")  # even if the option were lost
+    monkeypatch.delenv("PIP_FIND_LINKS", raising=False)
+    download.download()
+    assert (download.FOLDER / "nvidia" / "cu13" / "bin" / "nvcc").exists() == has_packages
+    if not has_packages:
+        assert "No matching distribution found for cuda-toolkit" in download.why_missing().reason
+
+
+@pytest.mark.parametrize(
+    ("command_line", "expected"),
+    [
+        ("pip install -v -e . --no-deps", []),
+        ("pip install -i a .", ["--index-url=a"]),
+        ("pip install -ia --no-index .", ["--no-index", "--index-url=a"]),
+        ("pip install --find-links=a -f b .", ["--find-links=a", "--find-links=b"]),
+        ("uv pip install --offline --index a --index-strategy b .", ["--offline", "--index=a"]),
+        ("python -i -m pip install .", []),
+    ],
+)
+def test_the_options_that_are_passed_on(command_line, expected):
+    assert download._index_options(command_line.split()) == expected
+
+
+@pytest.fixture
+def build(machine, monkeypatch):
+    """Runs setup.py's command, and returns what each of its CMake runs was given."""
+    declared = {}
+    monkeypatch.setattr(setuptools, "setup", declared.update)
+    runpy.run_path(str(ROOT / "setup.py"))
+    monkeypatch.setattr(sys, "path", [])  # where an installed nvcc would be found
+
+    def run(*, nvcc_works=True):
+        runs = []
+
+        def run_cmake(variables=None, obstacle=None):
+            runs.append(variables or obstacle)
+            return nvcc_works or variables is None
+
+        command = object.__new__(declared["cmdclass"]["build_ext"])
+        command.run_cmake = run_cmake
+        command.run()
+        return runs
+
+    return run
+
+
+def place_nvcc(folder):
+    compiler = folder / "nvidia" / "cu13" / "bin" / "nvcc"
+    compiler.parent.mkdir(parents=True)
+    compiler.touch()
+    return compiler
+
+
+def test_the_downloaded_nvcc_is_used_and_then_deleted(machine, build, monkeypatch):
+    machine(13_000, "90")
+    monkeypatch.setenv("LIBRARY_PATH", "own")
+    compiler = place_nvcc(download.FOLDER)
+    libraries = compiler.parent.parent / "lib"
+    assert build() == [{"CUDACXX": str(compiler), "LIBRARY_PATH": f"{libraries}:own"}]
+    assert not download.FOLDER.exists()
+
+
+def test_without_isolation_only_an_installed_nvcc_is_used(machine, build, tmp_path):
+    machine(13_000, "90")
+    (obstacle,) = build()
+    assert "--no-build-isolation" in obstacle.fix
+    compiler = place_nvcc(tmp_path / "site-packages")
+    sys.path.append(str(tmp_path / "site-packages"))
+    (variables,) = build()
+    assert variables["CUDACXX"] == str(compiler)
+
+
+def test_a_packaged_nvcc_that_fails_ends_only_a_cuda_build(machine, build, monkeypatch):
+    machine(13_000, "90")
+    place_nvcc(download.FOLDER)
+    _, obstacle = build(nvcc_works=False)
+    assert "could not compile" in obstacle.reason
+    monkeypatch.setenv("PYDEVSYNC_BUILD", "cuda")
+    place_nvcc(download.FOLDER)
+    with pytest.raises(SystemExit, match="did not build"):
+        build(nvcc_works=False)
+
+
+def test_the_obstacle_reaches_the_user(monkeypatch, tmp_path):
+    """Its text passes through CMake, to which some characters of pip's messages are special."""
+    emulator.run_cmake(
+        *("-S", ROOT, "-B", tmp_path, "-G", "Ninja"),
+        f"-DCMAKE_MAKE_PROGRAM={Path(emulator.ninja.BIN_DIR) / 'ninja'}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dpybind11_DIR={emulator.pybind11.get_cmake_dir()}",
+        "-DCMAKE_CUDA_COMPILER=NOTFOUND",
+        '-DPYDEVSYNC_NO_NVCC_REASON=it said "a;b" \\q ${c} [d] at last',
+        "-DPYDEVSYNC_NO_NVCC_FIX=Try 'e[f]==1.*'.",
+    )
+    monkeypatch.setattr(loading, "_PACKAGE", tmp_path)
+    with pytest.raises(loading.KernelsUnavailable, match=r"and it said .*\[d\] at last") as caught:
+        loading._module.__wrapped__("cuda")
+    assert caught.value.fix == "Try 'e[f]==1.*'."
+
+
+def test_the_sdist_holds_the_build_backend_and_the_entry_point(tmp_path):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "_pydevsync_command.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(ROOT / "buildsystem", tmp_path / "buildsystem")
+    code = "from buildsystem import backend; backend.build_sdist('dist')"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
+    (sdist,) = (tmp_path / "dist").iterdir()
+    with tarfile.open(sdist) as archive:
+        held = {name.partition("/")[2] for name in archive.getnames()}
+    assert {f"buildsystem/{path.name}" for path in (ROOT / "buildsystem").glob("*.py")} <= held
+    assert "_pydevsync_command.py" in held
