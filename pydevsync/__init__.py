@@ -33,6 +33,7 @@ from pydevsync._parallel.workers import parallel_apply
 from pydevsync._pipeline.enabling import disable_pipeline, enable_pipeline
 from pydevsync._planning.plan import plan_device_map
 from pydevsync._tree.kinds import register_tree_type
+from pydevsync._version import __version__ as __version__
 
 __all__ = [
     "BackendUnavailable",
