@@ -14,7 +14,7 @@ from pydevsync._errors import DeviceWarning
 from pydevsync.testing import _library, _machine
 from pydevsync.testing._machine import MAX_DEVICES
 
-DEVICE_TYPE: _library.Kind = "virt"
+DEVICE_TYPE: _library.DeviceType = "virt"
 
 _lock = threading.Lock()
 _count = 0

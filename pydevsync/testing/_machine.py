@@ -11,17 +11,17 @@ from pydevsync.testing import _kernels, _library
 MAX_DEVICES = 32  # kMaxDevices in csrc/machine.h
 HOST = -1  # kHost there
 
-_kinds: list[_library.Kind] = []
+_kinds: list[_library.DeviceType] = []
 
 
-def start(kind: _library.Kind) -> None:
+def start(kind: _library.DeviceType) -> None:
     """Put the devices of a loaded library into service."""
     _kinds.append(kind)
     _kernels.register_recurrent_cells("CUDA" if kind == "cuda" else "PrivateUse1")
     _backends.share_host_memory(kind)
 
 
-def kind_in_use(caller: str) -> _library.Kind:
+def kind_in_use(caller: str) -> _library.DeviceType:
     """Return the kind that is ``torch.accelerator``, which is the one that came last."""
     if not _kinds:
         raise RuntimeError(
@@ -35,12 +35,12 @@ def library(caller: str = "pydevsync.testing") -> ctypes.CDLL:
     return _library.load(kind_in_use(caller))
 
 
-def device_at(kind: _library.Kind, index: int) -> torch.device:
+def device_at(kind: _library.DeviceType, index: int) -> torch.device:
     """Return the device that has this number in csrc/machine.h."""
     return torch.device("cpu") if index == HOST else torch.device(kind, index)
 
 
-def drain_autograd_at_exit(kind: _library.Kind) -> None:
+def drain_autograd_at_exit(kind: _library.DeviceType) -> None:
     """At exit, queue an empty backward pass on each device, and wait for it.
 
     A worker frees the Python state of a pass after the caller has resumed, and aborts the process

@@ -17,7 +17,7 @@ import numpy
 import torch
 
 from pydevsync.testing import _machine
-from pydevsync.testing._library import Kind
+from pydevsync.testing._library import DeviceType
 from pydevsync.testing._machine import HOST
 
 
@@ -205,7 +205,7 @@ def _schedule(tasks: list[_Task]) -> None:
                 heapq.heappush(ready, (tasks[later].start, later))
 
 
-def _summarize(tasks: list[_Task], kind: Kind, result: Timeline) -> None:
+def _summarize(tasks: list[_Task], kind: DeviceType, result: Timeline) -> None:
     for task in tasks:
         if not task.duration:
             continue
@@ -221,7 +221,7 @@ def _summarize(tasks: list[_Task], kind: Kind, result: Timeline) -> None:
         result.overlap = math.fsum(result.busy.values()) / result.span
 
 
-def _trace_events(tasks: list[_Task], kind: Kind) -> list[dict[str, Any]]:
+def _trace_events(tasks: list[_Task], kind: DeviceType) -> list[dict[str, Any]]:
     """Return the events of Chrome's trace format: a process for a device, a thread for a stream.
 
     The host is one more process, with a mark where each of its waits ends.
@@ -258,7 +258,7 @@ def _track_numbers(device: int, stream: int) -> dict[str, int]:
     return {"pid": process, "tid": 100 * (stream + 1) + process}
 
 
-def _describe(entry: _Entry, kind: Kind) -> dict[str, Any]:
+def _describe(entry: _Entry, kind: DeviceType) -> dict[str, Any]:
     if entry.step == _Step.PRODUCT:
         return {"name": "product", "args": {"multiply-adds": entry.amount}}
     source = _machine.device_at(kind, entry.source)

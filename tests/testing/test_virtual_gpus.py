@@ -137,11 +137,12 @@ def test_a_triton_kernel_is_refused(tmp_path):
     run_program(tmp_path, program)
 
 
-def test_a_gpu_build_of_torch_is_refused_before_the_program_starts(tmp_path):
-    libraries = tmp_path / "torch" / "lib"
-    libraries.mkdir(parents=True)
-    (libraries / "libtorch_cuda.so").touch()
-    (libraries.parent / "__init__.py").touch()
+@pytest.mark.parametrize("toolkit", ["cuda", "hip", "xpu"])
+def test_a_gpu_build_of_torch_is_refused_before_the_program_starts(tmp_path, toolkit):
+    fake_torch = tmp_path / "torch"
+    fake_torch.mkdir()
+    (fake_torch / "__init__.py").touch()
+    (fake_torch / "version.py").write_text(f"cuda = hip = xpu = None\n{toolkit} = '1.0'")
     done = finish([*TWO_GPUS, "-c", "print('started')"], PYTHONPATH=str(tmp_path))
     assert (done.returncode, done.stdout) == (1, "")
     assert "need a CPU build of torch" in done.stderr
