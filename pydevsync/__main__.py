@@ -1,4 +1,4 @@
-"""``python -m pydevsync``."""
+"""Runs the ``pydevsync`` command as ``python -m pydevsync``."""
 
 import sys
 

@@ -17,67 +17,75 @@ class Arguments:
     """Holds the words after ``pydevsync run``.
 
     Attributes:
-        own: The options of ``run``.
-        python: The rest, which is Python's command line.
-        flags: The letters of Python's options that take no value.
+        for_run: The options of ``run`` itself.
+        for_python: The rest, which is Python's command line.
+        python_flags: The letters of Python's options that take no value.
         is_complete: Whether Python has been given something to do.
     """
 
-    own: list[str] = dataclasses.field(default_factory=list)
-    python: list[str] = dataclasses.field(default_factory=list)
-    flags: set[str] = dataclasses.field(default_factory=set)
+    for_run: list[str] = dataclasses.field(default_factory=list)
+    for_python: list[str] = dataclasses.field(default_factory=list)
+    python_flags: set[str] = dataclasses.field(default_factory=set)
     is_complete: bool = False
 
 
-def split_arguments(words: Sequence[str], own_with_value: Collection[str]) -> Arguments:
-    """Sort the words. As for Python, all that follows the program's name is the program's.
-
-    Args:
-        own_with_value: The options of ``run`` that are followed by a value.
-    """
+def split_arguments(words: Sequence[str], run_options_with_value: Collection[str]) -> Arguments:
+    """Sort the words. As for Python, all that follows the program's name is the program's."""
     arguments = Arguments()
-    rest = collections.deque(words)
-    wants_module = False
-    while rest and rest[0].startswith("-") and rest[0] not in ("-", "--"):
-        word = rest.popleft()
+    remaining = collections.deque(words)
+    expects_module = False
+    while remaining and _is_option(remaining[0]):
+        word = remaining.popleft()
         if word in _LONG_OPTIONS_THAT_PRINT:
-            arguments.python.append(word)
+            arguments.for_python.append(word)
             arguments.is_complete = True
         elif word == "--check-hash-based-pycs":
-            arguments.python += [word, *_take_value(rest)]
-        elif word in own_with_value:
-            arguments.own += [word, *_take_value(rest)]
+            arguments.for_python += [word, *_pop_if_any(remaining)]
+        elif word in run_options_with_value:
+            arguments.for_run += [word, *_pop_if_any(remaining)]
         elif word.startswith("--") or word == "-h":
-            arguments.own.append(word)
+            arguments.for_run.append(word)
         else:
-            parts = _SHORT_OPTIONS.fullmatch(word)
-            assert parts is not None
-            flags, option, value = parts.groups()
-            arguments.flags.update(flags)
+            match = _SHORT_OPTIONS.fullmatch(word)
+            assert match is not None
+            flags, option, value = match.groups()
+            arguments.python_flags.update(flags)
             if option == "m" and not value:
                 # Options may stand between -m and the module, whose name never starts with a dash.
-                wants_module = True
+                expects_module = True
                 if flags:
-                    arguments.python.append(f"-{flags}")
-                continue
-            if option in ("c", "m"):
-                arguments.python += [word, *rest]
-                arguments.is_complete = bool(value or rest)
+                    arguments.for_python.append(f"-{flags}")
+            elif option in ("c", "m"):
+                arguments.for_python += [word, *remaining]
+                arguments.is_complete = bool(value or remaining)
                 return arguments
-            arguments.python.append(word)
-            if option and not value:
-                arguments.python += _take_value(rest)
+            elif option and not value:
+                arguments.for_python += [word, *_pop_if_any(remaining)]
+            else:
+                arguments.for_python.append(word)
 
-    separator = _take_value(rest) if rest and rest[0] == "--" else []
-    if wants_module:
-        arguments.python += ["-m", *rest]
-        arguments.is_complete = bool(rest)
-    else:
-        arguments.python += [*separator, *rest]
-        if rest or arguments.flags & _FLAGS_THAT_NEED_NO_PROGRAM:
-            arguments.is_complete = True
+    _add_program(arguments, list(remaining), is_module=expects_module)
     return arguments
 
 
-def _take_value(rest: collections.deque[str]) -> list[str]:
-    return [rest.popleft()] if rest else []
+def _add_program(arguments: Arguments, words: list[str], *, is_module: bool) -> None:
+    """Add what follows the options: perhaps ``--``, then a script or module and its arguments."""
+    has_separator = bool(words) and words[0] == "--"
+    program = words[1:] if has_separator else words
+    if is_module:
+        arguments.for_python += ["-m", *program]
+        arguments.is_complete = bool(program)
+    else:
+        arguments.for_python += words
+        if program or arguments.python_flags & _FLAGS_THAT_NEED_NO_PROGRAM:
+            arguments.is_complete = True
+
+
+def _is_option(word: str) -> bool:
+    # A lone dash is the program on stdin, and two end the options.
+    return word.startswith("-") and word not in ("-", "--")
+
+
+def _pop_if_any(words: collections.deque[str]) -> list[str]:
+    """Remove an option's value. If it is missing, argparse or Python will say so."""
+    return [words.popleft()] if words else []

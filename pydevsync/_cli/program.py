@@ -8,25 +8,31 @@ import warnings
 from pydevsync import _settings
 from pydevsync._align.context import MAX_BYTES
 from pydevsync._cli.report import report_repairs
-from pydevsync._cli.run import REPAIRS
+from pydevsync._cli.run import FEATURES
 from pydevsync._errors import DeviceWarning
 from pydevsync._integrations import installation
 from pydevsync._parallel import batching
 from pydevsync.testing import _cuda
 
 
-def begin() -> None:
+def set_up_process() -> None:
     """Set up the program's process, or one of its children, which has just imported torch."""
-    if virtual_gpus := _settings.virtual_gpus():
-        _cuda.enable(*virtual_gpus)
-    features = _settings.run_features()
-    repairs = {name: name in features for name in REPAIRS}
-    max_bytes = _settings.run_max_bytes() or MAX_BYTES
-    if not any(repairs[name] for name in REPAIRS if name != "check"):
-        batching.checks_allowed = repairs["check"]
+    virtual_gpus = _settings.virtual_gpus()
+    if virtual_gpus is not None:
+        count, bytes_each = virtual_gpus
+        _cuda.enable(count, bytes_each)
+
+    enabled = _settings.run_features()
+    features = {feature: feature in enabled for feature in FEATURES}
+    needs_install = any(features[feature] for feature in FEATURES if feature != "check")
+    if not needs_install:
+        # The program may still use pydevsync.DataParallel itself.
+        batching.checks_allowed = features["check"]
         return
     installation.install(
-        **repairs, max_bytes=max_bytes, micro_batches=_settings.run_micro_batches()
+        **features,
+        max_bytes=_settings.run_max_bytes() or MAX_BYTES,
+        micro_batches=_settings.run_micro_batches(),
     )
     if threading.current_thread() is not threading.main_thread():
         message = "pydevsync run: the main thread is not aligned, as another imported torch first."

@@ -9,18 +9,23 @@ from pydevsync._integrations import installation
 _MOVES_SHOWN = 20
 
 
-def _item(entry: object) -> str:
+def _escape(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
+
+
+def _format_entry(entry: object) -> str:
     """Return an entry as one line. A file's name may hold a line break or a terminal's escape."""
-    characters = (each if each.isprintable() else ascii(each)[1:-1] for each in str(entry))
-    return "  " + "".join(characters)
+    return "  " + "".join(map(_escape, str(entry)))
 
 
-def _lines_about_moves(process: int) -> list[str]:
+def _lines_about_moves(pid: int) -> list[str]:
     moves = installation.move_log.moves()
     if not moves:
         return []
-    lines = [f"pydevsync: process {process} moved tensors between devices at these lines:"]
-    lines += map(_item, moves[:_MOVES_SHOWN])
+    lines = [f"pydevsync: process {pid} moved tensors between devices at these lines:"]
+    lines += map(_format_entry, moves[:_MOVES_SHOWN])
     if len(moves) > _MOVES_SHOWN:
         lines.append(f"  and {len(moves) - _MOVES_SHOWN} more")
     lines.append(
@@ -29,17 +34,18 @@ def _lines_about_moves(process: int) -> list[str]:
     return lines
 
 
-def _lines_about_repairs(process: int) -> list[str]:
+def _lines_about_repairs(pid: int) -> list[str]:
     repairs = log.repairs()
     if not repairs:
         return []
-    return [f"pydevsync: process {process} was repaired at these lines:", *map(_item, repairs)]
+    return [f"pydevsync: process {pid} was repaired at these lines:", *map(_format_entry, repairs)]
 
 
-def report_repairs(process: int) -> None:
-    if process != os.getpid():
+def report_repairs(pid: int) -> None:
+    """Print the repairs and moves to stderr, unless this is a fork of the process ``pid``."""
+    if pid != os.getpid():
         return
-    lines = _lines_about_repairs(process) + _lines_about_moves(process)
+    lines = _lines_about_repairs(pid) + _lines_about_moves(pid)
     if lines:
         # One write, so that the reports of several ranks do not run into each other.
         print("\n".join(lines) + "\n", end="", file=sys.stderr)

@@ -16,6 +16,7 @@ from pydevsync._errors import describe
 from pydevsync._integrations import patch_table
 from pydevsync._torch_private import table
 from pydevsync._transport import health
+from pydevsync._version import __version__
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -65,7 +66,11 @@ def doctor(model: nn.Module | None = None) -> Report:
     """
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"doctor: model is {describe(model)}, but must be a torch.nn.Module.")
-    build = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    build = {
+        "pydevsync": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
     build |= {f"{kind} kernels": loading.build_report(kind) for kind in ("cpu", "cuda")}
     devices, kernels, peers, findings = accelerators(), {}, {}, []
     for device in (CPU, *devices):

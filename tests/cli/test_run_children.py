@@ -10,7 +10,7 @@ import pytest
 from support.commands import RUN, finish, living, started
 from support.paths import CASES
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 
 CHILDREN = CASES / "children.py"
 METHODS = ["fork", "spawn", "forkserver"]

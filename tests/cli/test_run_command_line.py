@@ -6,14 +6,22 @@ import sys
 import pytest
 
 from pydevsync import _cli
+from pydevsync._cli import run
 from pydevsync.testing import _machine
 from support.commands import PYDEVSYNC, RUN, finish
 
 PROGRAM = """
 import json, os, sys
-view = [sys.argv, str(sys.flags), sys.warnoptions, sys._xoptions, sys.stdout.write_through]
-print(json.dumps([view, os.environ.get("PYDEVSYNC_RUN", "").split(",")]))
+python = {
+    "argv": sys.argv,
+    "flags": str(sys.flags),
+    "-W": sys.warnoptions,
+    "-X": sys._xoptions,
+    "-u": sys.stdout.write_through,
+}
+print(json.dumps({"python": python, "features": os.environ.get("PYDEVSYNC_RUN", "").split(",")}))
 """
+# Arguments of the program that look like options of run, or of Python.
 LOOKALIKES = ["--no-ddp", "--fail-fast", "-m", "-I", "--", "-h", "a b; $HOME", ""]
 
 
@@ -24,6 +32,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -48,11 +57,11 @@ def test_python_gets_its_options_and_the_program_its_arguments(folder, words):
     ours = finish([*RUN, *words, *LOOKALIKES], cwd=folder, stdin=PROGRAM)
 
     assert (ours.returncode, ours.stderr) == (0, "")
-    view, repairs = json.loads(ours.stdout)
-    assert view == json.loads(plain.stdout)[0]
-    assert view[0][1:] == LOOKALIKES
-    assert "ddp" in repairs
-    assert "align" not in repairs
+    seen = json.loads(ours.stdout)
+    assert seen["python"] == json.loads(plain.stdout)["python"]
+    assert seen["python"]["argv"][1:] == LOOKALIKES
+    assert "ddp" in seen["features"]
+    assert "align" not in seen["features"]
 
 
 @pytest.mark.parametrize(
@@ -61,16 +70,17 @@ def test_python_gets_its_options_and_the_program_its_arguments(folder, words):
 def test_the_value_of_an_option_is_not_the_program(monkeypatch, words):
     calls = []
 
-    def run(command, **options):
-        calls.append((command, options["virtual_gpus"]))
+    def exec_python(options):
+        calls.append((options.python_arguments, options.virtual_gpus))
         sys.exit()
 
-    monkeypatch.setattr(_cli, "run", run)
+    monkeypatch.setattr(run, "exec_python", exec_python)
     with pytest.raises(SystemExit):
         _cli.main(["run", *words, "program.py", "--virtual-gpus", "3"])
     assert calls == [(["-u", "program.py", "--virtual-gpus", "3"], 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
@@ -95,19 +105,21 @@ def test_a_command_line_that_cannot_work_is_refused(folder, words, complaint):
 
 
 def test_skipping_the_site_packages_that_hold_us_is_refused(monkeypatch, capsys):
-    monkeypatch.setattr("site.getusersitepackages", lambda: str(_cli.PACKAGE_FOLDER.parent))
-    monkeypatch.setattr(_cli, "run", None)
+    monkeypatch.setattr("site.getusersitepackages", lambda: str(run.PACKAGE_FOLDER.parent))
+    monkeypatch.setattr(run, "exec_python", None)
     with pytest.raises(SystemExit):
         _cli.main(["run", "-s", "program.py"])
     assert "with -s, Python skips" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_options_that_need_no_program():
     assert finish([*RUN, "-V"]).stdout.startswith("Python 3.")
     assert "--fail-fast" in finish([*RUN, "-u", "-h"]).stdout
     assert finish([*RUN, "-qi"], stdin="6 * 7\n").stdout == "42\n"
 
 
+@pytest.mark.slow
 def test_the_command_starts_a_program_without_importing_torch(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     code = "import multiprocessing; print('ran')"
@@ -116,6 +128,7 @@ def test_the_command_starts_a_program_without_importing_torch(tmp_path):
     assert finish([*PYDEVSYNC, "doctor"], cwd=tmp_path).stderr == "torch was imported\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", ["torch, pydevsync", "pydevsync, torch"])
 def test_with_nothing_to_repair_nothing_is_said(imports):
     code = f"import {imports}; print(issubclass(torch.nn.DataParallel, pydevsync.DataParallel))"

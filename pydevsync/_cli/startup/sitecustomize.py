@@ -1,6 +1,7 @@
 """``pydevsync run`` puts this folder on the PYTHONPATH, so that every Python process runs it.
 
-It imports nothing heavy until the program itself imports torch.
+It imports nothing heavy until the program itself imports torch. A child may be any Python, also
+an older one or one without pydevsync, and must still start.
 """
 
 import importlib
@@ -9,25 +10,28 @@ import importlib.util
 import os
 import sys
 import types
-from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(_HERE))
 
 
-def _load(spec: Any) -> Any:
+def _execute(spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
+    """Run a module's code, without entering it into ``sys.modules``."""
+    assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def _load_file(*parts: str) -> Any:
+def _load_file(*parts: str) -> types.ModuleType:
     """Load a file of pydevsync without importing its package, which would import torch."""
     path = os.path.join(_PACKAGE_FOLDER, *parts)
-    return _load(importlib.util.spec_from_file_location("_pydevsync_file", path))
+    spec = importlib.util.spec_from_file_location("_pydevsync_file", path)
+    assert spec is not None
+    return _execute(spec)
 
 
-def _import_without_torch(name: str) -> Any:
+def _import_without_torch(name: str) -> types.ModuleType:
     """Import a module of pydevsync under another name, which skips the package's ``__init__``."""
     package = types.ModuleType("_pydevsync_startup")
     package.__path__ = [_PACKAGE_FOLDER]
@@ -35,29 +39,37 @@ def _import_without_torch(name: str) -> Any:
     return importlib.import_module(package.__name__ + "." + name)
 
 
-def _before_torch() -> None:
+def _load_virtual_gpus() -> None:
     # torch asks for its CUDA hooks once, while it is being imported.
     if os.environ.get("PYDEVSYNC_VIRTUAL_GPUS") and importlib.util.find_spec("pydevsync"):
         _load_file("testing", "_library.py").load("cuda")
 
 
-def _after_torch(_: object) -> None:
-    # It is there already if this import of torch is its own.
+def _import_pydevsync(torch: types.ModuleType) -> None:
+    # It is in sys.modules already if this import of torch is its own.
     if "pydevsync" not in sys.modules and importlib.util.find_spec("pydevsync"):
         importlib.import_module("pydevsync")
+
+
+def _set_up_process(pydevsync: types.ModuleType) -> None:
+    importlib.import_module("pydevsync._cli.program").set_up_process()
+
+
+def _run_hidden_sitecustomize() -> None:
+    """Run the environment's own ``sitecustomize``, whose place this file has taken."""
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if spec is not None:
+        sys.modules["sitecustomize"] = _execute(spec)
 
 
 def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     if sys.version_info >= (3, 10):  # noqa: UP036 (a child may be any Python)
-        hook = _import_without_torch("_import_hook")
-        hook.AfterImport("torch", _after_torch, prepare=_before_torch)
-        hook.AfterImport(
-            "pydevsync", lambda _: importlib.import_module("pydevsync._cli.program").begin()
-        )
+        import_hook = _import_without_torch("_import_hook")
+        import_hook.AfterImport("torch", _import_pydevsync, prepare=_load_virtual_gpus)
+        import_hook.AfterImport("pydevsync", _set_up_process)
         _import_without_torch("_processes.watch").start()
-    if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize"):
-        sys.modules["sitecustomize"] = _load(hidden)
+    _run_hidden_sitecustomize()
 
 
 if __name__ == "sitecustomize":
