@@ -6,8 +6,9 @@ from torch import nn
 
 from pydevsync._parallel.sync_batch_norm import can_synchronize
 
-_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_BATCH_NORM_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
+# The texts of the warnings.
 _ONLY_A_CHUNK = "sees only its own chunk, and keeps the first chunk's statistics."
 NOT_CONVERTED = (
     f"batch norm in training {_ONLY_A_CHUNK} For those of the whole batch, convert the model with "
@@ -32,23 +33,29 @@ ON_ONE_DEVICE = (
 
 
 class BatchNorms:
-    """The layers among some modules that take the statistics of their input."""
+    """The batch norm layers among some modules that take the statistics of their input.
+
+    A layer that uses its running statistics treats each row alone, so it is left out.
+    """
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self.layers = [
             module
             for module in modules
-            if isinstance(module, _CLASSES) and (module.training or not module.track_running_stats)
+            if isinstance(module, _BATCH_NORM_CLASSES)
+            and (module.training or not module.track_running_stats)
         ]
         self.buffer_ids = {id(buffer) for layer in self.layers for buffer in layer.buffers()}
         self._sync_layers = [layer for layer in self.layers if isinstance(layer, nn.SyncBatchNorm)]
 
     def synchronized(self) -> list[nn.SyncBatchNorm]:
-        """Return those that meet across the replicas. That can change with the process groups."""
+        """Return the layers that meet across the replicas, which depends on the process groups."""
         return [layer for layer in self._sync_layers if can_synchronize(layer)]
 
     def warning(self) -> str | None:
-        """Return what to say if a batch has several chunks."""
+        """Return the warning for a batch of several chunks, or None if all layers see them all."""
         if len(self._sync_layers) < len(self.layers):
             return NOT_CONVERTED
-        return IN_SEVERAL_PROCESSES if len(self.synchronized()) < len(self.layers) else None
+        if len(self.synchronized()) < len(self.layers):
+            return IN_SEVERAL_PROCESSES
+        return None

@@ -1,4 +1,10 @@
-"""DataParallel's policy for cutting a call into chunks, and for merging their outputs."""
+"""DataParallel's policy for splitting a call into chunks, and for merging their outputs.
+
+The rules are in ``pydevsync._batches``, whose words are used here. A *reading* is one way to split
+a call. Shapes alone cannot always tell the right one, so the first call with a new layout of
+arguments gets a *trial*, which tries the readings against the model on one device. The public
+``check`` argument turns trials on and off.
+"""
 
 import contextlib
 import copy
@@ -24,10 +30,13 @@ from pydevsync._batches.merging import Known, Merger
 from pydevsync._batches.splitting import split
 from pydevsync._batches.trial import Outcome, Trial
 from pydevsync._parallel import per_device
-from pydevsync._parallel.calls import CALLER, Call, in_declared_order
-from pydevsync._parallel.sending import Placer, is_integer_vector_on_cpu
+from pydevsync._parallel.calls import CALLER, Args, Call, Kwargs, in_declared_order
+from pydevsync._parallel.sending import is_integer_vector_on_cpu, send_chunk
 
 checks_allowed = True  # install(check=False) turns it off, for the whole process
+
+# "stack", "mean", "sum", or a function that returns the weight of a chunk, given its arguments.
+Scalars = str | Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +44,7 @@ class Options:
     """What a wrapper says about its batches. The names are those of its arguments."""
 
     dim: int
-    scalars: str | Callable[..., Any]
+    scalars: Scalars
     gather_outputs: bool
     in_dims: Any
     out_dims: Any
@@ -44,12 +53,12 @@ class Options:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
-    """The call that is in progress."""
+class StepInfo:
+    """What the splitting needs to know of the step in progress, and of its model."""
 
     model: nn.Module
     method: str | None  # None for ``forward``
-    target: Callable[..., Any]  # the model, or that method
+    target: Callable[..., object]  # the model, or that method
     is_compiled: bool
     is_recurrent: bool
     is_scripted: bool
@@ -58,12 +67,14 @@ class Step:
 
 
 class Chunks(NamedTuple):
-    args: list[tuple[Any, ...]]
-    kwargs: list[dict[str, Any]]
-    rows: list[int]
-    hinted_dims: frozenset[int] = frozenset()
-    left_on_host: bool = False  # whether some tensor was not sent to its device
-    known: Known = types.MappingProxyType({})
+    """A call that has been split. The first three fields have an item for each chunk."""
+
+    args: list[Args]
+    kwargs: list[Kwargs]
+    sizes: list[int]  # in rows of the batch
+    hinted_dims: frozenset[int] = frozenset()  # those along which a hint has split something
+    leaves_tensors_on_cpu: bool = False  # whether some tensor was not sent to its device
+    merge_decisions: Known = types.MappingProxyType({})  # what a trial has shown of the outputs
 
 
 def check_dims(in_dims: object, out_dims: object) -> None:
@@ -72,229 +83,283 @@ def check_dims(in_dims: object, out_dims: object) -> None:
     stated.check_form(out_dims, caller=CALLER, name="out_dims")
 
 
-def chunks_of(inputs: Sequence[Any], keywords: Sequence[dict[str, Any]], dim: int) -> Chunks:
-    """Describe the chunks that a subclass has cut by itself."""
-    calls = zip(inputs, keywords, strict=True)
-    rows = [cut_rules.batch_length([*given, *named.values()], dim) for given, named in calls]
-    return Chunks(list(inputs), list(keywords), rows)
+def aligned_if(is_needed: bool) -> contextlib.AbstractContextManager[object]:
+    """Return ``auto_align()`` if it is needed and is not on already, or else an empty context."""
+    return auto_align() if is_needed and not is_aligning() else contextlib.nullcontext()
 
 
-def _with_out_dims(output: Any, options: Options) -> Any:
+def chunks_of_subclass(
+    inputs: Sequence[object], kwargs_by_chunk: Sequence[Kwargs] | None, dim: int
+) -> Chunks:
+    """Describe what a subclass's own ``scatter`` has returned, in any form that torch takes."""
+    if not inputs and not kwargs_by_chunk:
+        inputs = [()]
+        kwargs_by_chunk = None
+    args_by_chunk: list[Any] = [
+        args if isinstance(args, (list, tuple)) else (args,) for args in inputs
+    ]
+    if kwargs_by_chunk is None:
+        kwargs_by_chunk = [{} for _ in inputs]
+    sizes = [
+        cut_rules.batch_length([*args, *kwargs.values()], dim)
+        for args, kwargs in zip(args_by_chunk, kwargs_by_chunk, strict=True)
+    ]
+    return Chunks(args_by_chunk, list(kwargs_by_chunk), sizes)
+
+
+def _with_out_dims(output: object, options: Options) -> object:
+    """Return an output with the hints that ``out_dims`` states."""
     if options.out_dims is None:
         return output
     return stated.with_hints(output, options.out_dims, caller=CALLER, path="output")
 
 
-def _samples_for(count: int, devices: int, options: Options) -> list[int]:
-    # Stacked scalars show the chunks, so those must be torch's.
-    as_torch = options.scalars == "stack" and options.gather_outputs
-    return cut_rules.chunk_sizes(count, devices, as_torch=as_torch)
-
-
-def _can_try(step: Step) -> bool:
+def _can_run_trial(step: StepInfo) -> bool:
     # If only some ranks ran a trial, its collectives would meet the real ones of the others.
     may_call_collectives = dist.is_available() and dist.is_initialized()
     is_recorded = step.is_compiled or _torch_private.is_traced() or is_capturing()
     return not (may_call_collectives or is_recorded or step.method == "generate")
 
 
+def _may_have_lengths(tensors: Sequence[Tensor], step: StepInfo | None) -> bool:
+    """Return whether an integer vector on the CPU may be lengths, which must stay there.
+
+    Lengths look like labels. So they stay only if the model is recurrent, or if the program has
+    moved other tensors and not these.
+    """
+    if step is None:
+        return False
+    were_others_moved = not all(tensor.is_cpu for tensor in tensors)
+    # A scripted model could not fetch a vector that turns out to be labels.
+    return step.is_recurrent or (were_others_moved and not step.is_scripted)
+
+
 @dataclasses.dataclass
-class _Cut:
-    """The cutting of one call."""
+class _Splitter:
+    """Splits one call, and runs its trial."""
 
     call: Call
     devices: Sequence[torch.device]
     options: Options
-    placer: Placer
-    leaves_tensors_on_host: bool
+    keeps_integer_vectors: bool  # on the CPU
+    leaves_tensors_on_cpu: bool  # whether the call has such a vector to keep
     per_device_pieces: dict[str, Sequence[Tensor]] = dataclasses.field(default_factory=dict)
 
-    def with_pieces(self, paths: Collection[str]) -> "_Cut":
-        """Return a cut that gives each device its own piece of these arguments."""
-        pieces = per_device.pieces_of(
-            self.call.arguments, paths, devices=len(self.devices), dim=self.options.dim
+    def with_per_device_arguments(self, paths: Collection[str]) -> "_Splitter":
+        """Return a splitter that gives each device its own piece of these arguments."""
+        pieces_by_path = per_device.pieces_of(
+            self.call.arguments, paths, device_count=len(self.devices), dim=self.options.dim
         )
-        call = copy.copy(self.call)
         # The rules and the trial see only the first piece, as one device would.
-        call.arguments = call.arguments | {
-            path: Replicated(each[0]) for path, each in pieces.items()
-        }
-        return dataclasses.replace(self, call=call, per_device_pieces=pieces)
+        first_pieces = {path: Replicated(pieces[0]) for path, pieces in pieces_by_path.items()}
+        call = copy.copy(self.call)
+        call.arguments = call.arguments | first_pieces
+        return dataclasses.replace(self, call=call, per_device_pieces=pieces_by_path)
 
-    def run_trial(self, step: Step, memory: Memory) -> Outcome:
+    def default_reading(self) -> Reading:
+        return cut_rules.default_reading(self.call.arguments, self.options.dim)
+
+    def split(self, reading: Reading, merge_decisions: Known) -> Chunks:
+        """Split the call as the reading says, and send each chunk to its device."""
+        sample_counts = self._samples_per_chunk(cut_rules.sample_count(reading))
+        chunking = chunking_of(reading, sample_counts, self.options.dim)
+        args_by_chunk = []
+        kwargs_by_chunk = []
+        for index, chunk in enumerate(split(self.call.arguments, reading, sample_counts)):
+            device = self.devices[index]
+            chunk.update({path: pieces[index] for path, pieces in self.per_device_pieces.items()})
+            shares_device = device in self.devices[:index]
+            args, kwargs = self.call.unpack(self._send(chunk, device, always_copy=shares_device))
+            args_by_chunk.append(args)
+            kwargs_by_chunk.append(kwargs)
+        return Chunks(
+            args=args_by_chunk,
+            kwargs=kwargs_by_chunk,
+            sizes=list(chunking.rows),
+            hinted_dims=chunking.hinted_dims,
+            leaves_tensors_on_cpu=self.leaves_tensors_on_cpu,
+            merge_decisions=merge_decisions,
+        )
+
+    def run_trial(self, step: StepInfo, memory: Memory) -> Outcome:
+        """Try the readings of the call against the model, on the first device."""
         device = self.devices[0]
-        scalars: Any = self.options.scalars if self.options.gather_outputs else "stack"
-        needs_alignment = step.has_off_device_tensors or self.leaves_tensors_on_host
+        scalars = self.options.scalars if self.options.gather_outputs else "stack"
+        needs_alignment = step.has_off_device_tensors or self.leaves_tensors_on_cpu
 
-        def call_model(chunk: Arguments) -> Any:
+        def call_model(chunk: Arguments) -> object:
             args, kwargs = self.call.unpack(chunk)
-            with contextlib.ExitStack() as stack:
-                if needs_alignment and not is_aligning():
-                    stack.enter_context(auto_align())
+            with aligned_if(needs_alignment):
                 return _with_out_dims(step.target(*args, **kwargs), self.options)
 
         def weigh(chunk: Arguments) -> Any:
-            args, kwargs = self.call.unpack(self.placer.place(chunk, device))
+            assert callable(scalars)
+            args, kwargs = self.call.unpack(self._send(chunk, device))
             return scalars(*args, **kwargs)
 
-        has_gradients = torch.is_grad_enabled()
+        grad_enabled = torch.is_grad_enabled()
         try:
             with sandbox.isolated(device):
-                model = sandbox.Sandbox(
+                sandboxed_model = sandbox.Sandbox(
                     call_model,
-                    place=lambda chunk: self.placer.place(chunk, device),
+                    place=lambda chunk: self._send(chunk, device),
                     roots=[step.model, without_hints(self.call.arguments)],
-                    has_gradients=has_gradients,
+                    has_gradients=grad_enabled,
                 )
                 trial = Trial(
                     self.call.arguments,
-                    model,
+                    sandboxed_model,
                     dim=self.options.dim,
-                    samples_for=lambda count: _samples_for(count, len(self.devices), self.options),
+                    samples_for=self._samples_per_chunk,
                     scalars=weigh if callable(scalars) else scalars,
                     earlier=memory.earlier_dims(),
                 )
                 return trial.run()
         except Exception as error:
             # The trial is an extra, so none of its own failures may end a program that would run.
-            default = cut_rules.default_reading(self.call.arguments, self.options.dim)
+            reading = self.default_reading()
             problem = advice.for_no_trial(advice.describe_error(error))
-            return Outcome(default, {}, is_final=True, problem=problem)
+            return Outcome(reading, {}, is_final=True, problem=problem)
 
-    def chunks(self, reading: Reading, known: Known) -> Chunks:
-        samples = _samples_for(cut_rules.sample_count(reading), len(self.devices), self.options)
-        chunking = chunking_of(reading, samples, self.options.dim)
-        rows = list(chunking.rows)
-        chunks = Chunks([], [], rows, chunking.hinted_dims, self.leaves_tensors_on_host, known)
-        for index, chunk in enumerate(split(self.call.arguments, reading, samples)):
-            device = self.devices[index]
-            chunk.update({path: pieces[index] for path, pieces in self.per_device_pieces.items()})
-            placed = self.placer.place(chunk, device, copies=device in self.devices[:index])
-            args, kwargs = self.call.unpack(placed)
-            chunks.args.append(args)
-            chunks.kwargs.append(kwargs)
-        return chunks
+    def _samples_per_chunk(self, sample_count: int) -> list[int]:
+        # Stacked scalars show the chunks, so those must be torch's.
+        as_torch = self.options.scalars == "stack" and self.options.gather_outputs
+        return cut_rules.chunk_sizes(sample_count, len(self.devices), as_torch=as_torch)
 
-
-def _placer_for(tensors: Sequence[Tensor], step: Step | None) -> Placer:
-    """Lengths look like labels, so they stay if the model is recurrent or others were moved."""
-    if step is None:
-        return Placer(CALLER, keeps_integer_vectors=False)
-    were_others_moved = not all(tensor.is_cpu for tensor in tensors)
-    # A scripted model could not fetch a vector that turns out to be labels.
-    keeps = step.is_recurrent or (were_others_moved and not step.is_scripted)
-    return Placer(CALLER, keeps_integer_vectors=keeps)
+    def _send(
+        self, chunk: Arguments, device: torch.device, *, always_copy: bool = False
+    ) -> Arguments:
+        return send_chunk(
+            chunk, device, keep_integer_vectors=self.keeps_integer_vectors, always_copy=always_copy
+        )
 
 
 class Batching:
-    """It cuts and merges for one wrapper, and remembers what its trials have shown."""
+    """Splits and merges for one wrapper, and remembers what its trials have shown."""
 
     def __init__(self) -> None:
         self._memory = Memory()
-        self._seen_paths: set[str] = set()
-        self._per_device_paths: set[str] = set()
+        self._examined_paths: set[str] = set()
+        self._per_device_paths: set[str] = set()  # those of them with a piece for each device
 
     def split(
         self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         *,
         devices: Sequence[torch.device],
         options: Options,
         model: nn.Module,
-        step: Step | None,
+        step: StepInfo | None,
     ) -> Chunks:
-        """Return the chunks, each on its device. There is no ``step`` if a subclass calls this."""
+        """Return the chunks, each on its device.
+
+        Args:
+            step: None if a subclass calls ``scatter`` from a ``forward`` of its own.
+        """
         target = model if step is None else step.target
         if len(kwargs) > 1 and not any(isinstance(value, Tensor) for value in args):
             kwargs = in_declared_order(kwargs, target)
         call = Call(args, kwargs)
         tensors = call.tensors()
-        if options.in_dims is not None and (step is None or step.method is None):
+        is_forward = step is None or step.method is None
+        if options.in_dims is not None and is_forward:
             call.state_dims(options.in_dims, target)
-        placer = _placer_for(tensors, step)
-        stays = placer.keeps_integer_vectors and any(map(is_integer_vector_on_cpu, tensors))
-        cut = _Cut(call, devices, options, placer, leaves_tensors_on_host=stays)
+        may_have_lengths = _may_have_lengths(tensors, step)
+        splitter = _Splitter(
+            call=call,
+            devices=devices,
+            options=options,
+            keeps_integer_vectors=may_have_lengths,
+            leaves_tensors_on_cpu=may_have_lengths and any(map(is_integer_vector_on_cpu, tensors)),
+        )
         try:
             if step is None or len(devices) < 2:
-                cut = cut.with_pieces(())
-                return cut.chunks(cut_rules.default_reading(cut.call.arguments, options.dim), {})
-            return self._split_in_step(cut, step)
+                splitter = splitter.with_per_device_arguments(())  # for Trainer's count
+                return splitter.split(splitter.default_reading(), merge_decisions={})
+            return self._split_in_step(splitter, step)
         except cut_rules.Misfit as misfit:
             raise ValueError(f"{CALLER}: {misfit}") from None
 
-    def _split_in_step(self, cut: _Cut, step: Step) -> Chunks:
-        options = cut.options
-        can_try = options.check and checks_allowed and _can_try(step)
-        if can_try and options.has_torchs_name:
-            self._find_per_device_paths(cut, step)
-        cut = cut.with_pieces(self._per_device_paths)
+    def _split_in_step(self, splitter: _Splitter, step: StepInfo) -> Chunks:
+        """Split as an earlier trial has shown to be right, or as a new one does."""
+        options = splitter.options
+        can_run_trial = options.check and checks_allowed and _can_run_trial(step)
+        if can_run_trial and options.has_torchs_name:
+            self._find_per_device_paths(splitter, step)
+        splitter = splitter.with_per_device_arguments(self._per_device_paths)
 
         def run_trial() -> Outcome | None:
-            if not can_try:
+            if not can_run_trial:
                 return None
-            outcome = cut.run_trial(step, self._memory)
+            outcome = splitter.run_trial(step, self._memory)
             if outcome.warning is not None:
                 step.warn(outcome.warning)
             return outcome
 
-        reading, known = self._memory.reading_for(
-            cut.call.arguments,
+        reading, merge_decisions = self._memory.reading_for(
+            splitter.call.arguments,
             dim=options.dim,
             state=(step.method, step.model.training),
             run_trial=run_trial,
         )
-        return cut.chunks(reading, known)
+        return splitter.split(reading, merge_decisions)
 
-    def _find_per_device_paths(self, cut: _Cut, step: Step) -> None:
+    def _find_per_device_paths(self, splitter: _Splitter, step: StepInfo) -> None:
         """Look once at each argument, and keep those of which one piece makes a right call."""
-        arguments = cut.call.arguments
-        new_paths = arguments.keys() - self._seen_paths
+        arguments = splitter.call.arguments
+        new_paths = arguments.keys() - self._examined_paths
         if not new_paths:
             return
-        self._seen_paths |= new_paths
-        repeated = per_device.repeated_paths(
-            arguments, new_paths, devices=len(cut.devices), dim=cut.options.dim
+        self._examined_paths |= new_paths
+        repeated_paths = per_device.repeated_paths(
+            arguments, new_paths, device_count=len(splitter.devices), dim=splitter.options.dim
         )
-        if not repeated:
+        if not repeated_paths:
             return
 
-        def agrees(paths: set[str]) -> bool:
-            return cut.with_pieces(paths).run_trial(step, self._memory).agrees
+        def trial_agrees(paths: set[str]) -> bool:
+            return splitter.with_per_device_arguments(paths).run_trial(step, self._memory).agrees
 
         # Equal numbers may be equal by chance, as the weights of two classes are.
-        are_constants = all(per_device.is_constant(arguments[path]) for path in repeated)
-        if are_constants and agrees(self._per_device_paths):
+        are_constants = all(per_device.is_constant(arguments[path]) for path in repeated_paths)
+        if are_constants and trial_agrees(self._per_device_paths):
             return
-        if agrees(self._per_device_paths | repeated):
-            self._per_device_paths |= repeated
+        if trial_agrees(self._per_device_paths | repeated_paths):
+            self._per_device_paths |= repeated_paths
 
     def merge(
         self,
-        outputs: Sequence[Any],
+        outputs: Sequence[object],
         *,
         chunks: Chunks | None,
         device: torch.device,
         options: Options,
-    ) -> Any:
+    ) -> object:
         """Return the output that one device would have given."""
         scalars = options.scalars
-        if chunks is None or len(chunks.rows) != len(outputs):  # called apart from a step
-            rows = [cut_rules.batch_length([output], options.dim) for output in outputs]
-            chunks = Chunks([], [], rows)
+        if chunks is None or len(chunks.sizes) != len(outputs):  # called apart from a step
+            sizes = [cut_rules.batch_length([output], options.dim) for output in outputs]
+            chunks = Chunks(args=[], kwargs=[], sizes=sizes)
             scalars = "stack"
-        weights: Sequence[Any] = chunks.rows
+        weights = chunks.sizes
         if callable(scalars):
             calls = zip(chunks.args, chunks.kwargs, strict=True)
             weights = [scalars(*args, **kwargs) for args, kwargs in calls]
             scalars = "mean"
+        chunking = Chunking(
+            rows=chunks.sizes,
+            dim=options.dim,
+            hinted_dims=chunks.hinted_dims,
+            stacks_scalars=scalars == "stack",
+        )
         merger = Merger(
             caller=CALLER,
-            chunking=Chunking(chunks.rows, options.dim, chunks.hinted_dims, scalars == "stack"),
+            chunking=chunking,
             device=device,
             scalars=scalars,
             weights=weights,
-            known=chunks.known,
+            known=chunks.merge_decisions,
             falls_back_on_torch=options.has_torchs_name,
         )
         return merger.merge([_with_out_dims(output, options) for output in outputs])

@@ -5,31 +5,38 @@ import functools
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pydevsync._parallel.survey import OPAQUE, can_copy, cell_value, hook_containers, state_of
+from pydevsync._parallel.contents import (
+    MODULE_REGISTRIES,
+    OPAQUE_TYPES,
+    can_copy,
+    cell_value,
+    hook_containers,
+    state_of,
+)
 
+# It stands for the value at a path that only the other side has.
 ABSENT = object()
-_LEAVES = (type(None), bool, int, float, complex, str, bytes, torch.Size, Tensor, *OPAQUE)
-# A module's children and tensors are named as its attributes, as in a state dict.
-_REGISTRIES = ("_modules", "_parameters", "_buffers")
-# Their keys are the numbers of hooks, which differ between replicas that each add their own.
-_HOOK_OPTIONS = "_hooks_"
+_LEAVES = (type(None), bool, int, float, complex, str, bytes, torch.Size, Tensor, *OPAQUE_TYPES)
 
 
 class Pair(NamedTuple):
     """What the model and a replica hold at one path. Either may be ``ABSENT``."""
 
     path: str
-    original: Any
-    copy: Any
+    original: object
+    copy: object
 
 
 def _key_name(key: object, device: torch.device) -> str:
-    """Return a name that is the same for the keys by which two replicas name their own devices."""
+    """Return a dict's key as it is written in a path.
+
+    The keys by which two replicas name their own devices get the same name.
+    """
     if isinstance(key, (torch.device, str)) and str(key) == str(device):
         return "device"
     if isinstance(key, tuple):
@@ -39,37 +46,44 @@ def _key_name(key: object, device: torch.device) -> str:
     return f"<{type(key).__name__}>"
 
 
-def _module_parts(module: nn.Module) -> dict[str, Any]:
+def _module_children(module: nn.Module) -> dict[str, object]:
+    """Return what a module holds. Submodules and tensors are named as in a state dict."""
     if isinstance(module, torch.jit.ScriptModule):
-        named: list[tuple[str, Any]] = [*module.named_children(), *module.named_buffers("", False)]
-        named += module.named_parameters("", False)
-        return {f".{name}": item for name, item in named}
-    parts = {}
+        named: list[tuple[str, object]] = [
+            *module.named_children(),
+            *module.named_buffers(recurse=False),
+            *module.named_parameters(recurse=False),
+        ]
+        return {f".{name}": value for name, value in named}
+    children = {}
     hooks = hook_containers(module)
-    for name, item in vars(module).items():
-        if name in _REGISTRIES:
-            parts.update({f".{key}": child for key, child in item.items()})
-        elif name in hooks and isinstance(item, dict):
-            parts.update({f".{name}[{key}]": hook for key, hook in item.items()})
-        elif _HOOK_OPTIONS not in name:
-            parts[f".{name}"] = item
-    return parts
+    for name, value in vars(module).items():
+        # Such a dict, like ``_forward_hooks_with_kwargs``, has the numbers of hooks for its keys.
+        # Those differ between replicas that each add their own.
+        is_hook_options = "_hooks_" in name
+        if name in MODULE_REGISTRIES:
+            children.update({f".{key}": child for key, child in value.items()})
+        elif name in hooks and isinstance(value, dict):
+            children.update({f".{name}[{key}]": hook for key, hook in value.items()})
+        elif not is_hook_options:
+            children[f".{name}"] = value
+    return children
 
 
-def _parts(value: Any, device: torch.device) -> dict[str, Any] | None:
-    """Return what ``value`` holds, by the step in a path that leads there, or None for a leaf."""
+def _children(value: object, device: torch.device) -> dict[str, object] | None:
+    """Return what ``value`` holds, by the suffix that each adds to a path, or None for a leaf."""
     if value is ABSENT or isinstance(value, _LEAVES):
         return None
     if isinstance(value, nn.Module):
-        return _module_parts(value)
+        return _module_children(value)
     if isinstance(value, dict):
         return {f"[{_key_name(key, device)}]": item for key, item in dict.items(value)}
     if isinstance(value, (list, tuple, collections.deque)):
         return {f"[{index}]": item for index, item in enumerate(value)}
     if isinstance(value, types.FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        parts = {f".{name}": cell_value(cell) for name, cell in cells}
-        return parts | {".__defaults__": value.__defaults__}
+        variables = {f".{name}": cell_value(cell) for name, cell in cells}
+        return variables | {".__defaults__": value.__defaults__}
     if isinstance(value, functools.partial):
         return {".func": value.func, ".args": value.args, ".keywords": value.keywords}
     if isinstance(value, types.MethodType):
@@ -79,34 +93,34 @@ def _parts(value: Any, device: torch.device) -> dict[str, Any] | None:
     return {f".{name}": item for name, item in state_of(value).items()}
 
 
-def pairs(
+def walk_pairs(
     model: nn.Module,
     replica: nn.Module,
     *,
-    devices: tuple[torch.device, torch.device],
+    model_device: torch.device,
+    replica_device: torch.device,
     with_integers: bool,
 ) -> Iterator[Pair]:
     """Yield the leaves that the two do not share, and whatever only one of them has.
 
     Args:
-        devices: That of the model, and that of the replica.
         with_integers: Also yield an integer that is one object in both.
     """
-    seen: set[int] = set()
-    waiting = collections.deque([Pair("module", model, replica)])
-    while waiting:
-        pair = waiting.popleft()
-        if id(pair.copy) in seen:
+    seen_ids: set[int] = set()
+    queue = collections.deque([Pair("module", model, replica)])
+    while queue:
+        pair = queue.popleft()
+        if id(pair.copy) in seen_ids:
             continue
-        originals = _parts(pair.original, devices[0])
-        copies = _parts(pair.copy, devices[1])
+        originals = _children(pair.original, model_device)
+        copies = _children(pair.copy, replica_device)
         if copies is not None or isinstance(pair.copy, Tensor):
-            seen.add(id(pair.copy))
+            seen_ids.add(id(pair.copy))
         if originals is None or copies is None:
             yield pair
             continue
-        for step in originals | copies:
-            original = originals.get(step, ABSENT)
-            copy = copies.get(step, ABSENT)
+        for suffix in originals | copies:
+            original = originals.get(suffix, ABSENT)
+            copy = copies.get(suffix, ABSENT)
             if original is not copy or (with_integers and type(copy) is int):
-                waiting.append(Pair(pair.path + step, original, copy))
+                queue.append(Pair(pair.path + suffix, original, copy))

@@ -1,4 +1,4 @@
-"""``DataParallel``."""
+"""The public ``DataParallel``. It holds the options, and leaves each step to its ``Runtime``."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,52 +10,56 @@ from torch import Tensor, nn
 from pydevsync._collectives.operands import resolve_devices
 from pydevsync._devices import DeviceLike, accelerators, resolve_device
 from pydevsync._parallel import attributes, batching, passing_through, placement, replicas, workers
-from pydevsync._parallel.calls import CALLER
+from pydevsync._parallel.batching import Scalars
+from pydevsync._parallel.calls import CALLER, Args, Kwargs
 from pydevsync._parallel.runtime import Runtime, target_of
 from pydevsync._parallel.verification import Verification, verify
 from pydevsync._tracing import eager
 
-Scalars = str | Callable[..., Any]
 # A model may well have attributes of these names, so the wrapper keeps them out of their way.
 BATCHING_DEFAULTS: dict[str, Any] = {"in_dims": None, "out_dims": None, "check": True}
 
 
 def _as_id(device: torch.device) -> Any:
+    """Return an accelerator's index, as torch's wrapper stores it, or else the device itself."""
     return device if device.index is None else device.index
 
 
-def _is_host(device: DeviceLike) -> bool:
+def _is_cpu(device: DeviceLike) -> bool:
     return not isinstance(device, int) and str(device) == "cpu"
 
 
 def _usable_devices(device_ids: Sequence[DeviceLike] | None) -> list[torch.device]:
     """Return the devices to use. There are none if accelerators are named and none is present."""
+    # Like torch's class, the wrapper passes through on a Mac's GPU.
     present = [device for device in accelerators() if device.type != "mps"]
-    named = list(present if device_ids is None else device_ids)
-    if named and (present or all(map(_is_host, named))):
-        return resolve_devices(named, CALLER)
-    return []
+    requested = list(present if device_ids is None else device_ids)
+    if not requested:
+        return []
+    if not present and not all(map(_is_cpu, requested)):
+        return []
+    return resolve_devices(requested, CALLER)
 
 
 class DataParallel(nn.DataParallel[Any]):
     """``torch.nn.DataParallel``, with replicas that behave like the model on one device.
 
-    Arguments may be any trees. What has the batch's length along ``dim`` is cut, lists too, and
-    the rest is replicated; :class:`Split` and :class:`Replicated` settle what shapes cannot. The
-    model's attributes can be read and written through the wrapper. With no accelerator it passes
-    through.
+    Arguments may be any trees. What has the batch's length along ``dim`` is split, lists too,
+    and the rest is replicated; :class:`Split` and :class:`Replicated` settle what shapes cannot.
+    The model's attributes can be read and written through the wrapper. With no accelerator it calls
+    the model directly.
 
     Args:
         scalars: How 0-dim outputs are merged: ``"stack"`` as in torch, ``"mean"`` weighted by
             rows, ``"sum"``, or a mean weighted by what this function returns for the arguments of
             each chunk, such as its count of labels.
         gather_outputs: If False, return a list of the replicas' outputs, each on its device.
-        in_dims: The dimension along which each argument is cut, or None where it is replicated: a
-            tuple by position, a dict by name or position, or one integer for all. As in
+        in_dims: The dimension along which each argument is split, or None where it is replicated:
+            a tuple by position, a dict by name or position, or one integer for all. As in
             ``torch.vmap``, an entry may be nested as its argument is.
         out_dims: The same for the output, by position or key.
         check: Whether the first call with a new layout of arguments is tried on one device, to
-            find out how to cut it and to warn if no way is right.
+            find out how to split it and to warn if no way is right.
     """
 
     # A pickle that torch or an earlier release wrote lacks some of these.
@@ -63,8 +67,9 @@ class DataParallel(nn.DataParallel[Any]):
     scalars: Scalars = "stack"
     gather_outputs = True
     _batching_keywords = BATCHING_DEFAULTS
-    _has_torchs_name = False
-    _reads_model = True
+
+    _has_torchs_name = False  # True in the subclass that ``install`` uses
+    _reads_model = True  # False on an instance inside ``_hiding_model``
 
     def __init__(
         self,
@@ -82,7 +87,8 @@ class DataParallel(nn.DataParallel[Any]):
         nn.Module.__init__(self)
         if not (callable(scalars) or scalars in ("stack", "mean", "sum")):
             raise ValueError(
-                f"{CALLER}: scalars is {scalars!r}, but must be 'stack', 'mean', 'sum' or a function."
+                f"{CALLER}: scalars is {scalars!r}, but must be 'stack', 'mean', 'sum' or a "
+                "function."
             )
         batching.check_dims(in_dims, out_dims)
         devices = _usable_devices(device_ids)
@@ -98,18 +104,22 @@ class DataParallel(nn.DataParallel[Any]):
         if output_device is None:
             output_device = devices[0]
         self.output_device = _as_id(resolve_device(output_device, CALLER, "output_device"))
-        is_mapped = any(map(placement.hook_device, module.modules()))
-        if len(devices) == 1 and not is_mapped:
-            holding = placement.devices_of(module)
-            if holding and not placement.is_spread(holding):
+        # torch moves the model if there is one device. One that is spread must stay as it is.
+        has_device_map = any(map(placement.hook_device, module.modules()))
+        if len(devices) == 1 and not has_device_map:
+            model_devices = placement.devices_of(module)
+            if model_devices and not placement.is_spread(model_devices):
                 module.to(devices[0])
 
     @property
     def _runtime(self) -> Runtime:
-        """It is made on demand, since a copy or a subclass may not go through ``__init__``."""
-        return vars(self).get("_runtime") or vars(self).setdefault("_runtime", Runtime())
+        # It is made on demand, since a copy or a subclass may not go through ``__init__``.
+        runtime = vars(self).get("_runtime")
+        if runtime is None:
+            runtime = vars(self).setdefault("_runtime", Runtime())  # another thread may be first
+        return runtime
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in super().__getstate__().items() if key != "_runtime"}
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -120,13 +130,13 @@ class DataParallel(nn.DataParallel[Any]):
             self._runtime.free_replicas()
         return result
 
-    def forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *inputs: object, **kwargs: object) -> Any:
         if not self.device_ids:
             return self._pass_through(self.module, inputs, kwargs)
         is_compiled = torch.compiler.is_compiling()
-        return eager(_step)(self, inputs, kwargs, method=None, is_compiled=is_compiled)
+        return eager(_run_step)(self, inputs, kwargs, method=None, is_compiled=is_compiled)
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, name: str, /, *args: object, **kwargs: object) -> Any:
         """Run another method of the model, such as ``"generate"``, on all devices.
 
         The sequences that ``generate`` returns are padded to the longest, as on one device.
@@ -136,9 +146,9 @@ class DataParallel(nn.DataParallel[Any]):
             raise TypeError(f"{CALLER}: {name!r} is no method of the model.")
         if not self.device_ids:
             return self._pass_through(target, args, kwargs)
-        return _step(self, args, kwargs, method=name, is_compiled=False)
+        return _run_step(self, args, kwargs, method=name, is_compiled=False)
 
-    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
+    def verify(self, /, *args: object, **kwargs: object) -> Verification:
         """Run a batch on one device and on all, and report what differs and the likely cause.
 
         It works on copies, so the model, what its hooks have collected and the random state stay
@@ -147,15 +157,13 @@ class DataParallel(nn.DataParallel[Any]):
         if not self.device_ids:
             return Verification([], None)
         devices = resolve_devices(self.device_ids, CALLER)
-        primary_device = self._runtime.primary_device(self, devices)
+        primary_device = self._runtime.choose_primary_device(self, devices)
         if primary_device is None:
             return Verification([], None)
         placement.check_copyable(self.module, CALLER)
         return verify(self, placement.starting_from(primary_device, devices), args, kwargs)
 
-    def _pass_through(
-        self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _pass_through(self, target: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         output = passing_through.call(target, args, kwargs, is_thorough=not self._has_torchs_name)
         return output if self.gather_outputs else [output]
 
@@ -169,16 +177,23 @@ class DataParallel(nn.DataParallel[Any]):
         )
 
     def _overrides(self, name: str) -> bool:
+        """Return whether a subclass has replaced this method."""
         return getattr(type(self), name) is not getattr(DataParallel, name)
 
-    # torch's four steps, which a subclass may override.
+    # torch's four parts of a step, which a subclass may override.
 
-    def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+    def scatter(
+        self,
+        inputs: Sequence[object] | None,
+        kwargs: Kwargs | None,
+        device_ids: Sequence[DeviceLike],
+    ) -> Any:
+        """Split a call, and return the ``args`` and the ``kwargs`` of each device's chunk."""
         runtime = self._runtime
         chunks = runtime.batching.split(
             tuple(inputs or ()),
             kwargs or {},
-            devices=runtime.resolve(device_ids),
+            devices=runtime.resolve_devices(device_ids),
             options=self._batching_options(),
             model=self.module,
             step=runtime.describe_step(self.module),
@@ -186,20 +201,31 @@ class DataParallel(nn.DataParallel[Any]):
         runtime.chunks = chunks
         return tuple(chunks.args), tuple(chunks.kwargs)
 
-    def replicate(self, module: Any, device_ids: Any) -> list[Any]:
-        call = self._runtime.call
-        if call is None or module is not self.module:
+    def replicate(self, module: nn.Module, device_ids: Sequence[DeviceLike]) -> list[Any]:
+        """Return a replica for each device. Within a step, the first is the model itself."""
+        runtime = self._runtime
+        step = runtime.step
+        if step is None or module is not self.module:
             return replicas.replicate(module, device_ids)
-        return call.replicas.fill(self._runtime.resolve(device_ids), self._runtime.cache.resident)
+        return step.replicas.fill(runtime.resolve_devices(device_ids), runtime.cache.resident)
 
-    def parallel_apply(self, replicas: Sequence[Any], inputs: Any, kwargs: Any) -> list[Any]:
-        call = self._runtime.call
-        method = None if call is None else call.method
-        device_ids = self.device_ids if call is None else call.device_ids
-        tasks = workers.tasks_for([target_of(each, method) for each in replicas], inputs, kwargs)
-        return self._runtime.run_tasks(tasks, self._runtime.resolve(device_ids[: len(tasks)]))
+    def parallel_apply(
+        self,
+        replicas: Sequence[nn.Module],
+        inputs: Sequence[object],
+        kwargs: Sequence[Kwargs] | None,
+    ) -> list[Any]:
+        """Run each replica on its chunk, all at once, and return their outputs."""
+        runtime = self._runtime
+        step = runtime.step
+        method = None if step is None else step.method
+        device_ids = self.device_ids if step is None else step.device_ids
+        targets = [target_of(replica, method) for replica in replicas]
+        tasks = workers.tasks_for(targets, inputs, kwargs)
+        return runtime.run_tasks(tasks, runtime.resolve_devices(device_ids[: len(tasks)]))
 
-    def gather(self, outputs: Any, output_device: Any) -> Any:
+    def gather(self, outputs: Sequence[object], output_device: DeviceLike) -> Any:
+        """Merge the replicas' outputs into the one that a single device would have given."""
         return self._runtime.batching.merge(
             outputs,
             chunks=self._runtime.chunks,
@@ -218,7 +244,8 @@ class DataParallel(nn.DataParallel[Any]):
         return self._read_from_model(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._runtime.deleted_attributes:  # as mock.patch restores one
+        # ``mock.patch`` restores an attribute by deleting it and then setting it again.
+        if name in self._runtime.deleted_attributes:
             self._runtime.deleted_attributes.remove(name)
             setattr(self.module, name, value)
         elif attributes.is_meant_for_model(self, name, value):
@@ -233,7 +260,7 @@ class DataParallel(nn.DataParallel[Any]):
         else:
             super().__delattr__(name)
 
-    def _read_from_model(self, name: str) -> Any:
+    def _read_from_model(self, name: str) -> object:
         return getattr(self.module, name)
 
     def _write_to_model(self, name: str, value: object) -> None:
@@ -261,12 +288,8 @@ class DataParallel(nn.DataParallel[Any]):
             super().add_module(name, module)
 
 
-def _step(
-    wrapper: DataParallel,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    *,
-    method: str | None,
-    is_compiled: bool,
-) -> Any:
-    return wrapper._runtime.step(wrapper, args, kwargs, method=method, is_compiled=is_compiled)
+def _run_step(
+    wrapper: DataParallel, args: Args, kwargs: Kwargs, *, method: str | None, is_compiled: bool
+) -> object:
+    """Run a step. The runtime is read in here, where ``eager`` keeps torch.compile away from it."""
+    return wrapper._runtime.run_step(wrapper, args, kwargs, method=method, is_compiled=is_compiled)

@@ -1,4 +1,7 @@
-"""Compares tensors on several devices, by numbers that are computed where the tensors are."""
+"""Compares tensors on several devices without moving them.
+
+A tensor's *fingerprint* is a 64-bit hash of its values, which a kernel computes on its device.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -11,26 +14,26 @@ from pydevsync._collectives.exchange import exchange
 from pydevsync._collectives.plan import Plan
 
 
-def in_memory_order(tensor: Tensor, model: Tensor) -> Tensor:
-    """Return a view with the dimensions in the order that ``model`` has them in memory.
+def in_memory_order(tensor: Tensor, like: Tensor) -> Tensor:
+    """Return a view with the dimensions in the order that ``like`` has them in memory.
 
     The kernel then reads a channels-last weight where it is, with no temporary copy.
     """
-    return tensor if model.is_contiguous() else tensor.permute(memory.order_of(model))
+    return tensor if like.is_contiguous() else tensor.permute(memory.order_of(like))
 
 
-def read_fingerprints(lists: Sequence[Tensors]) -> list[list[int]]:
+def read_fingerprints(tensor_lists: Sequence[Tensors]) -> list[list[int]]:
     """Return the fingerprint of each tensor. The host waits once, for all of them.
 
     Args:
-        lists: Each has ordinary tensors of one device, and is not empty.
+        tensor_lists: Each has materialized tensors of one device, and is not empty.
     """
-    devices = [tensors[0].device for tensors in lists]
-    parts = [
+    devices = [tensors[0].device for tensors in tensor_lists]
+    fingerprints_by_device = [
         [backend_for(device).fingerprint_many(tensors)]
-        for device, tensors in zip(devices, lists, strict=True)
+        for device, tensors in zip(devices, tensor_lists, strict=True)
     ]
-    plan = Plan([[device] for device in devices], [devices[:1]], join=0)
-    ((joined,),) = exchange(parts, plan)
-    values = iter(joined.tolist())
-    return [list(itertools.islice(values, len(tensors))) for tensors in lists]
+    gather = Plan(sources=[[device] for device in devices], targets=[[devices[0]]], join=0)
+    ((gathered,),) = exchange(fingerprints_by_device, gather)
+    fingerprints = iter(gathered.tolist())
+    return [list(itertools.islice(fingerprints, len(tensors))) for tensors in tensor_lists]

@@ -1,4 +1,4 @@
-"""Stored files name the hints by this module."""
+"""Keeps the path under which the pickles of release 0.1 name the hints."""
 
 from pydevsync._batches.hints import Replicated, Split
 

@@ -12,6 +12,7 @@ _META = torch.device("meta")
 
 
 def named_state(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """Return the parameters and then the buffers of a model, each with its name."""
     return [*model.named_parameters(), *model.named_buffers()]
 
 
@@ -22,14 +23,19 @@ def formats_of(model: nn.Module) -> list[tuple[torch.device, torch.dtype]]:
 
 def hook_device(module: nn.Module) -> torch.device | None:
     """Return the device on which a device map has told this module to run, if it has."""
-    device = getattr(vars(module).get("_hf_hook"), HOOK_DEVICE, None)
+    accelerate_hook = vars(module).get("_hf_hook")
+    device = getattr(accelerate_hook, HOOK_DEVICE, None)
     return None if device is None else resolve_device(device, "pydevsync", HOOK_DEVICE)
 
 
 def devices_of(model: nn.Module) -> set[torch.device]:
     """Return the devices of a model's parameters and buffers, and those of its device map."""
-    holding = {tensor.device for _, tensor in named_state(model)}
-    return holding | {device for module in model.modules() if (device := hook_device(module))}
+    devices = {tensor.device for _, tensor in named_state(model)}
+    for module in model.modules():
+        device = hook_device(module)
+        if device is not None:
+            devices.add(device)
+    return devices
 
 
 def is_spread(devices: set[torch.device]) -> bool:
@@ -44,7 +50,10 @@ def device_names(devices: set[torch.device]) -> str:
 def starting_from(device: torch.device, devices: list[torch.device]) -> list[torch.device]:
     """Return ``devices`` with ``device`` first. If it is not among them, it replaces the first."""
     others = list(devices)
-    others.pop(devices.index(device) if device in devices else 0)
+    if device in others:
+        others.remove(device)
+    else:
+        del others[0]
     return [device, *others]
 
 

@@ -1,10 +1,11 @@
-"""Replicas of a model. Their structure is kept, and each step fills in the tensors."""
+"""The replicas of a model. Their Python objects are kept, and each step fills in the tensors."""
 
 import itertools
 import operator
 import sys
+import types
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,215 +18,270 @@ from pydevsync._devices import DeviceLike
 from pydevsync._migration import migrate_tensors
 from pydevsync._parallel import placement, quantized, weights
 from pydevsync._parallel.batch_norms import BatchNorms
-from pydevsync._parallel.copying import Copy
-from pydevsync._parallel.resident import ResidentWeights
-from pydevsync._parallel.snapshot import Snapshot
-from pydevsync._parallel.survey import ObjectGraph
-
-
-def _traits(tensors: Tensors) -> list[object]:
-    requires_grad = list(map(operator.attrgetter("requires_grad"), tensors))
-    return [memory.devices(memory.TensorList(tensors)), requires_grad]
+from pydevsync._parallel.copying import ModelCopy
+from pydevsync._parallel.object_graph import ObjectGraph
+from pydevsync._parallel.resident import ResidentWeights, TensorsById
+from pydevsync._parallel.snapshot import GlobalVariable, Snapshot
 
 
 class Replica:
-    """One copy of the model, which can be filled with new tensors for each step."""
+    """One copy of the model, which can be filled with new tensors for each step.
 
-    def __init__(
-        self, survey: ObjectGraph, device: torch.device, tensors: dict[int, Tensor]
-    ) -> None:
-        self._copy = Copy(survey, device, tensors)
-        self._snapshot = Snapshot(list(self._copy.made.values()))
-        keys = {id(tensor): key for key, tensor in tensors.items()}
-        positions = self._snapshot.positions_of(keys)
-        self._key_at = {position: keys[tensor_id] for position, tensor_id in positions.items()}
-        self.root = self._copy.root
-        self.device = device
-        self.tensors = tensors  # by the id of the model's tensor
-        self.versions: dict[int, int] = {}  # of those that are no parameters, when they were sent
-        self.is_changed = False  # by the last step
-        self._matmul_states = quantized.matmul_states(self._copy.made.values())
-        self._own_references = self._references()
-
-    def __del__(self) -> None:
-        """Modules often refer to themselves, and would keep their tensors until a collection."""
-        if "_own_references" not in vars(self):
-            return
-        held = self.parts_in_use()
-        if not held:
-            self.release()
-        elif all(map(quantized.is_state, held)):
-            # A graph needs the scales for its backward pass, but none of the modules.
-            for part in self._copy.made.values():
-                if isinstance(part, nn.Module):
-                    vars(part).clear()
-
-    def _references(self) -> list[int]:
-        return list(map(sys.getrefcount, self._copy.made.values()))
-
-    def parts_in_use(self) -> list[object]:
-        """Return the parts that something else holds, as a checkpoint does until its backward."""
-        is_held = map(operator.gt, self._references(), self._own_references)
-        return list(itertools.compress(self._copy.made.values(), is_held))
-
-    @property
-    def is_reusable(self) -> bool:
-        return self._copy.refillable and not self.is_changed
-
-    def counterpart(self, module: nn.Module) -> Any:
-        """Return the replica's copy of a module, or the module itself if it is shared."""
-        return self._copy.made.get(id(module), module)
-
-    def refill(self, tensors: dict[int, Tensor]) -> None:
-        self._copy.refill(tensors)
-        self._snapshot.expect(self._key_at, map(tensors.__getitem__, self._key_at.values()))
-        self.tensors = tensors
-
-    def release(self) -> None:
-        self._copy.release()
-        self._snapshot.expect(self._key_at, itertools.repeat(None))
-        self.tensors = {}
-        self.versions = {}
-
-    def note_versions(self, keys: Sequence[int]) -> None:
-        self.versions = {key: _torch_private.version_of(self.tensors[key]) for key in keys}
-
-    def note_changes(self) -> None:
-        quantized.forget_outliers(self._matmul_states)
-        self.is_changed = not self._snapshot.is_current()
-
-    def written_tensors(self) -> list[Tensor]:
-        """Return the buffers and bare tensors that were written in place since they were sent."""
-        return [
-            self.tensors[key]
-            for key, version in self.versions.items()
-            if _torch_private.version_of(self.tensors[key]) != version
-        ]
-
-
-class Replicas:
-    """The replicas of one model, as it is now.
-
-    The first is the model itself, so that what it writes in ``forward`` is kept. Tensors that are
-    not on its device have their copies where they are, and alignment fetches them when needed.
+    Attributes:
+        root: The module that is called.
+        tensors: Its present tensors, by the ids of the model's.
+        is_changed: Whether the last step has changed its Python objects.
     """
 
     def __init__(
-        self, model: nn.Module, primary_device: torch.device, named_devices: list[torch.device]
+        self, object_graph: ObjectGraph, device: torch.device, tensors: TensorsById
     ) -> None:
-        self.named_devices = named_devices  # the wrapper's, for which the model was checked
-        survey = ObjectGraph(model, primary_device)
-        self.survey = survey
-        self._tensors = list(survey.tensors.values())
-        self._traits = _traits(self._tensors)
-        self._weights = weights.Weights(survey.tensors, primary_device)
-        global_variables = [
-            (value.__globals__, name)
-            for value in survey.objects.values()
-            for name in survey.globals_of(value)
-        ]
-        self._snapshot = Snapshot(list(survey.objects.values()), global_variables)
-        self._matmul_states = quantized.matmul_states(survey.objects.values())
-        self._kept: dict[int, Replica] = {}  # by position among the devices
-        self._filled: list[int] = []
+        self._model_copy = ModelCopy(object_graph, device, tensors)
+        self._snapshot = Snapshot(list(self._model_copy.objects.values()))
+        original_ids = {id(tensor): original_id for original_id, tensor in tensors.items()}
+        # For each position at which the snapshot holds a tensor, the id of the model's tensor.
+        self._original_id_at = {
+            position: original_ids[copy_id]
+            for position, copy_id in self._snapshot.positions_of(original_ids).items()
+        }
+        self.root = self._model_copy.root
+        self.device = device
+        self.tensors = tensors
+        self.is_changed = False
+        self._versions: dict[int, int] = {}
+        self._matmul_states = quantized.matmul_states(self._model_copy.objects.values())
+        # This comes last, so that it counts all of the references above.
+        self._own_reference_counts = self._reference_counts()
 
+    def __del__(self) -> None:
+        """Free the tensors now, unless something still needs them.
+
+        Modules often refer to themselves, and would keep their tensors until a collection.
+        """
+        if "_own_reference_counts" not in vars(self):  # ``__init__`` has raised
+            return
+        in_use = self.objects_in_use()
+        if not in_use:
+            self.release()
+        elif all(map(quantized.is_quantization_state, in_use)):
+            # A graph needs the scales for its backward pass, but none of the modules.
+            for value in self._model_copy.objects.values():
+                if isinstance(value, nn.Module):
+                    vars(value).clear()
+
+    def _reference_counts(self) -> list[int]:
+        return list(map(sys.getrefcount, self._model_copy.objects.values()))
+
+    def objects_in_use(self) -> list[object]:
+        """Return the objects that something else holds, as a checkpoint does until its backward."""
+        is_held = map(operator.gt, self._reference_counts(), self._own_reference_counts)
+        return list(itertools.compress(self._model_copy.objects.values(), is_held))
+
+    @property
+    def is_reusable(self) -> bool:
+        return self._model_copy.can_refill and not self.is_changed
+
+    def counterpart(self, module: nn.Module) -> Any:
+        """Return the replica's copy of a module, or the module itself if it is shared."""
+        return self._model_copy.objects.get(id(module), module)
+
+    def refill(self, tensors: TensorsById) -> None:
+        """Put other tensors in the places of the present ones."""
+        self._model_copy.refill(tensors)
+        positions = self._original_id_at.keys()
+        self._snapshot.expect(positions, map(tensors.__getitem__, self._original_id_at.values()))
+        self.tensors = tensors
+
+    def release(self) -> None:
+        """Let go of the tensors, and keep the Python objects."""
+        self._model_copy.release()
+        self._snapshot.expect(self._original_id_at.keys(), itertools.repeat(None))
+        self.tensors = {}
+        self._versions = {}
+
+    def record_versions(self, tensor_ids: Sequence[int]) -> None:
+        """Record the versions of the copies of these tensors, for ``written_tensors``."""
+        self._versions = {
+            tensor_id: _torch_private.version_of(self.tensors[tensor_id])
+            for tensor_id in tensor_ids
+        }
+
+    def written_tensors(self) -> list[Tensor]:
+        """Return the tensors that were written in place since their versions were recorded."""
+        return [
+            self.tensors[tensor_id]
+            for tensor_id, version in self._versions.items()
+            if _torch_private.version_of(self.tensors[tensor_id]) != version
+        ]
+
+    def detect_changes(self) -> None:
+        """Set ``is_changed`` after a step."""
+        quantized.forget_outliers(self._matmul_states)
+        self.is_changed = not self._snapshot.is_current()
+
+
+class _TensorTraits(NamedTuple):
+    """What the replicas depend on in the model's tensors, which their identities do not show."""
+
+    devices: list[torch.device]
+    requires_grad: list[bool]
+
+
+def _traits_of(tensors: Tensors) -> _TensorTraits:
+    return _TensorTraits(
+        devices=memory.devices(memory.TensorList(tensors)),
+        requires_grad=list(map(operator.attrgetter("requires_grad"), tensors)),
+    )
+
+
+def _snapshot_of(object_graph: ObjectGraph) -> Snapshot:
+    objects = list(object_graph.objects.values())
+    functions = [value for value in objects if isinstance(value, types.FunctionType)]
+    global_variables = [
+        GlobalVariable(function.__globals__, name)
+        for function in functions
+        for name in object_graph.globals_to_copy(function)
+    ]
+    return Snapshot(objects, global_variables)
+
+
+class Replicas:
+    """The replicas of one model, which serve for as long as its Python objects stay as they are.
+
+    The first is the model itself, so that what it writes in ``forward`` is kept. Tensors that are
+    not on its device have their copies where they are, and alignment fetches them when needed.
+
+    Args:
+        wrapper_devices: The wrapper's devices, for which the model was checked.
+    """
+
+    def __init__(
+        self, model: nn.Module, primary_device: torch.device, wrapper_devices: list[torch.device]
+    ) -> None:
+        object_graph = ObjectGraph(model, primary_device)
+        self.model = model
+        self.primary_device = primary_device
+        self.wrapper_devices = wrapper_devices
+        self.object_graph = object_graph
+        self._tensors = list(object_graph.tensors.values())
+        self._traits = _traits_of(self._tensors)
+        self._weight_sender = weights.WeightSender(object_graph.tensors, primary_device)
+        self._snapshot = _snapshot_of(object_graph)
+        self._matmul_states = quantized.matmul_states(object_graph.objects.values())
+        self._by_position: dict[int, Replica] = {}  # among the devices, where 0 is the model's
+        self._filled_positions: list[int] = []
+
+        modules = object_graph.modules
         self.has_off_device_tensors = any(
             tensor.device != primary_device and tensor.dim() > 0 for tensor in self._tensors
         )
-        self.is_recurrent = any(isinstance(module, nn.RNNBase) for module in survey.modules)
-        self.is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in survey.modules)
-        self.modules_in_training = sum(getattr(m, "training", False) for m in survey.modules)
-        self.batch_norms = BatchNorms(survey.modules)
-        self._watched = [
-            key
-            for key, tensor in survey.tensors.items()
-            if not isinstance(tensor, nn.Parameter) and key not in self.batch_norms.buffer_ids
+        self.is_recurrent = any(isinstance(module, nn.RNNBase) for module in modules)
+        self.is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in modules)
+        self.training_module_count = sum(
+            1 for module in modules if getattr(module, "training", False)
+        )
+        self.batch_norms = BatchNorms(modules)
+        # The buffers and bare tensors, in which a write in place may be a lost write.
+        self._watched_tensor_ids = [
+            tensor_id
+            for tensor_id, tensor in object_graph.tensors.items()
+            if not isinstance(tensor, nn.Parameter) and tensor_id not in self.batch_norms.buffer_ids
         ]
 
     @property
     def copies(self) -> list[Replica]:
         """The replicas of this step, without the model itself."""
-        return [self._kept[index] for index in self._filled]
+        return [self._by_position[position] for position in self._filled_positions]
 
     def synchronized_layers(self) -> list[list[nn.SyncBatchNorm]]:
         """Return the model's SyncBatchNorm layers and then each replica's, if there are any."""
         layers = self.batch_norms.synchronized()
         if not layers:
             return []
-        return [layers, *(list(map(replica.counterpart, layers)) for replica in self.copies)]
+        layers_of_copies = [list(map(replica.counterpart, layers)) for replica in self.copies]
+        return [layers, *layers_of_copies]
 
     def is_current(self, model: nn.Module) -> bool:
-        if model is not self.survey.root:
+        """Return whether these are replicas of the model as it is now, but for tensors' values."""
+        if model is not self.model:
             return False
         quantized.forget_outliers(self._matmul_states)
-        return self._snapshot.is_current() and _traits(self._tensors) == self._traits
+        return self._snapshot.is_current() and _traits_of(self._tensors) == self._traits
 
-    def note_changes(self) -> None:
+    def detect_changes(self) -> None:
         """Find out which replicas the step has changed."""
         quantized.forget_outliers(self._matmul_states)
         for replica in self.copies:
-            replica.note_changes()
+            replica.detect_changes()
 
     def release(self) -> None:
         """Let go of the last step's tensors, and of any replica that the step has changed."""
-        self._weights.forget()
-        for index in self._filled:
-            if self._kept[index].is_reusable:
-                self._kept[index].release()
+        self._weight_sender.forget_step()
+        for position in self._filled_positions:
+            if self._by_position[position].is_reusable:
+                self._by_position[position].release()
             else:
-                del self._kept[index]
-        self._filled = []
+                del self._by_position[position]
+        self._filled_positions = []
 
     def release_if_unused(self) -> None:
         """Release the tensors, unless a checkpoint may yet run one of the replicas again."""
-        if not any(replica.parts_in_use() for replica in self.copies):
+        if not any(replica.objects_in_use() for replica in self.copies):
             self.release()
 
     def fill(self, devices: Sequence[torch.device], resident: ResidentWeights) -> list[nn.Module]:
         """Return the model, and a replica with its present tensors for each further device."""
-        is_intact = all(replica.is_reusable for replica in self.copies)
-        if not (is_intact and self._weights.refresh(self._copied_tensors(), resident, devices)):
+        sender = self._weight_sender
+        are_reusable = all(replica.is_reusable for replica in self.copies)
+        if are_reusable and sender.can_overwrite(resident, devices):
+            sender.overwrite(self._tensors_by_replica(), resident)
+        else:
             self._refill(devices, resident)
-            self._weights.remember(self._copied_tensors(), resident, devices)
+            sender.record_step(self._tensors_by_replica(), resident, devices)
         for replica in self.copies:
-            replica.note_versions(self._watched)
-        return [self.survey.root, *(replica.root for replica in self.copies)]
+            replica.record_versions(self._watched_tensor_ids)
+        return [self.model, *(replica.root for replica in self.copies)]
 
-    def _copied_tensors(self) -> list[dict[int, Tensor]]:
+    def _tensors_by_replica(self) -> list[TensorsById]:
         return [replica.tensors for replica in self.copies]
 
     def _refill(self, devices: Sequence[torch.device], resident: ResidentWeights) -> None:
-        # One that this step does not refill may yet be needed by an earlier step's checkpoint.
-        self._kept = {
-            index: replica
-            for index, replica in self._kept.items()
-            if index < len(devices) and replica.device == devices[index]
+        """Give new tensors to a replica on each further device, and build any that is missing."""
+        # A replica that this step does not refill is dropped and not released, since an earlier
+        # step's checkpoint may yet need its tensors.
+        self._by_position = {
+            position: replica
+            for position, replica in self._by_position.items()
+            if position < len(devices) and replica.device == devices[position]
         }
-        self._filled = [index for index in self._filled if index in self._kept]
+        self._filled_positions = [
+            position for position in self._filled_positions if position in self._by_position
+        ]
         self.release()
 
-        for index, tensors in enumerate(self._weights.send(resident, devices), start=1):
-            if index in self._kept:
-                self._kept[index].refill(tensors)
+        for position, tensors in enumerate(self._weight_sender.send(resident, devices), start=1):
+            if position in self._by_position:
+                self._by_position[position].refill(tensors)
             else:
-                self._kept[index] = Replica(self.survey, devices[index], tensors)
-            self._filled.append(index)
+                self._by_position[position] = Replica(self.object_graph, devices[position], tensors)
+            self._filled_positions.append(position)
 
 
-def _detached(tensor: Tensor) -> Tensor:
+def _detach(tensor: Tensor) -> Tensor:
+    """Detach a tensor. A quantized weight keeps its class and its attributes."""
     if quantized.is_quantized_weight(tensor):
-        return weights.posing_as(tensor, tensor.detach())
+        return weights.with_class_of(tensor, tensor.detach())
     return tensor.detach()
 
 
-def _first_copies(tensors: Tensors, device: torch.device) -> Tensors:
+def _move_all(tensors: Tensors, device: torch.device) -> Tensors:
     """Move the tensors. A quantized weight becomes a new object, for attributes of its own."""
     sources = [
         weights.without_class(tensor) if quantized.is_quantized_weight(tensor) else tensor
         for tensor in tensors
     ]
     return [
-        weights.posing_as(tensor, moved) if quantized.is_quantized_weight(tensor) else moved
+        weights.with_class_of(tensor, moved) if quantized.is_quantized_weight(tensor) else moved
         for tensor, moved in zip(tensors, migrate_tensors(sources, device), strict=True)
     ]
 
@@ -242,22 +298,24 @@ def replicate(network: nn.Module, devices: Sequence[DeviceLike], detach: bool = 
     source = next((tensor.device for _, tensor in placement.named_state(network)), targets[0])
     placement.check_copyable(network, "replicate")
     placement.check_on_device(network, source, "replicate")
-    survey = ObjectGraph(network, source)
-    tensors = list(survey.tensors.values())
+    object_graph = ObjectGraph(network, source)
+    tensors = list(object_graph.tensors.values())
     if detach:
-        tensors = [_detached(tensor) for tensor in tensors]
+        tensors = [_detach(tensor) for tensor in tensors]
 
-    def stays(tensor: Tensor) -> bool:
-        """A number on the CPU serves any device."""
+    def stays_on_cpu(tensor: Tensor) -> bool:
+        """Return whether it is a number that is kept on the CPU, where it serves any device."""
         return tensor.is_cpu and tensor.dim() == 0 and source != CPU
 
-    moved = iter(_first_copies([tensor for tensor in tensors if not stays(tensor)], targets[0]))
-    first = [tensor if stays(tensor) else next(moved) for tensor in tensors]
-    others = weights.send_all(
-        tensors,
-        [[CPU if stays(tensor) else device for tensor in tensors] for device in targets[1:]],
-    )
-    return [
-        Copy(survey, device, dict(zip(survey.tensors, sent, strict=True))).root
-        for device, sent in zip(targets, [first, *others], strict=True)
+    moved = iter(_move_all([tensor for tensor in tensors if not stays_on_cpu(tensor)], targets[0]))
+    tensors_by_replica = [[tensor if stays_on_cpu(tensor) else next(moved) for tensor in tensors]]
+    further_targets = [
+        [CPU if stays_on_cpu(tensor) else device for tensor in tensors] for device in targets[1:]
     ]
+    tensors_by_replica += weights.send_all(tensors, further_targets)
+
+    replicas = []
+    for device, copies in zip(targets, tensors_by_replica, strict=True):
+        copies_by_id = dict(zip(object_graph.tensors, copies, strict=True))
+        replicas.append(ModelCopy(object_graph, device, copies_by_id).root)
+    return replicas

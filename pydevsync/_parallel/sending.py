@@ -1,44 +1,42 @@
 """Sends a chunk's tensors to its device."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from pydevsync import _tree
+from pydevsync._batches.cut_rules import Arguments
 from pydevsync._migration import migrate_tensors
+from pydevsync._parallel.calls import CALLER
 
 
-def is_integer_vector_on_cpu(value: object) -> bool:
-    """Whether it may be the lengths for packing a sequence, which must stay on the CPU."""
-    if not isinstance(value, Tensor):
-        return False
-    return value.is_cpu and value.dim() == 1 and value.dtype in (torch.int32, torch.int64)
+def is_integer_vector_on_cpu(tensor: Tensor) -> bool:
+    """Return whether it may be the lengths for packing a sequence, which must stay on the CPU."""
+    return tensor.is_cpu and tensor.dim() == 1 and tensor.dtype in (torch.int32, torch.int64)
 
 
-@dataclasses.dataclass(frozen=True)
-class Placer:
-    caller: str
-    keeps_integer_vectors: bool
+def send_chunk(
+    chunk: Arguments, device: torch.device, *, keep_integer_vectors: bool, always_copy: bool
+) -> Arguments:
+    """Return the chunk with its tensors on the device.
 
-    def place(self, chunk: Mapping[str, Any], device: torch.device, *, copies: bool = False) -> Any:
-        """Return the chunk on the device. With ``copies``, it shares no tensor that was there."""
-        leaves, shape = _tree.flatten(chunk, self.caller, "arguments")
-        moving = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-        if self.keeps_integer_vectors:
-            nodes = [node.value for node in _tree.nodes_of(shape)]
-            packed = {id(part) for node in nodes if type(node) is PackedSequence for part in node}
-            for key, tensor in list(moving.items()):
-                if is_integer_vector_on_cpu(tensor) and key not in packed:
-                    del moving[key]
-        if copies:
-            for key, tensor in moving.items():
-                if tensor.device == device:
-                    moving[key] = tensor.clone()
-        moved = moving
-        if any(tensor.device != device for tensor in moving.values()):
-            moved = migrate_tensors(moving, device)
-        return _tree.unflatten(shape, [moved.get(id(leaf), leaf) for leaf in leaves])
+    Args:
+        keep_integer_vectors: Leave those on the CPU, unless they are part of a packed sequence.
+        always_copy: Also copy the tensors that are on the device already.
+    """
+    leaves, spec = _tree.flatten(chunk, CALLER, "arguments")
+    tensors_by_id = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
+    if keep_integer_vectors:
+        containers = [node.value for node in _tree.nodes_of(spec)]
+        packed_sequences = [value for value in containers if type(value) is PackedSequence]
+        packed_ids = {id(field) for sequence in packed_sequences for field in sequence}
+        for tensor_id, tensor in list(tensors_by_id.items()):
+            if is_integer_vector_on_cpu(tensor) and tensor_id not in packed_ids:
+                del tensors_by_id[tensor_id]
+    if always_copy:
+        for tensor_id, tensor in tensors_by_id.items():
+            if tensor.device == device:
+                tensors_by_id[tensor_id] = tensor.clone()
+    if any(tensor.device != device for tensor in tensors_by_id.values()):
+        tensors_by_id = migrate_tensors(tensors_by_id, device)
+    return _tree.unflatten(spec, [tensors_by_id.get(id(leaf), leaf) for leaf in leaves])

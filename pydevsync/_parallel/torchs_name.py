@@ -31,13 +31,13 @@ class DataParallel(data_parallel.DataParallel, Generic[_Module], metaclass=abc.A
     _has_torchs_name = True
 
     @classmethod
-    def __subclasshook__(cls, other: type) -> Any:
+    def __subclasshook__(cls, other: type) -> bool:
         """Count as an instance any wrapper that is an instance of torch's own class."""
         if cls is DataParallel:
             return _TORCHS_CLASS in other.__mro__
         return NotImplemented
 
-    def _read_from_model(self, name: str) -> Any:
+    def _read_from_model(self, name: str) -> object:
         value = super()._read_from_model(name)
         if isinstance(value, Tensor) and not torch.compiler.is_compiling():
             self._runtime.warn(
@@ -55,34 +55,39 @@ class DataParallel(data_parallel.DataParallel, Generic[_Module], metaclass=abc.A
                 f"value. To change the model, set .module.{name}."
             )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out our keywords where they have their defaults, which the class supplies."""
         state = super().__getstate__()
         for name, default in _DEFAULT_STATE.items():
+            # The type comes first, since ``scalars`` may be a callable with its own ``__eq__``.
             if type(state.get(name)) is type(default) and state[name] == default:
                 del state[name]
         return state
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Pickle as torch's class, unless that would lose something or is not this class now."""
+        """Pickle under torch's name if that loses nothing, and else as ``pydevsync.DataParallel``.
+
+        pickle accepts torch's name only while ``install`` has put this class behind it.
+        """
         if type(self) is not DataParallel:
             return super().__reduce_ex__(protocol)
         state = self.__getstate__()
         is_installed = sys.modules[_TORCHS_CLASS.__module__].DataParallel is DataParallel
-        has_extras = any(name in state for name in _DEFAULT_STATE)
-        has_indices = all(isinstance(device, int) for device in self.device_ids)
-        if is_installed and has_indices and not has_extras:
+        has_our_keywords = any(name in state for name in _DEFAULT_STATE)
+        are_ids_integers = all(isinstance(device, int) for device in self.device_ids)
+        if is_installed and are_ids_integers and not has_our_keywords:
             return super().__reduce_ex__(protocol)
         return object.__new__, (data_parallel.DataParallel,), state
 
-    # A copy keeps its class, which the pickle above may not.
+    # Without these two, a copy would go through ``__reduce_ex__``, and might lose its class.
 
     def __copy__(self) -> "DataParallel[_Module]":
-        made = object.__new__(type(self))
-        made.__setstate__(self.__getstate__())
-        return made
+        wrapper_copy = object.__new__(type(self))
+        wrapper_copy.__setstate__(self.__getstate__())
+        return wrapper_copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DataParallel[_Module]":
-        made = object.__new__(type(self))
-        memo[id(self)] = made
-        made.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return made
+        wrapper_copy = object.__new__(type(self))
+        memo[id(self)] = wrapper_copy
+        wrapper_copy.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return wrapper_copy

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,38 +14,59 @@ from pydevsync._collectives.plan import Plan, formula
 from pydevsync._transport.streams import backward_on, current_streams
 
 
-def _with_zeros(gradients: Sequence[Tensor | None], devices: Sequence[torch.device]) -> Tensors:
+def _fill_with_zeros(
+    gradients: Sequence[Tensor | None], devices: Sequence[torch.device]
+) -> Tensors:
     """Return one weight's gradients, with zeros for the replicas that did not use it."""
-    given = next(gradient for gradient in gradients if gradient is not None)
-    terms = []
+    like = next(gradient for gradient in gradients if gradient is not None)
+    filled = []
     for gradient, device in zip(gradients, devices, strict=True):
         if gradient is None:
-            zeros = torch.zeros(given.shape, dtype=given.dtype, device=device, layout=given.layout)
-            terms.append(zeros)
-        else:
-            terms.append(gradient)
-    return terms
+            gradient = torch.zeros(like.shape, dtype=like.dtype, device=device, layout=like.layout)
+        filled.append(gradient)
+    return filled
 
 
-def _sum_each(terms_by_weight: Sequence[Tensors], devices: Sequence[torch.device]) -> Tensors:
-    """Return each weight's sum on ``devices[0]``. Its terms are on the other devices."""
-    count = len(terms_by_weight)
-    primary_device, *others = devices
-    plan = Plan([[device] * count for device in others], [[primary_device] * count])
-    if _torch_private.is_batched_gradient(terms_by_weight[0][0]):
-        return [formula(terms, plan, index)[0] for index, terms in enumerate(terms_by_weight)]
-    return exchange(list(zip(*terms_by_weight, strict=True)), plan)[0]
+def _sum_over_replicas(
+    gradients_by_weight: Sequence[Tensors], devices: Sequence[torch.device]
+) -> Tensors:
+    """Return, on the first device, the sum of each weight's gradients on the other devices."""
+    weight_count = len(gradients_by_weight)
+    primary_device, *other_devices = devices
+    reduce = Plan(
+        sources=[[device] * weight_count for device in other_devices],
+        targets=[[primary_device] * weight_count],
+    )
+    if _torch_private.is_batched_gradient(gradients_by_weight[0][0]):
+        # Only torch's own operators can read the gradients of ``is_grads_batched``.
+        return [
+            formula(gradients, reduce, index)[0]
+            for index, gradients in enumerate(gradients_by_weight)
+        ]
+    gradients_by_replica = list(zip(*gradients_by_weight, strict=True))
+    (sums,) = exchange(gradients_by_replica, reduce)
+    return sums
+
+
+class _Context(Protocol):
+    """The ``ctx`` of ``_Broadcast``."""
+
+    devices: Sequence[torch.device]
+    streams: list[torch.Stream]
+
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 class _Broadcast(torch.autograd.Function):
     """Declares that tensors which exist already are copies of the weights.
 
-    An empty anchor comes before them, so that autograd gives the node the stream of the weights.
+    The outputs are the copies of one replica after another. An empty *anchor* on the primary device
+    comes before them, so that autograd gives the node the stream of the weights.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, copies: Sequence[Tensors], devices: Sequence[torch.device], *weights: Tensor
+        ctx: _Context, copies: Sequence[Tensors], devices: Sequence[torch.device], *weights: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.devices = devices
         ctx.streams = current_streams(devices)
@@ -54,17 +75,25 @@ class _Broadcast(torch.autograd.Function):
         return anchor, *itertools.chain.from_iterable(copies)
 
     @staticmethod
-    def backward(ctx: Any, _anchor: None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        count = len(gradients) // (len(ctx.devices) - 1)
-        used = sorted({index % count for index, given in enumerate(gradients) if given is not None})
-        results: list[Tensor | None] = [None] * count
-        if used:
+    def backward(
+        ctx: _Context, _grad_anchor: None, *grad_copies: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        replica_devices = ctx.devices[1:]
+        weight_count = len(grad_copies) // len(replica_devices)
+        used_indices = sorted(
+            {index % weight_count for index, grad in enumerate(grad_copies) if grad is not None}
+        )
+        grad_weights: list[Tensor | None] = [None] * weight_count
+        if used_indices:
             with backward_on(ctx.streams):
-                terms = [_with_zeros(gradients[index::count], ctx.devices[1:]) for index in used]
-                sums = _sum_each(terms, ctx.devices)
-            for index, total in zip(used, sums, strict=True):
-                results[index] = total
-        return None, None, *results
+                gradients_by_weight = [
+                    _fill_with_zeros(grad_copies[index::weight_count], replica_devices)
+                    for index in used_indices
+                ]
+                sums = _sum_over_replicas(gradients_by_weight, ctx.devices)
+            for index, total in zip(used_indices, sums, strict=True):
+                grad_weights[index] = total
+        return None, None, *grad_weights
 
 
 def attach(

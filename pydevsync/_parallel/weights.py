@@ -12,12 +12,12 @@ from pydevsync._backends.interface import Tensors
 from pydevsync._collectives.exchange import copy_apart
 from pydevsync._collectives.plan import Devices, Plan
 from pydevsync._parallel import weight_gradients
-from pydevsync._parallel.resident import ById, ResidentWeights
+from pydevsync._parallel.resident import ResidentWeights, TensorsById
 from pydevsync._parallel.reuse import LastStep
 
 
 def _is_parameter_subclass(tensor: Tensor) -> bool:
-    """Return whether it is plain memory under a class of its own, as a quantized weight is."""
+    """Return whether it is a dense parameter with a class of its own, as a quantized weight is."""
     if type(tensor) is nn.Parameter or not issubclass(type(tensor), nn.Parameter):
         return False
     return tensor.layout is torch.strided and not _torch_private.has_own_dispatch(tensor)
@@ -28,7 +28,7 @@ def without_class(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if _is_parameter_subclass(tensor) else tensor
 
 
-def posing_as(original: Tensor, copy: Tensor) -> Tensor:
+def with_class_of(original: Tensor, copy: Tensor) -> Tensor:
     """Return the copy with the original's class, or the mark of a parameter, and its attributes."""
     if _is_parameter_subclass(original):
         copy = copy.as_subclass(type(original))
@@ -40,145 +40,185 @@ def posing_as(original: Tensor, copy: Tensor) -> Tensor:
 
 
 def send_all(tensors: Tensors, targets: Devices) -> list[list[Tensor]]:
-    """Return new copies that pass for the originals. The leaves share one autograd node."""
+    """Return new copies that pass for the originals. Those of leaves share one autograd node.
+
+    Args:
+        targets: For each replica, the device of each tensor.
+    """
     if not targets:
         return []
     sources = memory.TensorList(map(without_class, tensors))
-    copies = copy_apart(sources, Plan([memory.devices(sources)], targets))
-    return [list(map(posing_as, tensors, sent)) for sent in copies]
+    plan = Plan(sources=[memory.devices(sources)], targets=targets)
+    return [list(map(with_class_of, tensors, copies)) for copies in copy_apart(sources, plan)]
+
+
+def _send_anew(tensors: TensorsById, devices: Sequence[torch.device]) -> list[TensorsById]:
+    """Copy the tensors for each further device. One that is not on the first stays where it is."""
+    originals = list(tensors.values())
+    sources = memory.devices(originals)
+    primary_device, *other_devices = devices
+    targets = [
+        [device if source == primary_device else source for source in sources]
+        for device in other_devices
+    ]
+    return [dict(zip(tensors, copies, strict=True)) for copies in send_all(originals, targets)]
 
 
 @contextlib.contextmanager
-def _making_lasting_tensors() -> Iterator[None]:
+def _making_resident_tensors() -> Iterator[None]:
     """Turn off grad mode, and inference mode too, whose tensors a training step could not use."""
     with torch.inference_mode(False), torch.no_grad(), _torch_private.without_function_modes():
         yield
 
 
-def _is_recorded() -> bool:
-    """A tracer must see every copy, and neither it nor a capture lets the host read."""
+def is_recorded() -> bool:
+    """Return whether a tracer or a graph capture is recording the step.
+
+    A tracer must see every copy, and neither it nor a capture lets the host read a value.
+    """
     return _torch_private.is_traced() or is_capturing()
 
 
-def _find_aliases(tensors: ById) -> dict[int, int]:
+def _find_aliases(tensors: TensorsById) -> dict[int, int]:
     """Map the id of each tensor that is an earlier one's ``.data`` to the id of that one."""
     addresses = memory.addresses(list(tensors.values())) if tensors else []
     if len(set(addresses)) == len(addresses):
         return {}
-    firsts: dict[object, int] = {}
+    first_id_by_view: dict[object, int] = {}
     aliases = {}
-    for (key, tensor), address in zip(tensors.items(), addresses, strict=True):
-        view = address, tensor.dtype, tensor.shape, tensor.stride()
-        first = firsts.setdefault((*view, tensor.is_conj(), tensor.is_neg()), key)
-        if first != key:
-            aliases[key] = first
+    for (tensor_id, tensor), address in zip(tensors.items(), addresses, strict=True):
+        layout = (tensor.dtype, tensor.shape, tensor.stride())
+        view = (address, layout, tensor.is_conj(), tensor.is_neg())
+        first_id = first_id_by_view.setdefault(view, tensor_id)
+        if first_id != tensor_id:
+            aliases[tensor_id] = first_id
     return aliases
 
 
-class Weights:
-    """The tensors of one survey of a model, sorted by how they reach the replicas."""
+class WeightSender:
+    """Sends the tensors of one object graph to the replicas.
 
-    def __init__(self, tensors: ById, primary_device: torch.device) -> None:
+    A dense leaf on the primary device is *resident*: its copies stay on the devices between steps.
+    Any other tensor, such as a sparse or a computed one, is sent at every step.
+    """
+
+    def __init__(self, tensors: TensorsById, primary_device: torch.device) -> None:
         self._tensors = tensors
-        self._trainable: ById = {}
-        self._frozen: ById = {}
-        self._always_sent: ById = {}
-        for key, tensor in tensors.items():
-            is_in_place = tensor.device == primary_device and tensor.is_leaf
-            if not (is_in_place and memory.are_materialized([without_class(tensor)])):
-                self._always_sent[key] = tensor
+        self._trainable: TensorsById = {}
+        self._frozen: TensorsById = {}
+        self._always_sent: TensorsById = {}
+        for tensor_id, tensor in tensors.items():
+            can_be_resident = (
+                tensor.device == primary_device
+                and tensor.is_leaf
+                and memory.are_materialized([without_class(tensor)])
+            )
+            if not can_be_resident:
+                self._always_sent[tensor_id] = tensor
             elif tensor.requires_grad:
-                self._trainable[key] = tensor
+                self._trainable[tensor_id] = tensor
             else:
-                self._frozen[key] = tensor
+                self._frozen[tensor_id] = tensor
         self._resident = self._trainable | self._frozen
-        self._subclassed = [key for key, t in self._resident.items() if _is_parameter_subclass(t)]
-        self._parameters = [key for key, t in self._resident.items() if type(t) is nn.Parameter]
+        self._parameter_ids: list[int] = []
+        self._subclass_ids: list[int] = []
+        for tensor_id, tensor in self._resident.items():
+            if type(tensor) is nn.Parameter:
+                self._parameter_ids.append(tensor_id)
+            elif _is_parameter_subclass(tensor):
+                self._subclass_ids.append(tensor_id)
         self._last_step: LastStep | None = None
-        self._generation = 0  # that of the resident weights after the last step
+        self._last_generation = 0  # that of the resident weights after the last step
 
-    def remember(
-        self, replicas: Sequence[ById], resident: ResidentWeights, devices: Sequence[torch.device]
-    ) -> None:
-        """Record what ``send`` has returned, once it is in the replicas, for ``refresh``."""
-        is_dense = bool(self._resident) and not (self._subclassed or self._always_sent)
-        if is_dense and replicas and not _is_recorded():
-            copies = [tensor for tensors in replicas for tensor in tensors.values()]
-            self._last_step = LastStep(list(self._resident.values()), copies, devices)
-            self._generation = resident.generation
-
-    def forget(self) -> None:
-        self._last_step = None
-
-    def refresh(
-        self, replicas: Sequence[ById], resident: ResidentWeights, devices: Sequence[torch.device]
-    ) -> bool:
-        """Bring the last step's tensors up to date if they can be used again, and say whether."""
-        if self._last_step is None or self._generation != resident.generation or _is_recorded():
-            return False
-        if not self._last_step.can_be_repeated(devices):
-            return False
-        with _making_lasting_tensors():
-            resident.overwrite(self._resident, replicas)
-        for tensors in replicas:
-            for tensor in tensors.values():
-                tensor.__dict__.clear()
-        self._pose(replicas)
-        return True
-
-    def send(self, resident: ResidentWeights, devices: Sequence[torch.device]) -> list[ById]:
-        """Return the tensors of a replica on each device but the first, by the originals' ids."""
+    def send(self, resident: ResidentWeights, devices: Sequence[torch.device]) -> list[TensorsById]:
+        """Return the tensors of a replica on each device but the first."""
         if len(devices) == 1:
             return []
-        if _is_recorded():
+        if is_recorded():
             resident.clear()
             return _send_anew(self._tensors, devices)
-        replicas = self._resident_copies(resident, devices[1:])
+        copies_by_replica = self._resident_copies(resident, devices[1:])
         if self._trainable and torch.is_grad_enabled():
-            copies = [list(map(tensors.__getitem__, self._trainable)) for tensors in replicas]
-            attached = weight_gradients.attach(copies, list(self._trainable.values()), devices)
-            for tensors, outputs in zip(replicas, attached, strict=True):
-                tensors.update(zip(self._trainable, outputs, strict=True))
-        self._pose(replicas)
+            self._attach_to_graph(copies_by_replica, devices)
+        self._give_classes(copies_by_replica)
         if self._always_sent:
-            for tensors, sent in zip(replicas, _send_anew(self._always_sent, devices), strict=True):
-                tensors.update(sent)
-        return replicas
+            sent_by_replica = _send_anew(self._always_sent, devices)
+            for copies, sent in zip(copies_by_replica, sent_by_replica, strict=True):
+                copies.update(sent)
+        return copies_by_replica
 
-    def _pose(self, replicas: Sequence[ById]) -> None:
-        """Do as ``posing_as`` for all the copies, most of which need only a parameter's mark."""
-        with_attributes = [key for key, tensor in self._resident.items() if tensor.__dict__]
-        for tensors in replicas:
-            _torch_private.mark_parameters(map(tensors.__getitem__, self._parameters))
-            for key in with_attributes:
-                tensors[key].__dict__.update(self._resident[key].__dict__)
-            for key in self._subclassed:
-                tensors[key] = posing_as(self._resident[key], tensors[key])
+    def record_step(
+        self,
+        copies_by_replica: Sequence[TensorsById],
+        resident: ResidentWeights,
+        devices: Sequence[torch.device],
+    ) -> None:
+        """Record what ``send`` has returned, once it is in the replicas, for ``can_overwrite``."""
+        if not self._resident or self._subclass_ids or self._always_sent:
+            return
+        if copies_by_replica and not is_recorded():
+            all_copies = [copy for copies in copies_by_replica for copy in copies.values()]
+            self._last_step = LastStep(list(self._resident.values()), all_copies, devices)
+            self._last_generation = resident.generation
+
+    def forget_step(self) -> None:
+        self._last_step = None
+
+    def can_overwrite(self, resident: ResidentWeights, devices: Sequence[torch.device]) -> bool:
+        """Return whether this step may run on the very tensors of the last one."""
+        if self._last_step is None or self._last_generation != resident.generation:
+            return False
+        return not is_recorded() and self._last_step.can_be_repeated(devices)
+
+    def overwrite(
+        self, copies_by_replica: Sequence[TensorsById], resident: ResidentWeights
+    ) -> None:
+        """Give the last step's tensors the present values and attributes of the originals."""
+        with _making_resident_tensors():
+            resident.overwrite(self._resident, copies_by_replica)
+        for copies in copies_by_replica:
+            for copy in copies.values():
+                copy.__dict__.clear()
+        self._give_classes(copies_by_replica)
 
     def _resident_copies(
         self, resident: ResidentWeights, devices: Sequence[torch.device]
-    ) -> list[ById]:
-        with _making_lasting_tensors():
+    ) -> list[TensorsById]:
+        """Return, for each device, a bare copy of each resident tensor."""
+        with _making_resident_tensors():
             originals = dict(self._resident)
-            for key in self._subclassed:
-                originals[key] = originals[key].detach()
+            for tensor_id in self._subclass_ids:
+                originals[tensor_id] = originals[tensor_id].detach()
             # An 8-bit layer holds its weight under two names, and a device is to get it once.
-            aliases = _find_aliases({key: originals[key] for key in self._frozen})
-            for key in aliases:
-                del originals[key]
-            replicas = list(map(dict, resident.copies_of(originals, devices)))
-            for tensors in replicas:
-                for key, first in aliases.items():
-                    tensors[key] = tensors[first].detach()
-        return replicas
+            aliases = _find_aliases({tensor_id: originals[tensor_id] for tensor_id in self._frozen})
+            for alias_id in aliases:
+                del originals[alias_id]
+            copies_by_replica = [dict(copies) for copies in resident.copies_of(originals, devices)]
+            for copies in copies_by_replica:
+                for alias_id, first_id in aliases.items():
+                    copies[alias_id] = copies[first_id].detach()
+        return copies_by_replica
 
+    def _attach_to_graph(
+        self, copies_by_replica: Sequence[TensorsById], devices: Sequence[torch.device]
+    ) -> None:
+        """Make the copies of the trainable weights functions of those weights."""
+        detached = [list(map(copies.__getitem__, self._trainable)) for copies in copies_by_replica]
+        attached = weight_gradients.attach(detached, list(self._trainable.values()), devices)
+        for copies, attached_copies in zip(copies_by_replica, attached, strict=True):
+            copies.update(zip(self._trainable, attached_copies, strict=True))
 
-def _send_anew(tensors: ById, devices: Sequence[torch.device]) -> list[ById]:
-    """Copy the tensors for each further device. One that is not on the first stays where it is."""
-    originals = list(tensors.values())
-    sources = memory.devices(originals)
-    primary_device, *others = devices
-    targets = [
-        [device if source == primary_device else source for source in sources] for device in others
-    ]
-    return [dict(zip(tensors, sent, strict=True)) for sent in send_all(originals, targets)]
+    def _give_classes(self, copies_by_replica: Sequence[TensorsById]) -> None:
+        """Apply ``with_class_of`` to the copies of the resident tensors.
+
+        Most need only the mark of a parameter, which they get without a call for each.
+        """
+        ids_with_attributes = [
+            tensor_id for tensor_id, tensor in self._resident.items() if tensor.__dict__
+        ]
+        for copies in copies_by_replica:
+            _torch_private.mark_parameters(map(copies.__getitem__, self._parameter_ids))
+            for tensor_id in ids_with_attributes:
+                copies[tensor_id].__dict__.update(self._resident[tensor_id].__dict__)
+            for tensor_id in self._subclass_ids:
+                copies[tensor_id] = with_class_of(self._resident[tensor_id], copies[tensor_id])
