@@ -11,11 +11,14 @@ from torch import nn
 
 
 def quantize(weight, levels):
+    """Return integer codes from -levels to levels, and the scale of each row."""
     scales = weight.detach().abs().amax(1, keepdim=True) / levels
     return (weight.detach() / scales).round().to(torch.int8), scales
 
 
 class QuantState:
+    """The scales of a 4-bit weight, which are quantized in turn with those in ``state2``."""
+
     def __init__(self, absmax, *, offset=None, state2=None):
         self.absmax = absmax
         self.offset = offset
@@ -63,8 +66,8 @@ class Linear4bit(nn.Module):
 
     def __init__(self, weight):
         super().__init__()
-        codes, scales = quantize(weight, 7)
-        small_codes, second_scale = quantize((scales - scales.mean()).T, 127)
+        codes, scales = quantize(weight, levels=7)
+        small_codes, second_scale = quantize((scales - scales.mean()).T, levels=127)
         self.quant_state = QuantState(
             small_codes.T.contiguous(), offset=scales.mean(), state2=QuantState(second_scale)
         )
@@ -86,7 +89,7 @@ class Linear8bitLt(nn.Module):
 
     def __init__(self, weight):
         super().__init__()
-        codes, scales = quantize(weight, 127)
+        codes, scales = quantize(weight, levels=127)
         self.state = MatmulLtState()
         self.weight = Int8Params(codes, requires_grad=False)
         self.weight.CB = codes

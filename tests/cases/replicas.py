@@ -1,13 +1,13 @@
-"""Modules and calls that nn.DataParallel gets wrong. Plain torch only.
+"""Modules and calls that nn.DataParallel gets wrong, in plain torch.
 
-case() returns (module, args, kwargs); module(*args, **kwargs) on one device is the reference for
-outputs, parameter gradients and buffers. Call the case again for a fresh copy: deepcopy keeps
-closures pointing at the first module.
+Each case returns (module, args, kwargs). That call on one device is the reference for the outputs,
+the parameters' gradients and the buffers. Call the case again for a fresh copy, since deepcopy
+keeps closures pointing at the first module.
 
-CASES: a wrapper splitting dim 0 over 2-4 devices should match the reference.
-MATCH_OR_REFUSE: the reference is just as clear, but shapes alone do not say how to split or
-merge. A wrapper may ask for a hint or raise; it must not quietly return something else.
-In CASES no other dimension or length equals the batch size.
+A wrapper that splits dimension 0 over two to four devices must match the reference in all CASES,
+where no other dimension or length equals the batch size. In MATCH_OR_REFUSE, shapes alone do not
+say how to split or merge. A wrapper may then ask for a hint or raise, but must not quietly return
+something else.
 """
 
 import functools
@@ -21,6 +21,14 @@ from torch import nn
 BATCH = 7  # uneven over 2, 3 and 4 devices
 
 
+class FromFunction(nn.Module):
+    """A module without weights, whose forward is the given function."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
 class _Net(nn.Module):
     def __init__(self):
         super().__init__()
@@ -30,7 +38,7 @@ class _Net(nn.Module):
         return self.fc(x).tanh()
 
 
-def _plain(cls, seed):
+def _with_one_input(cls, *, seed):
     torch.manual_seed(seed)
     return cls(), (torch.randn(BATCH, 5),), {}
 
@@ -46,7 +54,7 @@ def case_next_parameters():
             first = next(self.parameters())
             return self.fc(x.to(first.device, first.dtype))
 
-    return _plain(Net, 1)
+    return _with_one_input(Net, seed=1)
 
 
 def case_plain_tensor_attributes():
@@ -61,7 +69,7 @@ def case_plain_tensor_attributes():
         def forward(self, x):
             return self.fc(x - self.centre) * self.tables["scale"]
 
-    return _plain(Net, 4)
+    return _with_one_input(Net, seed=4)
 
 
 def case_bound_method_attribute():
@@ -78,7 +86,7 @@ def case_bound_method_attribute():
         def forward(self, x):
             return self.kernel(x)
 
-    return _plain(Net, 6)
+    return _with_one_input(Net, seed=6)
 
 
 def case_lambda_closure():
@@ -93,12 +101,12 @@ def case_lambda_closure():
         def forward(self, x):
             return self.block(x)
 
-    return _plain(Net, 7)
+    return _with_one_input(Net, seed=7)
 
 
 def case_patched_forward():
     """A hook library replaced forward with a partial, and a patch a child's with a method."""
-    module, args, kwargs = _plain(_Net, 8)
+    module, args, kwargs = _with_one_input(_Net, seed=8)
     module.fc.forward = types.MethodType(
         lambda self, x: 2 * F.linear(x, self.weight, self.bias), module.fc
     )
@@ -188,7 +196,7 @@ def case_non_tensor_outputs():
         def forward(self, x):
             return {"logits": self.fc(x), "head": "main", "classes": 3, "cached": False}
 
-    return _plain(Net, 19)
+    return _with_one_input(Net, seed=19)
 
 
 @dataclass
@@ -206,7 +214,7 @@ def case_dataclass_output():
             hidden = self.fc(x)
             return Result(hidden.softmax(-1), (hidden, hidden.tanh()))
 
-    return _plain(Net, 20)
+    return _with_one_input(Net, seed=20)
 
 
 class _Classifier(_Net):
@@ -238,6 +246,9 @@ def case_token_mean_loss():
 CASES = [value for name, value in list(globals().items()) if name.startswith("case_")]
 
 
+# Shapes do not tell. These come after CASES, so that it leaves them out.
+
+
 def case_rnn_hidden_state():
     """The recurrent state has its batch on dim 1, on the way in and on the way out."""
     torch.manual_seed(24)
@@ -245,6 +256,4 @@ def case_rnn_hidden_state():
     return rnn, (torch.randn(BATCH, 6, 5), torch.randn(2, BATCH, 3)), {}
 
 
-MATCH_OR_REFUSE = [
-    v for k, v in list(globals().items()) if k.startswith("case_") and v not in CASES
-]
+MATCH_OR_REFUSE = [case_rnn_hidden_state]

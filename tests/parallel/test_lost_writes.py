@@ -1,6 +1,5 @@
 """A write that will be lost, or a hook that sees one chunk, warns once and by its path."""
 
-import contextlib
 import types
 import warnings
 
@@ -14,7 +13,7 @@ from pydevsync._parallel import lost_writes
 
 
 class Writer(nn.Module):
-    """It calls ``write`` with itself and its features."""
+    """It calls ``write`` with itself and its hidden features, which are ``h`` below."""
 
     def __init__(self, write=lambda net, h: None):
         super().__init__()
@@ -35,21 +34,13 @@ class Writer(nn.Module):
         return h
 
 
-@contextlib.contextmanager
-def messages():
-    """Yield a list that holds DataParallel's warnings when the block has ended."""
-    found = []
+def warnings_of_steps(wrapped, batch_sizes):
+    """Run a step with each batch size, and return the messages of DataParallel's warnings."""
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        yield found
-    found += [str(each.message) for each in seen if each.category is pydevsync.DeviceWarning]
-
-
-def run_steps(wrapped, sizes):
-    with messages() as found:
-        for rows in sizes:
+        for rows in batch_sizes:
             wrapped(torch.randn(rows, 3)).sum().backward()
-    return found
+    return [str(warning.message) for warning in seen if warning.category is pydevsync.DeviceWarning]
 
 
 def build_head(net, h):
@@ -63,6 +54,7 @@ def build_scale(net, h):
         net.scale = nn.Parameter(torch.ones(3, device=h.device))
 
 
+# For each write, the path that its warning names, and the function that makes it.
 LOST = {
     "buffer": ("counts", lambda net, h: net.counts.add_(h.detach().sum(0))),
     "buffer's data": ("counts", lambda net, h: net.counts.data.add_(h.data.sum(0))),
@@ -82,13 +74,20 @@ LOST = {
 }
 
 
-@pytest.mark.parametrize("kind", LOST)
-def test_a_lost_write_warns_in_the_first_step_and_never_again(devices, kind):
-    path, write = LOST[kind]
+@pytest.mark.parametrize("name", LOST)
+def test_a_lost_write_warns_in_the_first_step_and_never_again(devices, name):
+    path, write = LOST[name]
     wrapped = pydevsync.DataParallel(Writer(write).to(devices[0]), devices[:3])
-    (message,) = run_steps(wrapped, [6])
+    (message,) = warnings_of_steps(wrapped, [6])
     assert message.startswith(f"DataParallel: the model writes module.{path}")
-    assert run_steps(wrapped, [6, 7, 6]) == []
+    assert warnings_of_steps(wrapped, [6, 7, 6]) == []
+
+
+@pytest.mark.parametrize("name", LOST)
+def test_a_lost_write_warns_with_all_replicas_on_the_cpu(name):
+    path, write = LOST[name]
+    (message,) = warnings_of_steps(pydevsync.DataParallel(Writer(write), ["cpu"] * 2), [6])
+    assert message.startswith(f"DataParallel: the model writes module.{path}")
 
 
 def test_a_write_that_starts_later_and_in_one_chunk_warns(devices):
@@ -97,8 +96,8 @@ def test_a_write_that_starts_later_and_in_one_chunk_warns(devices):
             net.terms["short"] = h
 
     wrapped = pydevsync.DataParallel(Writer(write).to(devices[0]), devices[:3])
-    assert run_steps(wrapped, [6, 6, 6]) == []
-    (message,) = run_steps(wrapped, [7])
+    assert warnings_of_steps(wrapped, [6, 6, 6]) == []
+    (message,) = warnings_of_steps(wrapped, [7])
     assert "module.terms['short']" in message
 
 
@@ -108,8 +107,8 @@ def test_a_write_that_only_training_makes_warns_after_evaluation(devices):
             net.counts.data.add_(h.data.sum(0))
 
     wrapped = pydevsync.DataParallel(Writer(write).to(devices[0]), devices[:3])
-    assert run_steps(wrapped.eval(), [6, 6]) == []
-    (message,) = run_steps(wrapped.train(), [6])
+    assert warnings_of_steps(wrapped.eval(), [6, 6]) == []
+    (message,) = warnings_of_steps(wrapped.train(), [6])
     assert "module.counts" in message
 
 
@@ -131,20 +130,20 @@ HARMLESS = {
 }
 
 
-@pytest.mark.parametrize("kind", HARMLESS)
-def test_a_write_that_the_model_makes_too_is_silent(devices, kind):
-    wrapped = pydevsync.DataParallel(Writer(HARMLESS[kind]).to(devices[0]), devices[:3])
-    assert run_steps(wrapped, [8, 6, 6, 8]) == []
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_write_that_the_model_makes_too_is_silent(devices, name):
+    wrapped = pydevsync.DataParallel(Writer(HARMLESS[name]).to(devices[0]), devices[:3])
+    assert warnings_of_steps(wrapped, [8, 6, 6, 8]) == []
 
 
 @pytest.mark.parametrize("normalise", [parametrizations.spectral_norm, nn.utils.spectral_norm])
 def test_spectral_norm_is_silent(devices, normalise):
     wrapped = pydevsync.DataParallel(normalise(nn.Linear(3, 3)).to(devices[0]), devices[:3])
-    assert run_steps(wrapped, [6, 6, 6]) == []
+    assert warnings_of_steps(wrapped, [6, 6, 6]) == []
 
 
-@pytest.mark.parametrize("kind", ["cached mask", "penalty on weights", "steps in a buffer"])
-def test_values_are_compared_only_in_the_first_steps(devices, monkeypatch, kind):
+@pytest.mark.parametrize("name", ["cached mask", "penalty on weights", "steps in a buffer"])
+def test_values_are_compared_only_in_the_first_steps(devices, monkeypatch, name):
     compared = []
     differ = lost_writes._tensors_differ
 
@@ -153,18 +152,19 @@ def test_values_are_compared_only_in_the_first_steps(devices, monkeypatch, kind)
         return differ(original, copy)
 
     monkeypatch.setattr(lost_writes, "_tensors_differ", counting)
-    wrapped = pydevsync.DataParallel(Writer(HARMLESS[kind]).to(devices[0]), devices[:3])
-    run_steps(wrapped, [6, 6])
+    wrapped = pydevsync.DataParallel(Writer(HARMLESS[name]).to(devices[0]), devices[:3])
+    warnings_of_steps(wrapped, [6, 6])
     assert compared
     compared.clear()
-    run_steps(wrapped, [6, 6])
+    warnings_of_steps(wrapped, [6, 6])
     assert not compared
 
 
 def test_without_the_check_no_value_is_read_and_a_written_buffer_still_warns(devices, monkeypatch):
     monkeypatch.delattr(lost_writes, "_tensors_differ")
-    net = Writer(LOST["buffer"][1]).to(devices[0])
-    (message,) = run_steps(pydevsync.DataParallel(net, devices[:3], check=False), [6])
+    _, write = LOST["buffer"]
+    net = Writer(write).to(devices[0])
+    (message,) = warnings_of_steps(pydevsync.DataParallel(net, devices[:3], check=False), [6])
     assert "module.counts" in message
 
 
@@ -213,16 +213,16 @@ RECORDING = {
 }
 
 
-@pytest.mark.parametrize("kind", RECORDING)
-def test_a_hook_that_records_warns_once(devices, kind):
+@pytest.mark.parametrize("name", RECORDING)
+def test_a_hook_that_records_warns_once(devices, name):
     net = Writer().to(devices[0])
     net.register_forward_hook(lambda module, inputs, output: output * 2)
     wrapped = pydevsync.DataParallel(net, devices[:3])
-    assert run_steps(wrapped, [6, 6]) == []
-    RECORDING[kind](net.fc)
-    (message,) = run_steps(wrapped, [6])
+    assert warnings_of_steps(wrapped, [6, 6]) == []
+    RECORDING[name](net.fc)
+    (message,) = warnings_of_steps(wrapped, [6])
     assert message.startswith("DataParallel: a hook on module.fc records")
-    assert run_steps(wrapped, [6, 6]) == []
+    assert warnings_of_steps(wrapped, [6, 6]) == []
 
 
 def test_hooks_that_are_right_on_any_chunk_are_silent(devices):
@@ -230,9 +230,9 @@ def test_hooks_that_are_right_on_any_chunk_are_silent(devices):
     settings = {"gain": 2.0}
     net = Writer().to(devices[0])
     net.fc.register_forward_hook(lambda module, inputs, output: output * settings["gain"])
-    net.fc.register_forward_hook(lambda m, i, output: by_device.update({output.device: output}))
+    net.fc.register_forward_hook(lambda _, args, output: by_device.update({output.device: output}))
     net.register_full_backward_pre_hook(lambda module, gradients: (gradients[0] * 2,))
     wrapped = pydevsync.DataParallel(net, list(dict.fromkeys(devices[:3])))
     for gain in (2.0, 3.0):
         settings["gain"] = gain
-        assert run_steps(wrapped, [6, 6]) == []
+        assert warnings_of_steps(wrapped, [6, 6]) == []

@@ -32,6 +32,9 @@ class Generator(nn.Module):
         }
 
 
+# Each of these uses the outputs, and returns the gradients that it has asked for.
+
+
 def one_by_another(out):
     return torch.autograd.grad(out["picture"].square().sum(), out["code"])
 
@@ -151,7 +154,7 @@ def test_an_ordinary_backward_pass_runs_the_model_once(devices, monkeypatch):
 @pytest.mark.virtual
 def test_a_penalty_leaves_no_memory_behind(devices):
     wrapped = pydevsync.DataParallel(Generator().to(devices[0]), devices[:2], scalars="mean")
-    held = []
+    allocated_bytes = []
     gc.collect()
     gc.disable()
     try:
@@ -159,8 +162,8 @@ def test_a_penalty_leaves_no_memory_behind(devices):
             output = wrapped(torch.randn(6, 4))
             torch.autograd.grad(output["picture"].square().sum(), output["code"], create_graph=True)
             del output
-            held.append(torch.accelerator.memory_allocated(0))
+            allocated_bytes.append(torch.accelerator.memory_allocated(0))
     finally:
         gc.enable()
     # Autograd's thread may still hold the last graph when the caller resumes.
-    assert min(held[8:]) <= max(held[:4])
+    assert min(allocated_bytes[8:]) <= max(allocated_bytes[:4])

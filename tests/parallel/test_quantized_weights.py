@@ -55,10 +55,12 @@ def test_new_scales_reach_the_replicas(model, devices):
     wrapped = DataParallel(model, devices[:3])
     for _ in range(2):
         assert_step_is_right(model, wrapped)
-    is_4bit = isinstance(model.base, Linear4bit)
-    holder, name = (
-        (model.base.quant_state.state2, "absmax") if is_4bit else (model.base.state, "SCB")
-    )
+    if isinstance(model.base, Linear4bit):
+        holder = model.base.quant_state.state2
+        name = "absmax"
+    else:
+        holder = model.base.state
+        name = "SCB"
     getattr(holder, name).data.mul_(2)
     assert_step_is_right(model, wrapped)
     setattr(holder, name, getattr(holder, name) * 3)
@@ -71,8 +73,8 @@ def test_replicate(model, devices):
         outputs = pydevsync.parallel_apply(replicas, pydevsync.scatter(x, devices[:3]))
         return pydevsync.gather(outputs)
 
-    for each in (run, model, run):
-        assert_step_is_right(model, each)
+    for caller in (run, model, run):
+        assert_step_is_right(model, caller)
 
 
 @pytest.mark.virtual

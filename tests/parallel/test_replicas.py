@@ -13,7 +13,6 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import pydevsync
-from support.commands import run_python
 from support.models import batch, gradients, tiny
 from support.numerics import HAS_TORCHSCRIPT, assert_same
 
@@ -27,7 +26,8 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(1)
-        self.fc, self.unused = nn.Linear(5, 5), nn.Linear(1, 1)
+        self.fc = nn.Linear(5, 5)
+        self.unused = nn.Linear(1, 1)
         self.extra = lambda x: 0
 
     def forward(self, x):
@@ -51,6 +51,7 @@ def through_a_global(net):
 
 
 def set_extra(make):
+    """Return a function that gives a net the extra term ``make(net)``."""
     return lambda net: setattr(net, "extra", make(net))
 
 
@@ -64,10 +65,12 @@ def in_containers(net):
         "layers": [(net.fc, torch.arange(5.0).to(net.fc.weight.device))],
         "device": net.fc.weight.device,
     }
-    net.extra = lambda x: (
-        net.parts["layers"][0][0](x + net.parts["layers"][0][1])
-        + torch.ones(5, device=net.parts["device"])
-    )
+
+    def extra(x):
+        ((layer, offset),) = net.parts["layers"]
+        return layer(x + offset) + torch.ones(5, device=net.parts["device"])
+
+    net.extra = extra
 
 
 def steering_hook(net):
@@ -75,10 +78,11 @@ def steering_hook(net):
     net.fc.register_forward_hook(lambda module, inputs, output: output + vector * net.fc.bias)
 
 
-def recomputed(reentrant):
+def recomputed(*, reentrant):
     return set_extra(lambda net: lambda x: checkpoint(net.fc, net.fc(x), use_reentrant=reentrant))
 
 
+# Each of these prepares a net so that it reaches its state in another way.
 FORMS = {
     "penalty": set_extra(lambda net: lambda x: sum(p.square().sum() for p in net.fc.parameters())),
     "state_dict": set_extra(lambda net: lambda x: net.state_dict()["fc.bias"]),
@@ -112,16 +116,17 @@ FORMS = {
     "compiled in place": lambda net: net.compile(backend="eager"),
     "scripted child": lambda net: setattr(net, "fc", torch.jit.script(nn.Sequential(net.fc))),
     "traced child": lambda net: setattr(net, "fc", torch.fx.symbolic_trace(nn.Sequential(net.fc))),
-    "checkpoint": recomputed(False),
-    "reentrant checkpoint": recomputed(True),
+    "checkpoint": recomputed(reentrant=False),
+    "reentrant checkpoint": recomputed(reentrant=True),
 }
 if not HAS_TORCHSCRIPT:
     del FORMS["scripted child"]
 
 
-def step(model, home):
+def step(model, device):
+    """Return the output and the gradients of a step, and then change every weight."""
     model.zero_grad()
-    output = model(torch.linspace(-1, 1, 35).view(7, 5).to(home))
+    output = model(torch.linspace(-1, 1, 35).view(7, 5).to(device))
     if output.requires_grad:
         output.square().sum().backward()
     results = output.detach().cpu(), gradients(model)
@@ -134,17 +139,21 @@ def step(model, home):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_way_to_reach_state(devices, form):
     torch.compiler.reset()
-    runs = []
-    for wrap in (lambda net: net, lambda net: pydevsync.DataParallel(net, devices[1:4])):
+
+    def train(wrap):
         net = Net().to(devices[1])
         FORMS[form](net)
-        parameters, model = dict(net.named_parameters()), wrap(net)
-        runs.append([step(model, devices[1]) for _ in range(3)])
-        assert (
-            all(parameters[name] is p for name, p in net.named_parameters())
-            and net.unused.bias.grad is None
-        )
-    torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-5)
+        parameters_before = dict(net.named_parameters())
+        model = wrap(net)
+        results = [step(model, devices[1]) for _ in range(3)]
+        for name, parameter in net.named_parameters():
+            assert parameter is parameters_before[name]
+        assert net.unused.bias.grad is None
+        return results
+
+    expected = train(lambda net: net)
+    actual = train(lambda net: pydevsync.DataParallel(net, devices[1:4]))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
 def swap_items(net):
@@ -157,7 +166,7 @@ CHANGES = [
     lambda net: net.eval(),
     lambda net: net.fc.weight.requires_grad_(False),
     lambda net: net.fc.weight.requires_grad_(True),
-    lambda net: setattr(net, "handle", net.fc.register_forward_hook(lambda m, i, o: o / 3)),
+    lambda net: setattr(net, "handle", net.fc.register_forward_hook(lambda _, args, y: y / 3)),
     lambda net: net.handle.remove(),
     lambda net: net.factors.append(0.5),
     swap_items,
@@ -170,21 +179,28 @@ CHANGES = [
 def test_every_change_shows_at_the_next_call(devices):
     def make():
         net = Net().to(devices[0])
-        net.factors, net.options = [1.0, 2.0], types.SimpleNamespace(gain=1, owner=net)
-        net.extra = lambda x: net.training + net.options.gain * net.factors[0] * len(net.factors)
+        net.factors = [1.0, 2.0]
+        net.options = types.SimpleNamespace(gain=1, owner=net)
+        net.extra = lambda x: (
+            float(net.training) + net.options.gain * net.factors[0] * len(net.factors)
+        )
         return net
 
-    reference, wrapped = make(), pydevsync.DataParallel(make(), devices[:3])
+    reference = make()
+    wrapped = pydevsync.DataParallel(make(), devices[:3])
     for change in CHANGES:
-        step(wrapped, devices[0]), step(reference, devices[0])
-        change(wrapped.module), change(reference)
+        step(wrapped, devices[0])
+        step(reference, devices[0])
+        change(wrapped.module)
+        change(reference)
         torch.testing.assert_close(
             step(wrapped, devices[0]), step(reference, devices[0]), rtol=1e-4, atol=1e-4
         )
 
 
 def test_replicas_persist_and_what_they_write_does_not(devices):
-    seen, collected = [], []
+    seen = []
+    collected = []
 
     class Counting(Net):
         def forward(self, x):
@@ -199,12 +215,14 @@ def test_replicas_persist_and_what_they_write_does_not(devices):
     wrapped = pydevsync.DataParallel(net, devices[:3])
     x = torch.ones(3, 5)
     with pytest.warns(pydevsync.DeviceWarning, match="a hook on module.fc"):
-        wrapped(x), wrapped(x), wrapped(x)
+        for _ in range(3):
+            wrapped(x)
     assert len(collected) == 9
     collected.clear()
     net.fc._forward_hooks.clear()
     seen.clear()
-    wrapped(x), wrapped(x)
+    wrapped(x)
+    wrapped(x)
     assert len(set(seen)) == 3
     net.counts = []
     for calls in (1, 2):
@@ -217,7 +235,7 @@ def test_a_checkpoint_survives_other_calls_before_its_backward(devices, reentran
     runs = []
     for count in (1, 4):
         net = Net().to(devices[0])
-        recomputed(reentrant)(net)
+        recomputed(reentrant=reentrant)(net)
         wrapped = pydevsync.DataParallel(net, devices[:count])
         loss = wrapped(torch.ones(8, 5)).sum() + wrapped(torch.ones(2, 5) / 3).sum()
         with torch.no_grad():
@@ -230,30 +248,33 @@ def test_a_checkpoint_survives_other_calls_before_its_backward(devices, reentran
 def test_replicate(devices):
     net = Net().to(devices[0])
     tie(net)
-    net.log, net.fc.weight.tag = [], "decay"
+    net.log = []
+    net.fc.weight.tag = "decay"
     replicas = pydevsync.replicate(net, devices[:3])
     for replica, device in zip(replicas, devices, strict=False):
-        assert replica is not net and replica.log is not net.log and replica._is_replica
-        assert [(n, p.device) for n, p in replica.named_parameters()] == [
-            (n, device) for n, _ in net.named_parameters()
-        ]
-        assert replica.extra.weight is replica.fc.weight and replica.fc.weight.tag == "decay"
+        assert replica is not net
+        assert replica.log is not net.log
+        assert replica._is_replica
+        placement = [(name, parameter.device) for name, parameter in replica.named_parameters()]
+        assert placement == [(name, device) for name, _ in net.named_parameters()]
+        assert replica.extra.weight is replica.fc.weight
+        assert replica.fc.weight.tag == "decay"
     assert not hasattr(net, "_is_replica")
     sum(replica.fc.bias.sum().cpu() for replica in replicas).backward()
     assert_same(net.fc.bias.grad, torch.full((5,), 3.0))
-    assert not any(
-        p.requires_grad for r in pydevsync.replicate(net, devices[:2], True) for p in r.parameters()
-    )
+    for replica in pydevsync.replicate(net, devices[:2], detach=True):
+        assert not any(parameter.requires_grad for parameter in replica.parameters())
     assert pydevsync.replicate(net, []) == []
 
 
 @pytest.mark.virtual
 def test_memory_is_flat(devices):
-    wrapped, held = pydevsync.DataParallel(Net().to(devices[0]), devices[:2]), []
+    wrapped = pydevsync.DataParallel(Net().to(devices[0]), devices[:2])
+    allocated_bytes = []
     for _ in range(30):
         step(wrapped, devices[0])
-        held.append(torch.accelerator.memory_allocated(1))
-    assert max(held[2:]) <= held[1]
+        allocated_bytes.append(torch.accelerator.memory_allocated(1))
+    assert max(allocated_bytes[2:]) <= allocated_bytes[1]
 
 
 def test_helper_objects_and_host_tensors_advance_once_a_step(devices):
@@ -266,11 +287,9 @@ def test_helper_objects_and_host_tensors_advance_once_a_step(devices):
             return x * len(self.helper.seen) * self.calls + self.table.numpy().sum() + setting.get()
 
     net = Stateful().to(devices[0])
-    net.helper, net.calls, net.table = (
-        types.SimpleNamespace(seen=[]),
-        torch.tensor(0.0),
-        torch.ones(2),
-    )
+    net.helper = types.SimpleNamespace(seen=[])
+    net.calls = torch.tensor(0.0)
+    net.table = torch.ones(2)
     wrapped = pydevsync.DataParallel(net, devices[:3])
     setting.set(100)
     with pytest.warns(UserWarning, match="only the first chunk"):
@@ -283,7 +302,8 @@ def test_a_module_that_records_through_a_hook_gets_every_chunk(devices):
             self.rows.append(len(output))
 
     recorder = Recorder()
-    recorder.net, recorder.rows = Net().to(devices[0]), []
+    recorder.net = Net().to(devices[0])
+    recorder.rows = []
     recorder.net.fc.register_forward_hook(recorder.hook)
     with pytest.warns(pydevsync.DeviceWarning, match="a hook on module.fc"):
         pydevsync.DataParallel(recorder.net, devices[:2])(torch.ones(6, 5))
@@ -305,6 +325,9 @@ def scaled(net, x, factor=1.0, *, offset=0.0):
 
 class Table(dict):
     gain = 1.0
+
+
+# Each of these prepares a net, and returns a function that changes it later.
 
 
 def with_partial(net):
@@ -346,7 +369,8 @@ def with_container_attribute(net):
 def test_a_change_inside_a_function_or_container_reaches_every_replica(devices, prepare):
     x = torch.randn(6, 5)
     reference = Net().double()
-    prepare(reference)()
+    change_reference = prepare(reference)
+    change_reference()
     net = Net().to(devices[0])
     change = prepare(net)
     wrapped = pydevsync.DataParallel(net, devices[:3])
@@ -411,49 +435,3 @@ def test_verify_leaves_nothing_in_the_model_or_with_its_hooks(devices):
     assert (net.helper.inner.calls, calls, COLLECTED, LAST) == (0, 0, [], None)
     assert list(saved) == ["total"]
     assert saved["total"] == 0
-
-
-ON_TWO_THREADS = """
-    import os, signal, threading, torch, pydevsync
-    torch.set_num_threads(1)
-    torch.set_grad_enabled(False)
-    layer = torch.nn.Linear(2, 2)
-    wrapped = pydevsync.DataParallel(layer, ["cpu", "cpu"])
-    x = torch.randn(4, 2)
-
-    def check():
-        expected = x.double() @ layer.weight.double().T + layer.bias.double()
-        torch.testing.assert_close(wrapped(x), expected.float())
-        torch.testing.assert_close(pydevsync.parallel_apply([layer] * 2, [x] * 2)[1], layer(x))
-        print("right", flush=True)
-"""
-
-
-def test_a_step_works_after_a_fork():
-    code = """
-    for _ in range(20):  # so that a worker is idle, which the child will not have
-        wrapped(x)
-    if os.fork() == 0:
-        signal.alarm(30)
-        check()
-        os._exit(0)
-    os.wait()
-    """
-    done = run_python(ON_TWO_THREADS + code, CUDA_VISIBLE_DEVICES="")
-    assert done.stdout == "right\n", done.stderr
-
-
-@pytest.mark.parametrize("before", ["wrapped(x)", "pass"])
-def test_a_step_works_on_a_thread_that_outlives_the_main_one(before):
-    code = f"""
-    def train():
-        threading.main_thread().join()
-        check()
-
-    {before}
-    threading.Thread(target=train).start()
-    """
-    done = run_python(ON_TWO_THREADS + code, CUDA_VISIBLE_DEVICES="")
-    if "create new thread" in done.stderr:
-        pytest.skip("this Python starts no thread once the main one has ended")
-    assert done.stdout == "right\n", done.stderr

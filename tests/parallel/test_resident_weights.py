@@ -26,7 +26,12 @@ WEIGHT_BYTES = WIDTH * WIDTH * 4
 
 
 class Net(nn.Module):
-    """A frozen layer and a trained head. It refers to itself, as a model with hooks does."""
+    """A frozen layer and a trained head. It refers to itself, as a model with hooks does.
+
+    Args:
+        reentrant: The form of the checkpoint around the layers, or None for no checkpoint.
+        write: A function that gets the net and its input at the end of forward.
+    """
 
     def __init__(self, *, reentrant=None, write=lambda net, x: None):
         super().__init__()
@@ -68,10 +73,10 @@ def assert_step_is_right(wrapped, x):
 
 
 def assert_same_gradients(model, reference):
-    for found, expected in zip(gradients(model), gradients(reference), strict=True):
-        assert (found is None) == (expected is None)
-        if found is not None:
-            assert_near(found, expected, slack=10)
+    for actual, expected in zip(gradients(model), gradients(reference), strict=True):
+        assert (actual is None) == (expected is None)
+        if actual is not None:
+            assert_near(actual, expected, slack=10)
 
 
 def traffic_of_step(wrapped, x):
@@ -162,7 +167,7 @@ def test_writes_through_numpy_and_a_fused_optimizer_are_seen():
     for step in range(4):
         assert_step_is_right(wrapped, inputs("cpu"))
         optimizer.step()
-        if step % 2:
+        if step % 2 == 1:
             net.body.weight.numpy()[5, 7] += 1
 
 
@@ -442,8 +447,8 @@ def test_a_device_holds_one_copy_in_every_mode(devices, reentrant):
 
 @pytest.mark.virtual
 @pytest.mark.usefixtures("no_collection")
-@pytest.mark.parametrize("how", ["wrapper.cpu", "parent.cpu", "module.cpu", "del"])
-def test_no_copy_is_left(devices, how):
+@pytest.mark.parametrize("way", ["wrapper.cpu", "parent.cpu", "module.cpu", "del"])
+def test_no_copy_is_left(devices, way):
     before = [allocated(device) for device in devices[:3]]
     holder = nn.Sequential(DataParallel(Net().to(devices[0]), devices[:3]))
     for mode in (torch.no_grad, torch.enable_grad):
@@ -452,13 +457,14 @@ def test_no_copy_is_left(devices, how):
     assert allocated(devices[2]) - before[2] >= WEIGHT_BYTES
 
     net = holder[0].module
-    if how == "del":
+    if way == "del":
         del holder[0]
         assert [allocated(device) for device in devices[1:3]] == before[1:]
         return
     # While a state dict holds the old memory, only the wrapper can know of a move.
-    state = None if how == "module.cpu" else net.state_dict()
-    {"wrapper.cpu": holder[0], "parent.cpu": holder, "module.cpu": net}[how].cpu()
+    state = None if way == "module.cpu" else net.state_dict()
+    moved_module = {"wrapper.cpu": holder[0], "parent.cpu": holder, "module.cpu": net}[way]
+    moved_module.cpu()
     assert [allocated(device) for device in devices[1:3]] == before[1:]
     del state
     assert allocated(devices[0]) == before[0]

@@ -59,12 +59,12 @@ def assert_like_one_device(model, devices, *, rows=(7, 8), program=one_call, wra
         exact = x.double().requires_grad_()
         assert_near(program(wrapped, ours), program(reference, exact), slack=50)
         pairs = [(ours, exact), *zip(wrapped.parameters(), reference.parameters(), strict=True)]
-        for found, expected in pairs:
-            assert (found.grad is None) == (expected.grad is None)
-            if found.grad is not None:
-                assert_near(found.grad, expected.grad, slack=100, floor=1)
-        for found, expected in zip(wrapped.buffers(), reference.buffers(), strict=True):
-            assert_near(found.float(), expected, slack=10)
+        for actual, expected in pairs:
+            assert (actual.grad is None) == (expected.grad is None)
+            if actual.grad is not None:
+                assert_near(actual.grad, expected.grad, slack=100, floor=1)
+        for actual, expected in zip(wrapped.buffers(), reference.buffers(), strict=True):
+            assert_near(actual.float(), expected, slack=10)
     return wrapped
 
 
@@ -127,6 +127,9 @@ def test_one_value_for_each_chunk_is_enough(devices):
     assert_near(output, nn.BatchNorm1d(3).double()(x.double()), slack=10)
 
 
+# Each of these programs calls a model and runs backward passes, as one_call does.
+
+
 def twice_backward(model, x):
     output = model(x)
     output.square().sum().backward(retain_graph=True)
@@ -150,6 +153,7 @@ def in_checkpoint(function, x):
     return checkpoint(function, x, use_reentrant=False)
 
 
+# The ways in which a net calls its two blocks.
 RUNS = {
     "plain": lambda net, x: net.second(net.first(x)),
     "one layer twice": lambda net, x: net.first(net.first(x)),

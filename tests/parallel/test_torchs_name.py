@@ -177,13 +177,13 @@ def test_a_file_of_torchs_class_opens_with_weights_only(devices):
 @pytest.mark.usefixtures("installed")
 def test_our_keywords_survive_pickles_and_copies(devices):
     wrapper = nn.DataParallel(network().to(devices[0]), devices[:2], gather_outputs=False)
-    plain = nn.DataParallel(network().to(devices[0]), devices[:2])
+    with_defaults = nn.DataParallel(network().to(devices[0]), devices[:2])
     stored = pickle.dumps(wrapper)
     pydevsync.uninstall()
-    for made in (pickle.loads(stored), copy.copy(wrapper), copy.deepcopy(wrapper)):
-        assert [len(output) for output in made(torch.randn(6, 4))] == [3, 3]
+    for wrapper_copy in (pickle.loads(stored), copy.copy(wrapper), copy.deepcopy(wrapper)):
+        assert [len(output) for output in wrapper_copy(torch.randn(6, 4))] == [3, 3]
     assert type(copy.deepcopy(wrapper)) is type(wrapper)
-    assert_as_on_one_device(pickle.loads(pickle.dumps(plain)))
+    assert_as_on_one_device(pickle.loads(pickle.dumps(with_defaults)))
 
 
 @pytest.mark.usefixtures("installed")
@@ -269,6 +269,7 @@ def test_passing_through_does_not_walk_the_arguments(monkeypatch):
     assert wrapper(cyclic) is cyclic
 
 
+@pytest.mark.slow
 def test_with_no_accelerator_it_is_compiled_exported_and_traced_whole():
     code = """
         import torch, pydevsync
