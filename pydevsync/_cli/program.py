@@ -12,13 +12,15 @@ from pydevsync._cli.run import FEATURES
 from pydevsync._errors import DeviceWarning
 from pydevsync._integrations import installation
 from pydevsync._parallel import batching
-from pydevsync.testing import _cuda
 
 
 def set_up_process() -> None:
     """Set up the program's process, or one of its children, which has just imported torch."""
     virtual_gpus = _settings.virtual_gpus()
     if virtual_gpus is not None:
+        # This needs torch.distributed, which some builds of torch lack.
+        from pydevsync.testing import _cuda
+
         count, bytes_each = virtual_gpus
         _cuda.enable(count, bytes_each)
 

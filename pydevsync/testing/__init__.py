@@ -2,6 +2,10 @@
 
 The instruments serve both the devices of ``enable_virtual_devices`` and the virtual GPUs of
 ``pydevsync run --virtual-gpus``.
+
+The devices themselves are the C++ of ``csrc/``, which ``_library.py`` compiles. ``_devices.py``
+registers them with torch as ``virt``, and ``_cuda/`` as ``cuda``. The instruments are in
+``_controls.py`` and ``_timeline.py``.
 """
 
 from pydevsync.testing._controls import check_streams, faulty_pair, traffic

@@ -4,26 +4,29 @@ Like those, they keep their statistics in at least float32.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _to_compute_dtype(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _all_but_channels(input: Tensor) -> list[int]:
+def _dims_except_channels(input: Tensor) -> list[int]:
     return [0, *range(2, input.dim())]
 
 
 def _along_channels(values: Tensor, input: Tensor) -> Tensor:
+    """Return a view of one value for each channel that broadcasts against ``input``."""
     return values.reshape(-1, *[1] * (input.dim() - 2))
 
 
 def _stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(_wide(input), _all_but_channels(input), correction=0)
+    """Return each channel's mean and inverse standard deviation."""
+    variance, mean = torch.var_mean(
+        _to_compute_dtype(input), _dims_except_channels(input), correction=0
+    )
     return mean, (variance + eps).rsqrt()
 
 
@@ -42,12 +45,13 @@ def _gather_stats_with_counts(
     total = counts.sum()
     mean = (means * counts).sum(0) / total
     variances = invstds.pow(-2) - eps
-    squares = ((variances + (means - mean).square()) * counts).sum(0)
+    squared_deviations = ((variances + (means - mean).square()) * counts).sum(0)
     if running_mean is not None:
         running_mean.copy_((1 - momentum) * running_mean + momentum * mean)
     if running_var is not None:
-        running_var.copy_((1 - momentum) * running_var + momentum * squares / (total - 1))
-    return mean, (squares / total + eps).rsqrt()
+        update = momentum * squared_deviations / (total - 1)
+        running_var.copy_((1 - momentum) * running_var + update)
+    return mean, (squared_deviations / total + eps).rsqrt()
 
 
 def _normalize(
@@ -66,18 +70,25 @@ def _normalize(
 
 
 def _backward_reduce(
-    grad: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, *wanted: bool
+    grad_output: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    weight: Tensor | None,
+    *needs_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return two sums for the input's gradient, then the gradients of the weight and the bias."""
-    dims = _all_but_channels(input)
-    grad_sum = _wide(grad).sum(dims)
-    centred_sum = (grad * (input - _along_channels(mean, input))).sum(dims)
+    dims = _dims_except_channels(input)
+    grad_sum = _to_compute_dtype(grad_output).sum(dims)
+    centred_sum = (grad_output * (input - _along_channels(mean, input))).sum(dims)
     dtype = mean.dtype if weight is None else weight.dtype
-    return grad_sum, centred_sum, (centred_sum * invstd).to(dtype), grad_sum.to(dtype, copy=True)
+    grad_weight = (centred_sum * invstd).to(dtype)
+    grad_bias = grad_sum.to(dtype, copy=True)
+    return grad_sum, centred_sum, grad_weight, grad_bias
 
 
 def _backward_input(
-    grad: Tensor,
+    grad_output: Tensor,
     input: Tensor,
     mean: Tensor,
     invstd: Tensor,
@@ -86,15 +97,16 @@ def _backward_input(
     centred_sum: Tensor,
     counts: Tensor,
 ) -> Tensor:
+    """Return the input's gradient, from the sums of ``_backward_reduce`` over all ranks."""
     total = counts.sum()
     centred = input - _along_channels(mean, input)
     slope = _along_channels(centred_sum / total * invstd.square(), input)
-    result = grad - _along_channels(grad_sum / total, input) - centred * slope
+    result = grad_output - _along_channels(grad_sum / total, input) - centred * slope
     scale = invstd if weight is None else invstd * weight
     return (result * _along_channels(scale, input)).to(input.dtype)
 
 
-KERNELS: dict[str, Callable[..., Any]] = {
+KERNELS: dict[str, Callable[..., object]] = {
     "batch_norm_stats": _stats,
     "batch_norm_gather_stats_with_counts": _gather_stats_with_counts,
     "batch_norm_elemt": _normalize,

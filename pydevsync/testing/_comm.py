@@ -5,7 +5,7 @@ They copy as torch/csrc/cuda/comm.cpp does, and raise with its words.
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense_tensors
 
 Streams = Sequence[torch.Stream | None] | None
+_Role = Literal["input", "output"]
+_CPU_INDEX = -1
 
 
 def _check(condition: bool, message: str) -> None:
@@ -20,17 +22,17 @@ def _check(condition: bool, message: str) -> None:
         raise RuntimeError(message)
 
 
-def _check_on_accelerator(tensors: Sequence[Tensor], role: str) -> None:
+def _check_on_accelerator(tensors: Sequence[Tensor], role: _Role) -> None:
+    noun = "tensor" if role == "input" else "output tensor"
     for position, tensor in enumerate(tensors):
-        found = "tensor" if role == "input" else "output tensor"
         _check(
             not tensor.is_cpu,
-            f"Expected all {role} tensors to be CUDA tensors, but {found} at index {position} has "
+            f"Expected all {role} tensors to be CUDA tensors, but {noun} at index {position} has "
             f"device '{tensor.device}'",
         )
 
 
-def _check_sizes(tensors: Sequence[Tensor], shape: Sequence[int], dim: int, role: str) -> int:
+def _check_sizes(tensors: Sequence[Tensor], shape: Sequence[int], dim: int, role: _Role) -> int:
     """Check that the tensors have ``shape`` but for ``dim``, and return their length along it."""
     for position, tensor in enumerate(tensors):
         expected = list(shape)
@@ -48,7 +50,7 @@ def _check_sizes(tensors: Sequence[Tensor], shape: Sequence[int], dim: int, role
     return sum(tensor.size(dim) for tensor in tensors)
 
 
-def _on(streams: Streams, position: int) -> contextlib.AbstractContextManager[Any]:
+def _stream_context(streams: Streams, position: int) -> contextlib.AbstractContextManager[object]:
     stream = streams[position] if streams else None
     return contextlib.nullcontext() if stream is None else stream
 
@@ -65,28 +67,27 @@ def _broadcast_out(tensor: Tensor, outputs: Sequence[Tensor]) -> list[Tensor]:
     return [output.copy_(tensor, non_blocking=True) for output in outputs]
 
 
-def _broadcast(tensor: Tensor, indices: Sequence[int]) -> list[Tensor]:
-    return [tensor.to(index, non_blocking=True) for index in indices]
+def _broadcast(tensor: Tensor, device_indices: Sequence[int]) -> list[Tensor]:
+    return [tensor.to(index, non_blocking=True) for index in device_indices]
 
 
 def _broadcast_coalesced(
-    tensors: Sequence[Tensor], indices: Sequence[int], buffer_size: int
+    tensors: Sequence[Tensor], device_indices: Sequence[int], buffer_size: int
 ) -> list[list[Tensor]]:
     _check(
-        all(tensor.get_device() == indices[0] for tensor in tensors),
-        f"All tensors must be on devices[0]: {indices[0]}",
+        all(tensor.get_device() == device_indices[0] for tensor in tensors),
+        f"All tensors must be on devices[0]: {device_indices[0]}",
     )
     results = [list(tensors)]
     # A tensor that is listed twice is copied twice, so each gets an object of its own.
     sources = [tensor.detach() for tensor in tensors]
-    packets = [
-        (group, _flatten_dense_tensors(group)) for group in _take_tensors(sources, buffer_size)
-    ]
-    for index in indices[1:]:
+    buckets = list(_take_tensors(sources, buffer_size))
+    flat_buckets = [_flatten_dense_tensors(bucket) for bucket in buckets]
+    for index in device_indices[1:]:
         copies = {}
-        for group, flat in packets:
-            pieces = _unflatten_dense_tensors(flat.to(index, non_blocking=True), group)
-            for source, piece in zip(group, pieces, strict=True):
+        for bucket, flat in zip(buckets, flat_buckets, strict=True):
+            pieces = _unflatten_dense_tensors(flat.to(index, non_blocking=True), bucket)
+            for source, piece in zip(bucket, pieces, strict=True):
                 copies[id(source)] = piece.data  # with a version counter of its own
         results.append([copies[id(source)] for source in sources])
     return results
@@ -94,25 +95,25 @@ def _broadcast_coalesced(
 
 def _scatter(
     tensor: Tensor,
-    indices: Sequence[int],
+    device_indices: Sequence[int],
     chunk_sizes: Sequence[int] | None,
     dim: int,
     streams: Streams,
 ) -> list[Tensor]:
-    _check(len(indices) > 0, "Expected at least one device to scatter to")
+    _check(len(device_indices) > 0, "Expected at least one device to scatter to")
     if chunk_sizes is None:
-        chunks = tensor.chunk(len(indices), dim)
+        chunks = tensor.chunk(len(device_indices), dim)
     else:
         _check(
-            len(chunk_sizes) == len(indices),
+            len(chunk_sizes) == len(device_indices),
             "Expected devices and chunk_sizes to be of same length, but got len(devices) = "
-            f"{len(indices)} and len(chunk_sizes) = {len(chunk_sizes)}",
+            f"{len(device_indices)} and len(chunk_sizes) = {len(chunk_sizes)}",
         )
         chunks = tensor.split_with_sizes(chunk_sizes, dim)
     results = []
     for position, chunk in enumerate(chunks):
-        with _on(streams, position):
-            results.append(chunk.to(indices[position], non_blocking=True))
+        with _stream_context(streams, position):
+            results.append(chunk.to(device_indices[position], non_blocking=True))
     return results
 
 
@@ -129,7 +130,7 @@ def _scatter_out(
     )
     chunks = tensor.split_with_sizes([output.size(dim) for output in outputs], dim)
     for position, chunk in enumerate(chunks):
-        with _on(streams, position):
+        with _stream_context(streams, position):
             outputs[position].copy_(chunk, non_blocking=True)
     return list(outputs)
 
@@ -155,19 +156,21 @@ def _gather_out(tensors: Sequence[Tensor], output: Tensor, dim: int) -> Tensor:
     return output
 
 
-def _gather(tensors: Sequence[Tensor], dim: int, index: int) -> Tensor:
+def _is_only_channels_last(tensor: Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=torch.channels_last) and not tensor.is_contiguous()
+
+
+def _gather(tensors: Sequence[Tensor], dim: int, device_index: int) -> Tensor:
     shape = _gathered_shape(tensors, dim)
     memory_format = torch.contiguous_format
-    if all(
-        tensor.is_contiguous(memory_format=torch.channels_last) and not tensor.is_contiguous()
-        for tensor in tensors
-    ):
+    if all(map(_is_only_channels_last, tensors)):
         memory_format = torch.channels_last
-    device = torch.device("cpu" if index == -1 else index)
+    device = torch.device("cpu" if device_index == _CPU_INDEX else device_index)
     output = torch.empty(shape, dtype=tensors[0].dtype, device=device, memory_format=memory_format)
     return _gather_out(tensors, output, dim)
 
 
+# By their names in torch._C.
 PRIMITIVES: dict[str, Any] = {
     "_broadcast": _broadcast,
     "_broadcast_out": _broadcast_out,

@@ -1,4 +1,4 @@
-"""Reads and steers the model behind the virtual devices (csrc/machine.h)."""
+"""The instruments that read and steer the model behind the virtual devices (csrc/machine.h)."""
 
 import contextlib
 import ctypes
@@ -9,6 +9,7 @@ from pydevsync._devices import DeviceLike, resolve_device
 from pydevsync.testing import _machine
 
 Fault = Literal["zeros", "garbage", "first time", "no peer access"]
+# The numbers of the faults, and the order of the counters, are those of csrc/machine.cpp.
 _FAULT_CODES = {"zeros": 1, "garbage": 2, "first time": 3, "no peer access": 4}
 _COUNTERS = ("copies", "bytes", "direct_copies", "host_waits", "waits")
 
@@ -40,14 +41,15 @@ def traffic() -> Iterator[Traffic]:
     """
     library = _machine.library("traffic")
     before = Traffic()
-    during = Traffic()
+    result = Traffic()
     library.pds_counters(ctypes.byref(before))
     try:
-        yield during
+        yield result
     finally:
-        library.pds_counters(ctypes.byref(during))
+        after = Traffic()
+        library.pds_counters(ctypes.byref(after))
         for name in _COUNTERS:
-            setattr(during, name, getattr(during, name) - getattr(before, name))
+            setattr(result, name, getattr(after, name) - getattr(before, name))
 
 
 @contextlib.contextmanager
@@ -90,10 +92,10 @@ def faulty_pair(source: DeviceLike, target: DeviceLike, fault: Fault) -> Iterato
         ValueError: The devices are not two different virtual ones, or the fault is unknown.
         RuntimeError: There are no virtual devices.
     """
-    kind = _machine.kind_in_use("faulty_pair")
+    device_type = _machine.current_device_type("faulty_pair")
     source = resolve_device(source, "faulty_pair", "source")
     target = resolve_device(target, "faulty_pair", "target")
-    if source == target or {source.type, target.type} != {kind}:
+    if source == target or {source.type, target.type} != {device_type}:
         raise ValueError(
             f"faulty_pair: source is {source} and target is {target}, but they must be two "
             "different virtual devices."

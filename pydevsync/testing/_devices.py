@@ -5,7 +5,6 @@ import ctypes
 import threading
 import types
 import warnings
-from typing import Any
 
 import torch
 
@@ -17,10 +16,10 @@ from pydevsync.testing._machine import MAX_DEVICES
 DEVICE_TYPE: _library.DeviceType = "virt"
 
 _lock = threading.Lock()
-_count = 0
+_enabled_count = 0
 
 
-def library() -> ctypes.CDLL:
+def _virt_library() -> ctypes.CDLL:
     return _library.load(DEVICE_TYPE)
 
 
@@ -37,18 +36,18 @@ def enable_virtual_devices(count: int) -> list[torch.device]:
         ValueError: ``count`` is not between 1 and 32.
         RuntimeError: The process has already run a backward pass, or has another custom back end.
     """
-    global _count
+    global _enabled_count
     if type(count) is not int or not 1 <= count <= MAX_DEVICES:
         raise ValueError(
             f"enable_virtual_devices: count is {count!r}, but must be an integer from 1 to "
             f"{MAX_DEVICES}."
         )
     with _lock:
-        if not _count:
+        if _enabled_count == 0:
             _warn_of_real_gpus()
             _register()
-        _count = max(_count, count)
-        library().pds_set_device_count(_count)
+        _enabled_count = max(_enabled_count, count)
+        _virt_library().pds_set_device_count(_enabled_count)
     return [torch.device(DEVICE_TYPE, index) for index in range(count)]
 
 
@@ -65,55 +64,64 @@ def _warn_of_real_gpus() -> None:
 
 
 def _register() -> None:
-    if taken_by := _torch_private.custom_device_type():
+    taken_by = _torch_private.custom_device_type()
+    if taken_by is not None:
         raise RuntimeError(
             "enable_virtual_devices: torch has room for one custom back end in a process, and "
             f"{taken_by!r} has taken it. Use a process that does not load it."
         )
     # With every possible device present, autograd makes the threads for a later, larger count.
-    library().pds_set_device_count(MAX_DEVICES)
-    if not library().pds_start_autograd():
-        library().pds_set_device_count(0)
+    _virt_library().pds_set_device_count(MAX_DEVICES)
+    if not _virt_library().pds_start_autograd():
+        _virt_library().pds_set_device_count(0)
         raise RuntimeError(
             "enable_virtual_devices: too late. This process has run a backward pass, and autograd "
             "cannot learn of new devices after that. Call it first thing (in conftest.py for "
             "pytest), or restart the notebook."
         )
     _torch_private.register_device_type(DEVICE_TYPE, _device_module())
-    library().pds_refuse_later_forks()
+    _virt_library().pds_refuse_later_forks()
     _machine.start(DEVICE_TYPE)
     _machine.drain_autograd_at_exit(DEVICE_TYPE)
 
 
+def _device_context(device: int | str | torch.device) -> contextlib.AbstractContextManager[None]:
+    index = device if isinstance(device, int) else torch.device(device).index
+    return torch.accelerator.device_index(index)
+
+
+def _stream_context(stream: torch.Stream | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if stream is None else stream
+
+
+def _do_nothing(*args: object) -> None:
+    pass
+
+
 def _device_module() -> types.ModuleType:
-    """What torch and other libraries expect to find at ``torch.virt``."""
-
-    def device(which: int | str | torch.device) -> Any:
-        index = which if isinstance(which, int) else torch.device(which).index
-        return torch.accelerator.device_index(index)
-
-    def nothing(*_: object) -> None:
-        """The devices draw from the CPU's generator, and cache no memory."""
-
+    """Return what torch and other libraries expect to find at ``torch.virt``."""
     module = types.ModuleType(DEVICE_TYPE)
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
         _lazy_init=lambda: None,  # without it, torch 2.10 skips torch.accelerator.synchronize
-        _is_in_bad_fork=lambda: library().pds_forked(),
-        device_count=lambda: _count,
-        device=device,
+        _is_in_bad_fork=lambda: _virt_library().pds_forked(),
+        device_count=lambda: _enabled_count,
+        device=_device_context,
         current_device=torch.accelerator.current_device_index,
         set_device=torch.accelerator.set_device_index,
-        can_device_access_peer=lambda a, b: library().pds_can_access_peer(a, b),
+        can_device_access_peer=lambda device, peer: _virt_library().pds_can_access_peer(
+            device, peer
+        ),
         Stream=torch.Stream,
         Event=torch.Event,
-        stream=lambda stream: stream or contextlib.nullcontext(),
+        stream=_stream_context,
         current_stream=torch.accelerator.current_stream,
         synchronize=torch.accelerator.synchronize,
-        empty_cache=nothing,
-        manual_seed=nothing,
-        manual_seed_all=nothing,
+        # The devices cache no memory, and draw from the CPU's generator.
+        empty_cache=_do_nothing,
+        manual_seed=_do_nothing,
+        manual_seed_all=_do_nothing,
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from pydevsync.testing import _batch_norm
 
 aten = torch.ops.aten
-_kernels = torch.library.Library("aten", "IMPL")
+_aten_library = torch.library.Library("aten", "IMPL")
 
 
 def _plus_bias(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -47,15 +48,18 @@ def _gru_cell(
     return candidate + update * (hidden - candidate), hidden.new_empty(0)
 
 
-def register_recurrent_cells(key: str) -> None:
-    """The cells are made of differentiable operators, so they replace torch's derivatives too."""
-    for each_key in (key, f"Autograd{key}"):
-        _kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, each_key)
-        _kernels.impl("_thnn_fused_gru_cell", _gru_cell, each_key)
+def register_recurrent_cells(dispatch_key: str) -> None:
+    """Register the cells of LSTM and GRU.
+
+    They are made of differentiable operators, so they replace torch's derivatives too.
+    """
+    for key in (dispatch_key, f"Autograd{dispatch_key}"):
+        _aten_library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
+        _aten_library.impl("_thnn_fused_gru_cell", _gru_cell, key)
 
 
 def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """The CPU's kernel takes no generator, so it would not draw from the device's."""
+    """Return the output and a mask from the device's generator, which the CPU's kernel ignores."""
     if train is False:
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
     mask = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
@@ -63,15 +67,17 @@ def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tenso
     return input.mul(mask).mul_(scale), mask
 
 
-def _softmax(out_variant: Any, input: Tensor, dim: int, half_to_float: bool) -> Tensor:
+def _softmax(out_variant: OpOverload, input: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """Run the CPU's kernel, which itself refuses to make a float32 result of a 16-bit input."""
     if half_to_float:
         input = input.float()
     return out_variant(input, dim, False, out=input.new_empty(input.shape))
 
 
 def _softmax_backward(
-    out_variant: Any, grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
+    out_variant: OpOverload, grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype
 ) -> Tensor:
+    # The keyword for the result differs between softmax and log_softmax.
     out_name = out_variant._schema.arguments[-1].name
     result = out_variant(grad, output, dim, grad.dtype, **{out_name: grad.new_empty(grad.shape)})
     return result.to(input_dtype)
@@ -96,19 +102,21 @@ def _with_output_dtype(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """Only CUDA's kernel counts integers, which mixtures of experts rely on."""
+    """Count integers too, as only CUDA's kernel does. Mixtures of experts rely on it."""
     values = input if input.is_floating_point() else input.double()
     return torch.histc(values, bins, min, max, out=values.new_empty(bins)).to(input.dtype)
 
 
 def register_cuda_kernels() -> None:
-    kernels: dict[str, Callable[..., Any]] = {
+    """Register the operators that torch calls only on CUDA, or in another way there."""
+    kernels: dict[str, Callable[..., object]] = {
         "native_dropout": _dropout,
         "histc": _histc,
         **_batch_norm.KERNELS,
     }
     for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
-        kernels[name] = kernels[f"{name}.Tensor"] = lambda *args: False
+        for overload in (name, f"{name}.Tensor"):
+            kernels[overload] = lambda *args: False
     for name in ("_softmax", "_log_softmax"):
         backward = f"{name}_backward_data"
         kernels[name] = functools.partial(_softmax, getattr(aten, name).out)
@@ -117,4 +125,4 @@ def register_cuda_kernels() -> None:
         kernels[f"{name}.dtype"] = _with_output_dtype(getattr(torch, name))
         kernels[f"{name}.dtype_out"] = _with_output_dtype(getattr(torch, name))
     for name, kernel in kernels.items():
-        _kernels.impl(name, kernel, "CUDA")
+        _aten_library.impl(name, kernel, "CUDA")

@@ -129,6 +129,15 @@ def test_the_command_starts_a_program_without_importing_torch(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_virtual_gpus_are_imported_only_on_request():
+    """They subclass gloo's process group, which a torch without torch.distributed lacks."""
+    done = finish(
+        [*RUN, "-c", "import sys, torch; print('pydevsync.testing._cuda' in sys.modules)"]
+    )
+    assert (done.stdout, done.stderr) == ("False\n", "")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", ["torch, pydevsync", "pydevsync, torch"])
 def test_with_nothing_to_repair_nothing_is_said(imports):
     code = f"import {imports}; print(issubclass(torch.nn.DataParallel, pydevsync.DataParallel))"

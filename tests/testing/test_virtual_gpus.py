@@ -1,15 +1,17 @@
 """`pydevsync run --virtual-gpus`, seen from outside. on_virtual_gpus/ has the tests inside it."""
 
 import re
+import sys
 import textwrap
 
 import pytest
 import torch
 
 from pydevsync.testing import _library
-from support.commands import RUN, finish
+from support.commands import RUN, finish, run_python
 from support.paths import CASES, TESTS
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TWO_GPUS = [*RUN, "--virtual-gpus", "2"]
 MISTAKE = "import torch; print((torch.ones(1, device=0) + torch.ones(1, device=1)).item())"
 
@@ -20,7 +22,7 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True, scope="module")
-def built():
+def _build_library():
     _library.build("cuda")
 
 
@@ -39,26 +41,31 @@ def test_the_tests_that_run_on_virtual_gpus():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def torchrun(ranks):
+    return ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks]
+
+
+def assert_every_check_passed(program, done):
+    """Each of these programs prints the name of a check_ function when it has passed."""
+    assert done.returncode == 0, done.stderr
+    passed = re.findall(r"check_\w+", done.stdout)
+    assert passed == re.findall(r"^def (check_\w+)", program.read_text(), re.M)
+
+
 @pytest.mark.parametrize(
     "command", [[*TWO_GPUS, "--no-repairs"], RUN], ids=["on virtual GPUs", "repaired, without GPUs"]
 )
 def test_nccl_under_torchrun(command):
     program = CASES / "nccl_ranks.py"
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    done = finish([*command, *torchrun, program], timeout=300)
-    assert done.returncode == 0, done.stderr
-    passed = re.findall(r"check_\w+", done.stdout)
-    assert passed == re.findall(r"^def (check_\w+)", program.read_text(), re.M)
+    done = finish([*command, *torchrun(2), program], timeout=300)
+    assert_every_check_passed(program, done)
 
 
 def test_our_collectives_between_ranks_on_nccl():
     program = CASES / "ranks_on_nccl.py"
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "3"]
-    command = [*RUN, "--virtual-gpus", "3", "--no-repairs", *torchrun, program]
-    done = finish(command, timeout=300, GLOO_SOCKET_IFNAME="lo")
-    assert done.returncode == 0, done.stderr
-    passed = re.findall(r"check_\w+", done.stdout)
-    assert passed == re.findall(r"^def (check_\w+)", program.read_text(), re.M)
+    command = [*RUN, "--virtual-gpus", "3", "--no-repairs", *torchrun(3), program]
+    done = finish(command, timeout=300, GLOO_SOCKET_IFNAME=LOOPBACK)
+    assert_every_check_passed(program, done)
 
 
 def test_a_mistake_is_repaired_unless_repairs_are_off():
@@ -146,6 +153,12 @@ def test_a_gpu_build_of_torch_is_refused_before_the_program_starts(tmp_path, too
     done = finish([*TWO_GPUS, "-c", "print('started')"], PYTHONPATH=str(tmp_path))
     assert (done.returncode, done.stdout) == (1, "")
     assert "need a CPU build of torch" in done.stderr
+
+
+def test_a_torch_that_was_imported_too_early_is_explained():
+    done = run_python("import torch; from pydevsync.testing import _cuda; _cuda.enable(2, 1 << 30)")
+    assert done.returncode == 1
+    assert "virtual GPUs cannot start, since torch's accelerator is" in done.stderr
 
 
 @pytest.mark.parametrize(

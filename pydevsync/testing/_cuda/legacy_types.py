@@ -12,11 +12,13 @@ _default_type_is_cuda = False
 
 
 def _construct(cuda_type: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    model = torch.empty(0, dtype=cuda_type.dtype, layout=cuda_type.layout, device="cuda")
-    return model.new(*args, **kwargs)
+    """Return what ``cuda_type(*args, **kwargs)`` does in a CUDA build."""
+    template = torch.empty(0, dtype=cuda_type.dtype, layout=cuda_type.layout, device="cuda")
+    return template.new(*args, **kwargs)
 
 
-def _set_default_tensor_type(set_default: Callable[[Any], None], t: Any) -> None:
+def _set_default_tensor_type(set_default: Callable[[object], None], t: object) -> None:
+    """Set a CUDA type as its CPU type and a default device. ``t`` is torch's name for it."""
     global _default_type_is_cuda
     is_cuda = tensor_types.as_cuda_type(t) is not None
     set_default(tensor_types.cpu_type(t) if is_cuda else t)

@@ -4,7 +4,6 @@ import collections
 import ctypes
 import enum
 import types
-from typing import Any
 
 import torch
 
@@ -12,11 +11,13 @@ from pydevsync._import_hook import AfterImport
 from pydevsync.testing._cuda.runtime import library
 
 
-class _Error(enum.IntEnum):
+class _CudaError(enum.IntEnum):
+    """The one status that our stand-in for the CUDA runtime returns."""
+
     success = 0
 
 
-def _memory_stats(index: int) -> dict[str, Any]:
+def _memory_stats(index: int) -> dict[str, object]:
     return torch._C._accelerator_getDeviceStats(index)
 
 
@@ -35,12 +36,16 @@ def _check_index(index: int) -> None:
         raise RuntimeError(f"CUDA error: invalid device ordinal {index}")
 
 
-def _skip_warm_up(modeling_utils: Any) -> None:
-    """There is no cache to warm, and below 1.2 GiB transformers would ask for a negative size."""
-    modeling_utils.caching_allocator_warmup = lambda *args, **kwargs: None
+def _skip_warm_up(modeling_utils: types.ModuleType) -> None:
+    """Stop transformers from warming the allocator's cache.
+
+    There is no cache, and below 1.2 GiB it would ask for a negative size.
+    """
+    vars(modeling_utils)["caching_allocator_warmup"] = lambda *args, **kwargs: None
 
 
 def provide(bytes_each: int) -> None:
+    """Give each device its capacity, and answer ``torch.cuda`` from the generic statistics."""
     library().pds_set_capacity(ctypes.c_int64(bytes_each))
     native = torch._C
     vars(native).update(
@@ -61,9 +66,9 @@ def provide(bytes_each: int) -> None:
         _cuda_resetAccumulatedHostMemoryStats=lambda: None,
     )
     vars(torch.cuda)["_cudart"] = types.SimpleNamespace(
-        cudaError=_Error,
+        cudaError=_CudaError,
         cudaMemGetInfo=lambda index: native._accelerator_getMemoryInfo(index),
-        cudaProfilerStart=lambda: _Error.success,
-        cudaProfilerStop=lambda: _Error.success,
+        cudaProfilerStart=lambda: _CudaError.success,
+        cudaProfilerStop=lambda: _CudaError.success,
     )
     AfterImport("transformers.modeling_utils", _skip_warm_up)

@@ -1,4 +1,7 @@
-"""The collectives of ``torch.cuda.nccl``, which work among the virtual GPUs of one process."""
+"""The collectives of ``torch.cuda.nccl``, which work among the virtual GPUs of one process.
+
+torch also passes each of them streams and communicators, which they do not need.
+"""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -6,15 +9,16 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-_VERSION = 2 << 32 | 27 << 16 | 5
+_VERSION = (2 << 32) | (27 << 16) | 5  # 2.27.5, as torch packs it
 # The operators, in the order of ncclRedOp_t.
 _OPERATORS = (torch.add, torch.mul, torch.maximum, torch.minimum)
 
 
-def _combined(inputs: Collection[Tensor], op: int) -> Tensor:
+def _combine(inputs: Collection[Tensor], op: int) -> Tensor:
+    """Return the reduction of the inputs, flat, on the device of the first."""
     device = next(iter(inputs)).device
-    terms = [tensor.detach().to(device).flatten() for tensor in inputs]
-    return functools.reduce(_OPERATORS[op], terms)
+    flat_inputs = [tensor.detach().to(device).flatten() for tensor in inputs]
+    return functools.reduce(_OPERATORS[op], flat_inputs)
 
 
 def _write(outputs: Collection[Tensor], values: Sequence[Tensor]) -> None:
@@ -22,29 +26,29 @@ def _write(outputs: Collection[Tensor], values: Sequence[Tensor]) -> None:
         output.detach().view(-1).copy_(value)
 
 
-def _reduce(inputs: Sequence[Tensor], output: Tensor, root: int, op: int, *_: object) -> None:
-    _write([output], [_combined(inputs, op)])
+def _reduce(inputs: Sequence[Tensor], output: Tensor, root: int, op: int, *unused: object) -> None:
+    _write([output], [_combine(inputs, op)])
 
 
 def _all_reduce(
-    inputs: Collection[Tensor], outputs: Collection[Tensor], op: int, *_: object
+    inputs: Collection[Tensor], outputs: Collection[Tensor], op: int, *unused: object
 ) -> None:
-    _write(outputs, [_combined(inputs, op)] * len(outputs))
+    _write(outputs, [_combine(inputs, op)] * len(outputs))
 
 
 def _reduce_scatter(
-    inputs: Sequence[Tensor], outputs: Sequence[Tensor], op: int, *_: object
+    inputs: Sequence[Tensor], outputs: Sequence[Tensor], op: int, *unused: object
 ) -> None:
-    _write(outputs, _combined(inputs, op).chunk(len(outputs)))
+    _write(outputs, _combine(inputs, op).chunk(len(outputs)))
 
 
-def _broadcast(inputs: Sequence[Tensor], root: int, *_: object) -> None:
+def _broadcast(inputs: Sequence[Tensor], root: int, *unused: object) -> None:
     _write(inputs, [inputs[root].detach().flatten()] * len(inputs))
 
 
-def _all_gather(inputs: Sequence[Tensor], outputs: Sequence[Tensor], *_: object) -> None:
-    joined = torch.cat([tensor.detach().to(outputs[0].device).flatten() for tensor in inputs])
-    _write(outputs, [joined] * len(outputs))
+def _all_gather(inputs: Sequence[Tensor], outputs: Sequence[Tensor], *unused: object) -> None:
+    gathered = torch.cat([tensor.detach().to(outputs[0].device).flatten() for tensor in inputs])
+    _write(outputs, [gathered] * len(outputs))
 
 
 def provide() -> None:

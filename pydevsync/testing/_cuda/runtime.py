@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import functools
-import itertools
 import types
 import uuid
 from typing import Any
@@ -18,7 +17,7 @@ _NVTX_FUNCTIONS = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
 
 @dataclasses.dataclass(frozen=True)
 class DeviceProperties:
-    """Those of an A100, but for the name and the memory."""
+    """The properties of a virtual GPU, which are an A100's but for the name and the memory."""
 
     uuid: uuid.UUID
     pci_bus_id: int
@@ -50,7 +49,10 @@ def library() -> ctypes.CDLL:
 
 
 class _Driver:
-    """Like CUDA's, it reads CUDA_VISIBLE_DEVICES until it is started, and then no more."""
+    """Decides which devices are visible, and starts them.
+
+    Like CUDA's driver, it reads CUDA_VISIBLE_DEVICES until it is started, and then no more.
+    """
 
     def __init__(self, count: int, bytes_each: int) -> None:
         self._count = count
@@ -59,10 +61,18 @@ class _Driver:
         self._visible = list(range(count))
         library().pds_set_device_count(count)
 
+    def _read_visible_devices(self) -> list[int]:
+        """Return the indices in CUDA_VISIBLE_DEVICES, up to the first that names no device."""
+        visible = []
+        for index in torch.cuda._parse_visible_devices():
+            if not isinstance(index, int) or not 0 <= index < self._count:
+                break
+            visible.append(index)
+        return visible
+
     def device_count(self) -> int:
         if not self._started:
-            named: list[Any] = torch.cuda._parse_visible_devices()
-            self._visible = list(itertools.takewhile(range(self._count).__contains__, named))
+            self._visible = self._read_visible_devices()
             library().pds_set_device_count(len(self._visible))
         return len(self._visible)
 
@@ -84,8 +94,12 @@ class _Driver:
         _machine.drain_autograd_at_exit("cuda")
 
     def properties(self, index: int) -> DeviceProperties:
-        number = self._visible[index] + 1
-        return DeviceProperties(uuid.UUID(int=number), number, self._bytes_each)
+        serial_number = self._visible[index] + 1
+        return DeviceProperties(
+            uuid=uuid.UUID(int=serial_number),
+            pci_bus_id=serial_number,
+            total_memory=self._bytes_each,
+        )
 
 
 def current_device() -> int:
@@ -97,6 +111,7 @@ def _set_device(index: int) -> None:
 
 
 def _exchange_device(index: int) -> int:
+    """Make a device current, and return the one that was. A negative index changes nothing."""
     if index < 0:
         return -1
     previous = current_device()
@@ -113,8 +128,9 @@ def _synchronize() -> None:
 
 
 def provide(count: int, bytes_each: int) -> None:
-    # torch.compile refuses one object under two names, so each name gets a function of its own.
+    """Make torch believe that it is built for CUDA 12.8, and has ``count`` GPUs."""
     driver = _Driver(count, bytes_each)
+    # torch.compile refuses one object under two names, so each name gets a function of its own.
     vars(torch._C).update(
         _has_cuda=True,
         _cuda_init=driver.start,
@@ -144,5 +160,5 @@ def provide(count: int, bytes_each: int) -> None:
     torch.version.cuda = "12.8"
     # Otherwise each recurrent layer warns that this build lacks cuDNN.
     torch.backends.cudnn.is_acceptable = lambda tensor: False
-    marks = {name: lambda *args: 0 for name in _NVTX_FUNCTIONS}
-    vars(torch.cuda.nvtx)["_nvtx"] = types.SimpleNamespace(**marks)
+    idle_nvtx = {name: lambda *args: 0 for name in _NVTX_FUNCTIONS}
+    vars(torch.cuda.nvtx)["_nvtx"] = types.SimpleNamespace(**idle_nvtx)

@@ -1,6 +1,6 @@
 """Storages on virtual GPUs: making, resizing, and sharing them with other processes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -8,22 +8,44 @@ from torch import Tensor, UntypedStorage
 _native: Any = torch._C.StorageBase
 
 
+class _SharedStorage(NamedTuple):
+    """What ``_share_cuda_`` returns, and torch.multiprocessing sends to another process.
+
+    CUDA's handle is here the shared storage on the CPU, which torch knows how to send.
+    """
+
+    device_index: int
+    handle: UntypedStorage | None
+    size_bytes: int
+    offset_bytes: int = 0
+    ref_counter_handle: None = None
+    ref_counter_offset: int = 0
+    event_handle: None = None
+    event_sync_required: bool = False
+
+
 def _bytes_of(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+def _new(
+    cls: type, *args: object, device: torch.device | str | int | None = None, **kwargs: object
+) -> UntypedStorage:
+    """Construct a storage. On a virtual GPU it takes a size, a sequence of bytes, or nothing."""
     if device is None:
         return _native.__new__(cls, *args, **kwargs)
     if torch.device(device).type != "cuda":
         return _native.__new__(cls, *args, device=device, **kwargs)
-    (content,) = (*args, *kwargs.values()) or (0,)
+    arguments = [*args, *kwargs.values()]
+    if not arguments:
+        arguments = [0]
+    (content,) = arguments
     if isinstance(content, int):
         return torch.empty(content, dtype=torch.uint8, device=device).untyped_storage()
     return torch.tensor(content, dtype=torch.uint8, device=device).untyped_storage()
 
 
-def _resize(storage: UntypedStorage, size: int) -> Any:
+def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
     if not storage.is_cuda:
         return _native.resize_(storage, size)
     torch.ops.pydevsync_virtual.resize_bytes(_bytes_of(storage), size)
@@ -31,15 +53,13 @@ def _resize(storage: UntypedStorage, size: int) -> Any:
 
 
 def _move_into(storage: UntypedStorage, shared: UntypedStorage) -> None:
+    """Make a device's storage use the memory of a shared one on the CPU, and keep that alive."""
     torch.ops.pydevsync_virtual.move_into(_bytes_of(storage), _bytes_of(shared))
     vars(storage)["_shared"] = shared
 
 
-def _share(storage: UntypedStorage) -> tuple[Any, ...]:
-    """Move a storage to the host's shared memory, and return what torch.multiprocessing sends.
-
-    CUDA's handle is here the shared storage on the CPU, which torch knows how to send.
-    """
+def _share(storage: UntypedStorage) -> _SharedStorage:
+    """Move a storage to the host's shared memory, unless it is there already."""
     shared = vars(storage).get("_shared")
     if not storage.nbytes():
         shared = None
@@ -47,10 +67,11 @@ def _share(storage: UntypedStorage) -> tuple[Any, ...]:
         shared = UntypedStorage._new_shared(storage.nbytes())
         shared.copy_(storage)
         _move_into(storage, shared)
-    return storage.device.index, shared, storage.nbytes(), 0, None, 0, None, False
+    return _SharedStorage(storage.device.index, handle=shared, size_bytes=storage.nbytes())
 
 
 def _open_shared(index: int, shared: UntypedStorage, *unused: object) -> UntypedStorage:
+    """Return a storage on a device for one that another process has shared."""
     storage = UntypedStorage(device=torch.device("cuda", index))
     _move_into(storage, shared)
     return storage

@@ -2,7 +2,7 @@
 
 import importlib
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,26 +10,39 @@ from pydevsync.testing._cuda import refusals
 from pydevsync.testing._cuda.runtime import current_device
 
 _CUDA = 1  # c10::DeviceType::CUDA
-_INDEX_BITS = 8
+_INDEX_BITS = 8  # the low bits of a raw handle, which hold the device's index plus one
+_DEFAULT_STREAM_ID = 0
+
+
+class _StreamIdentity(NamedTuple):
+    """A stream, as ``torch._C`` hands it to ``torch.cuda``."""
+
+    stream_id: int
+    device_index: int
+    device_type: int = _CUDA
 
 
 def _handle(stream: torch.Stream) -> int:
     """Return the raw handle, as csrc/emulator/runtime.h reads it. A default stream's is 0."""
-    if not stream.stream_id:
+    if stream.stream_id == _DEFAULT_STREAM_ID:
         return 0
-    return stream.stream_id << _INDEX_BITS | stream.device_index + 1
+    return (stream.stream_id << _INDEX_BITS) | (stream.device_index + 1)
+
+
+def _stream_from_handle(handle: int, device_index: int) -> _StreamIdentity:
+    return _StreamIdentity(handle >> _INDEX_BITS, device_index)
 
 
 class _StreamBase(torch.Stream):
+    """A new stream, or an existing one that is named by its raw handle or by its identity."""
+
     priority: int
 
-    def __new__(cls, priority: int = 0, stream_ptr: int | None = None, **identity: int) -> Any:
+    def __new__(
+        cls, priority: int = 0, stream_ptr: int | None = None, **identity: int
+    ) -> "_StreamBase":
         if stream_ptr is not None:
-            identity = {
-                "stream_id": stream_ptr >> _INDEX_BITS,
-                "device_index": current_device(),
-                "device_type": _CUDA,
-            }
+            identity = _stream_from_handle(stream_ptr, current_device())._asdict()
         make: Any = super().__new__
         if identity:
             stream = make(cls, **identity)
@@ -38,8 +51,8 @@ class _StreamBase(torch.Stream):
         stream.priority = priority
         return stream
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """``__new__`` has taken the arguments."""
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """Ignore the arguments, which ``__new__`` has taken."""
 
     @property
     def cuda_stream(self) -> int:
@@ -51,26 +64,28 @@ class _StreamBase(torch.Stream):
 
 
 class _EventBase(torch.Event):
+    """An event that tells the time by the host's clock, since the devices work at once."""
+
     _is_timed: bool
     _recorded_at: float | None = None
 
     def __new__(
         cls, enable_timing: bool, blocking: bool, interprocess: bool, external: bool
-    ) -> Any:
+    ) -> "_EventBase":
         make: Any = super().__new__
         event = make(cls, "cuda")
         event._is_timed = enable_timing
         return event
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """``__new__`` has taken the arguments."""
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """Ignore the arguments, which ``__new__`` has taken."""
 
     def record(self, stream: torch.Stream | None = None) -> None:
         super().record(stream)
         self._recorded_at = time.perf_counter()
 
     def elapsed_time(self, end_event: Any) -> float:
-        """``torch.Event`` would refuse an event of a subclass."""
+        """Return the milliseconds until another event. torch's method refuses a subclass."""
         if not (self._is_timed and end_event._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._recorded_at is None or end_event._recorded_at is None:
@@ -85,13 +100,13 @@ class _EventBase(torch.Event):
         raise refusals.refusal("send an event to another process")
 
 
-def _current_stream(index: int) -> tuple[int, int, int]:
+def _current_stream(index: int) -> _StreamIdentity:
     stream = torch._C._accelerator_getStream(index)
-    return stream.stream_id, stream.device_index, _CUDA
+    return _StreamIdentity(stream.stream_id, stream.device_index)
 
 
-def _default_stream(index: int) -> tuple[int, int, int]:
-    return 0, torch._C._accelerator_getStream(index).device_index, _CUDA
+def _default_stream(index: int) -> _StreamIdentity:
+    return _StreamIdentity(_DEFAULT_STREAM_ID, _current_stream(index).device_index)
 
 
 def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
@@ -105,7 +120,7 @@ def provide() -> None:
         _cuda_getCurrentStream=_current_stream,
         _cuda_getDefaultStream=_default_stream,
         _cuda_getCurrentRawStream=lambda index: _handle(torch._C._accelerator_getStream(index)),
-        _cuda_getStreamFromExternal=lambda handle, index: (handle >> _INDEX_BITS, index, _CUDA),
+        _cuda_getStreamFromExternal=_stream_from_handle,
         _cuda_setStream=_set_stream,
     )
     # torch has built its classes on empty bases, so they are built again.

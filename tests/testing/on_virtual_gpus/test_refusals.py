@@ -2,6 +2,7 @@
 
 import importlib
 import subprocess
+import sys
 import sysconfig
 
 import pytest
@@ -39,10 +40,14 @@ def test_an_operator_without_a_cuda_kernel_fails_as_on_a_gpu():
 
 
 def test_a_module_that_links_cuda_is_an_import_error(tmp_path, monkeypatch):
+    def link(output, *flags):
+        subprocess.run(["cc", "-shared", "empty.c", "-o", output, *flags], cwd=tmp_path, check=True)
+
     (tmp_path / "empty.c").write_text("")
-    module = "fast_kernels" + sysconfig.get_config_var("EXT_SUFFIX")
-    for arguments in (["libc10_cuda.so"], [module, "-L.", "-Wl,--no-as-needed", "-lc10_cuda"]):
-        subprocess.run(["cc", "-shared", "empty.c", "-o", *arguments], cwd=tmp_path, check=True)
+    # Apple's linker keeps a library that is not used, and has no flag for it.
+    keep_unused = [] if sys.platform == "darwin" else ["-Wl,--no-as-needed"]
+    link("libc10_cuda.so")
+    link("fast_kernels" + sysconfig.get_config_var("EXT_SUFFIX"), "-L.", *keep_unused, "-lc10_cuda")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ImportError, match="cannot run the compiled CUDA extension 'fast_kernels'"):
         importlib.import_module("fast_kernels")
