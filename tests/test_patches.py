@@ -76,7 +76,7 @@ def test_install_changes_what_the_table_lists_and_uninstall_restores_it(monkeypa
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     dist.destroy_process_group()
     during = snapshot()
-    listed |= {(id(cls), "forward") for cls in every_model._patched_classes} & differences(
+    listed |= {(id(cls), "forward") for cls in every_model._seen_classes} & differences(
         before, during
     )
     pydevsync.uninstall()

@@ -1,58 +1,72 @@
-"""What one torch call does with its operands: which it writes, and which must not move."""
+"""What one torch call does with its operands: which it writes, and which must not move.
+
+An *operand* is a tensor that is an argument, or an item of an argument that is a list or a tuple.
+A *key* is an argument's position or keyword. The tables here list both, since either may be used.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pydevsync import _torch_private
+from pydevsync._align.arguments import Args, Kwargs, TorchFunction
 from pydevsync._backends import memory
 from pydevsync._loss.lazy.tensor import LazyTensor
 
-Key = int | str  # a position or a keyword
+Key = int | str
 
-# These mean something by their operands' devices, or take them one by one.
-_LEFT_ALONE = re.compile(
-    r"to|_?(foreach_)?copy_|\w+_as_?|new(_\w+)?|__set__|set_|is_set_to|is_same_size|result_type|"
-    r"_has_compatible_shallow_copy_type|module_load|__setstate__|(as_)?tensor|asarray|"
-    r"broadcast_tensors|atleast_\dd|backward|grad|_(pack_padded|pad_packed)_sequence|"
-    r"_nested_view_from_jagged(_copy)?|"
-    r"(all_gather|all_reduce|all_to_all|reduce_scatter)\w*"
+# A tensor of one of these types overrides none of its operations.
+BASE_TYPES = (Tensor, nn.Parameter)
+
+# These functions mean something by their operands' devices, or take the operands one by one.
+_NEVER_ALIGNED = re.compile(
+    r"""
+      to | _?(foreach_)?copy_ | (as_)?tensor | asarray  # copies
+    | \w+_as_? | new(_\w+)?  # an operand is only a template, as in view_as
+    | __set__ | set_ | module_load | __setstate__  # the data of a tensor is replaced
+    | is_set_to | is_same_size | result_type | _has_compatible_shallow_copy_type  # questions
+    | broadcast_tensors | atleast_\dd  # one result for each operand
+    | backward | grad
+    | _(pack_padded|pad_packed)_sequence | _nested_view_from_jagged(_copy)?
+    | (all_gather|all_reduce|all_to_all|reduce_scatter)\w*
+    """,
+    re.VERBOSE,
 )
-_WRITES_FIRST = re.compile(
+# Names such as add_, __iadd__ and __setitem__. These write to their first operand.
+_IN_PLACE = re.compile(
     r"\w*[^_]_|__(setitem|i(add|sub|mul|truediv|floordiv|div|mod|pow|and|or|xor|[lr]shift))__"
 )
+
+_RUNNING_STATISTICS = ("running_mean", "running_var")
 # Operands that are written although neither the name nor the schema says so.
-_STATISTICS = ("running_mean", "running_var")
-_HIDDEN_WRITES: dict[Any, tuple[Key, ...]] = {
-    torch.nn.functional.batch_norm: (1, 2, *_STATISTICS),
-    torch.nn.functional.instance_norm: (1, 2, *_STATISTICS),
-    torch.instance_norm: (3, 4, *_STATISTICS),
-    torch.batch_norm_update_stats: (1, 2, *_STATISTICS),
+_UNDECLARED_WRITES: dict[TorchFunction, tuple[Key, ...]] = {
+    F.batch_norm: (1, 2, *_RUNNING_STATISTICS),
+    F.instance_norm: (1, 2, *_RUNNING_STATISTICS),
+    torch.instance_norm: (3, 4, *_RUNNING_STATISTICS),
+    torch.batch_norm_update_stats: (1, 2, *_RUNNING_STATISTICS),
+    # The running minimum and maximum, the scale and the zero point.
     torch.fused_moving_avg_obs_fake_quant: (3, 4, 5, 6),
 }
-# Integer operands that belong on the CPU, wherever the others are.
-_HOST_OPERANDS: dict[str, tuple[Key, ...]] = {
-    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), (1, "batch_sizes")),
-    "tensor_split": (1,),
-}
-_CONVOLUTIONS = [f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims in (1, 2, 3)]
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-# Where a layer's own operator has its weight. A name may have several forms, so the weight is the
-# first of these operands that is of a floating-point or complex type.
-_WEIGHTS: dict[str, tuple[Key, ...]] = {
-    **dict.fromkeys(("linear", "prelu", "convolution", "conv_tbc", *_CONVOLUTIONS), ("weight", 1)),
-    **dict.fromkeys(("bilinear", "layer_norm", "rms_norm", "group_norm"), ("weight", 2)),
-    **dict.fromkeys(("batch_norm", "instance_norm"), ("weight", 1, "running_mean")),
-    **dict.fromkeys(("embedding", "embedding_bag"), ("weight", 0, 1)),
-    **dict.fromkeys(_RECURRENT, ("params", 3, 2)),
-    **dict.fromkeys((f"{name}_cell" for name in _RECURRENT), ("w_ih", 2)),
-    "multi_head_attention_forward": ("out_proj_weight", 11),
-    "linear_cross_entropy": ("linear_weight", 1),
-    "addmm": ("mat2", 2),
-}
+# The same, for any other function that has "batch_norm" in its name.
+_NATIVE_BATCH_NORM_WRITES = (3, 4, *_RUNNING_STATISTICS)
+
+_EMBEDDINGS = ("embedding", "embedding_bag")
+_RECURRENT_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_RECURRENT_CELLS = ("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
+_CONVOLUTIONS = (
+    "convolution",
+    "conv_tbc",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+)
 _ELEMENTWISE_LOSSES = (
     "mse_loss",
     "smooth_l1_loss",
@@ -61,19 +75,37 @@ _ELEMENTWISE_LOSSES = (
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
 )
+
+# Integer operands that belong on the CPU, wherever the others are.
+_CPU_OPERAND_KEYS: dict[str, tuple[Key, ...]] = {
+    **dict.fromkeys(_RECURRENT_LAYERS, (1, "batch_sizes")),
+    "tensor_split": (1,),
+}
+# Where a layer's own operator has its weight. A name may have several forms, so the weight is the
+# first of these operands that is of a floating-point or complex type.
+_WEIGHT_KEYS: dict[str, tuple[Key, ...]] = {
+    **dict.fromkeys(("linear", "prelu", *_CONVOLUTIONS), ("weight", 1)),
+    **dict.fromkeys(("bilinear", "layer_norm", "rms_norm", "group_norm"), ("weight", 2)),
+    **dict.fromkeys(("batch_norm", "instance_norm"), ("weight", 1, "running_mean")),
+    **dict.fromkeys(_EMBEDDINGS, ("weight", 0, 1)),
+    **dict.fromkeys(_RECURRENT_LAYERS, ("params", 3, 2)),
+    **dict.fromkeys(_RECURRENT_CELLS, ("w_ih", 2)),
+    "multi_head_attention_forward": ("out_proj_weight", 11),
+    "linear_cross_entropy": ("linear_weight", 1),
+    "addmm": ("mat2", 2),
+}
 # Operands that may be a 0-dim CPU tensor in forward, but not in backward.
-_HOST_NUMBERS_IN_FORWARD_ONLY: dict[str, tuple[Key, ...]] = {
+_CPU_SCALARS_IN_FORWARD_ONLY: dict[str, tuple[Key, ...]] = {
     **dict.fromkeys(_ELEMENTWISE_LOSSES, (0, 1, "input", "target")),
     **dict.fromkeys(("pow", "__pow__", "float_power"), (0, "input")),
     "__rpow__": (1,),
 }
-# A tensor of one of these types has no say in its operations.
-BASE_TYPES = (Tensor, nn.Parameter)
 
 
-def name_of(func: Any) -> str:
+def _name_of(func: TorchFunction) -> str:
     """Return a function's name, without the overload of an operator."""
-    return getattr(func, "__name__", "an operation").partition(".")[0]
+    name, _, _overload = getattr(func, "__name__", "an operation").partition(".")
+    return name
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -91,6 +123,13 @@ def device_of(tensor: Tensor) -> torch.device:
         return tensor.device
     with _torch_private.without_function_modes():
         return tensor.device
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    """Return the number of bytes that a move of this tensor copies."""
+    if tensor.is_sparse:
+        return sum(map(size_in_bytes, _torch_private.sparse_parts(tensor)))
+    return tensor.numel() * tensor.element_size()
 
 
 def is_mixed(values: Iterable[object], device: torch.device | None = None) -> bool:
@@ -123,39 +162,41 @@ def can_move(tensor: Tensor) -> bool:
 class Call:
     """One call of a torch function, with its arguments."""
 
-    def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
         self.func = func
-        self.name = name_of(func)
+        self.name = _name_of(func)
         self.args = args
         self.kwargs = kwargs
 
     @property
-    def is_left_alone(self) -> bool:
-        return _LEFT_ALONE.fullmatch(self.name) is not None
+    def is_never_aligned(self) -> bool:
+        return _NEVER_ALIGNED.fullmatch(self.name) is not None
 
-    def _arguments(self) -> Iterator[tuple[Key, Any]]:
+    def _arguments(self) -> Iterator[tuple[Key, object]]:
         yield from enumerate(self.args)
         yield from self.kwargs.items()
 
-    def _stays_on_host(self, key: Key, value: Any) -> bool:
-        listed = key in _HOST_OPERANDS.get(self.name, ())
-        return listed and isinstance(value, Tensor) and not value.is_floating_point()
+    def _stays_on_cpu(self, key: Key, value: object) -> bool:
+        is_listed = key in _CPU_OPERAND_KEYS.get(self.name, ())
+        return is_listed and isinstance(value, Tensor) and not value.is_floating_point()
 
     def operands(self) -> list[tuple[Key, Tensor]]:
+        """Return each operand after its key, except those that belong on the CPU."""
         return [
             (key, tensor)
             for key, value in self._arguments()
-            if not self._stays_on_host(key, value)
+            if not self._stays_on_cpu(key, value)
             for tensor in tensors_in(value)
         ]
 
     def tensors(self) -> list[Tensor]:
+        """Return the operands without their keys."""
         return [tensor for _, tensor in self.operands()]
 
     def layer_weight(self) -> Tensor | None:
         """Return the weight, if this is the operator of a layer such as ``nn.Linear``."""
         operands = self.operands()
-        for weight_key in _WEIGHTS.get(self.name, ()):
+        for weight_key in _WEIGHT_KEYS.get(self.name, ()):
             for key, tensor in operands:
                 if key != weight_key or not (tensor.is_floating_point() or tensor.is_complex()):
                     continue
@@ -165,62 +206,66 @@ class Call:
         return None
 
     def would_fail_in_backward(self) -> bool:
-        """Return whether autograd will record a call whose backward refuses one of its numbers."""
-        keys = _HOST_NUMBERS_IN_FORWARD_ONLY.get(self.name, ())
+        """Return whether autograd will record a call whose backward refuses a CPU scalar of it."""
+        keys = _CPU_SCALARS_IN_FORWARD_ONLY.get(self.name, ())
         if not any(tensor.is_cpu for key, tensor in self.operands() if key in keys):
             return False
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors())
 
-    def written(self) -> list[Tensor]:
+    def written_tensors(self) -> list[Tensor]:
         """Return the operands that the call writes to."""
         keys: list[Key] = ["out", *_torch_private.written_arguments(self.func)]
-        if self.kwargs.get("training") is not False:
-            keys += _HIDDEN_WRITES.get(self.func, ())
-        if self.func not in _HIDDEN_WRITES and "batch_norm" in self.name:
-            keys += (3, 4, *_STATISTICS)
+        if self.func in _UNDECLARED_WRITES:
+            if self.kwargs.get("training") is not False:
+                keys += _UNDECLARED_WRITES[self.func]
+        elif "batch_norm" in self.name:
+            keys += _NATIVE_BATCH_NORM_WRITES
         if self.name.startswith("_fused_"):  # an optimizer's step
             keys += range(len(self.args))
-        if _WRITES_FIRST.fullmatch(self.name) or self.kwargs.get("inplace") is True:
+        if _IN_PLACE.fullmatch(self.name) or self.kwargs.get("inplace") is True:
             keys += (0,) if self.args else ("self", "input", "tensor")
-        if self.name in ("embedding", "embedding_bag") and self.kwargs.get("max_norm") is not None:
+        # With max_norm, an embedding rescales the rows of its weight that it looks up.
+        if self.name in _EMBEDDINGS and self.kwargs.get("max_norm") is not None:
             keys += (1, "weight")
         return [tensor for key, tensor in self.operands() if key in keys]
 
-    def by_element(self) -> "list[Call] | None":
-        """Return a call for each position in the lists, if this is a list operation."""
+    def split_by_element(self) -> "list[Call] | None":
+        """Return a call for each position in the lists of a foreach or fused operator, or None."""
         if not (self.name.startswith(("_foreach_", "_fused_")) and self.args):
             return None
-        if not isinstance(self.args[0], (list, tuple)):
+        first_list = self.args[0]
+        if not isinstance(first_list, (list, tuple)):
             return None
-        count = len(self.args[0])
+        length = len(first_list)
 
-        def element(value: Any, index: int) -> Any:
-            is_list = isinstance(value, (list, tuple)) or (
-                isinstance(value, Tensor) and value.dim()
-            )
-            return value[index : index + 1] if is_list and len(value) == count else value
+        def element_of(value: object, index: int) -> object:
+            is_scalar = isinstance(value, Tensor) and value.dim() == 0
+            if isinstance(value, (list, tuple, Tensor)) and not is_scalar and len(value) == length:
+                return value[index : index + 1]
+            return value
 
-        return [
-            Call(
-                self.func,
-                tuple(element(value, index) for value in self.args),
-                {key: element(value, index) for key, value in self.kwargs.items()},
-            )
-            for index in range(count)
-        ]
+        calls = []
+        for index in range(length):
+            args = tuple(element_of(value, index) for value in self.args)
+            kwargs = {name: element_of(value, index) for name, value in self.kwargs.items()}
+            calls.append(Call(self.func, args, kwargs))
+        return calls
 
-    def run(self, change: Callable[[Tensor], Tensor] | None = None) -> Any:
-        """Make the call, with each operand replaced by ``change(operand)``."""
-        if change is None:
-            return self.func(*self.args, **self.kwargs)
+    def run(self) -> Any:
+        """Make the call as it is."""
+        return self.func(*self.args, **self.kwargs)
 
-        def changed(key: Key, value: Any) -> Any:
-            if self._stays_on_host(key, value) or not tensors_in(value):
-                return value
+    def run_with(self, replace: Callable[[Tensor], Tensor]) -> Any:
+        """Make the call, with ``replace(operand)`` in place of each operand."""
+
+        def replace_in(key: Key, value: object) -> object:
             if isinstance(value, Tensor):
-                return change(value)
-            items = [change(item) if isinstance(item, Tensor) else item for item in value]
+                return value if self._stays_on_cpu(key, value) else replace(value)
+            if not isinstance(value, (list, tuple)) or not tensors_in(value):
+                return value
+            items = [replace(item) if isinstance(item, Tensor) else item for item in value]
             return items if isinstance(value, list) else tuple(items)
 
-        args = [changed(index, value) for index, value in enumerate(self.args)]
-        return self.func(*args, **{key: changed(key, value) for key, value in self.kwargs.items()})
+        args = [replace_in(position, value) for position, value in enumerate(self.args)]
+        kwargs = {name: replace_in(name, value) for name, value in self.kwargs.items()}
+        return self.func(*args, **kwargs)

@@ -1,23 +1,32 @@
-"""``auto_align``."""
+"""The public context manager and decorator ``auto_align``."""
 
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from pydevsync import _torch_private
 from pydevsync._align.mode import aligning
 from pydevsync._align.moves import Move
 from pydevsync._align.patches import patched
-from pydevsync._align.repair import Policy
+from pydevsync._align.policy import Policy
 
 MAX_BYTES = 2**30
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def check_max_bytes(caller: str, max_bytes: object) -> None:
-    if isinstance(max_bytes, bool) or not (isinstance(max_bytes, (int, float)) and max_bytes >= 0):
+    """Raise ``ValueError`` unless ``max_bytes`` is a number of at least 0."""
+    is_valid = isinstance(max_bytes, (int, float)) and max_bytes >= 0
+    if not is_valid or isinstance(max_bytes, bool):
         raise ValueError(f"{caller}: max_bytes is {max_bytes!r}, but must be 0 or above.")
+
+
+class _OpenBlocks(threading.local):
+    """A thread's blocks of one ``auto_align`` that have not ended yet, innermost last."""
+
+    def __init__(self) -> None:
+        self.stacks: list[contextlib.ExitStack] = []
 
 
 class auto_align:
@@ -40,12 +49,12 @@ class auto_align:
         self, *, strict: bool = False, max_bytes: int = MAX_BYTES, fast_loss: bool = False
     ) -> None:
         check_max_bytes("auto_align", max_bytes)
-        self._policy = Policy(bool(strict), max_bytes, bool(fast_loss))
-        self._entered = threading.local()
+        self._policy = Policy(strict=bool(strict), max_bytes=max_bytes, fast_loss=bool(fast_loss))
+        self._open_blocks = _OpenBlocks()
 
     @property
     def moves(self) -> list[Move]:
-        """For each line, operator and pair of devices, the count and the bytes; largest first."""
+        """The copies so far, summed by line, operator and pair of devices, most bytes first."""
         return self._policy.move_log.moves()
 
     def __call__(self, function: Function) -> Function:
@@ -55,8 +64,8 @@ class auto_align:
         stack = contextlib.ExitStack()
         stack.enter_context(patched())
         stack.enter_context(aligning(self._policy))
-        vars(self._entered).setdefault("stacks", []).append(stack)
+        self._open_blocks.stacks.append(stack)
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        self._entered.stacks.pop().close()
+    def __exit__(self, *_: object) -> None:
+        self._open_blocks.stacks.pop().close()

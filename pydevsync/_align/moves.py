@@ -1,30 +1,48 @@
-"""The record of what alignment has moved, summed by line of the user's code."""
+"""The log of what alignment has moved, summed by line of the user's code."""
 
+import collections
 import dataclasses
 import os
 import sys
 import threading
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
+# A log keeps this many entries apart, and sums all later ones in one more.
 MAX_ENTRIES = 1000
-_LIBRARIES = tuple(
-    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
-)
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__)
+_PYDEVSYNC_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_LIBRARY_PREFIXES = (_TORCH_FOLDER + os.sep, _PYDEVSYNC_FOLDER + os.sep)
 
 
-def users_line() -> tuple[str, int]:
-    """The innermost line that is in neither torch nor this package."""
+class CallSite(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+
+OTHER_LINES = CallSite("(other lines)", 0)
+# Autograd's own threads have no frame of the user's.
+_BACKWARD_PASS = CallSite("(backward pass)", 0)
+
+
+def find_call_site() -> CallSite:
+    """Return the innermost line on this thread's stack that is in neither torch nor pydevsync."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_PREFIXES):
         frame = frame.f_back
-    return ("(backward pass)", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+    if frame is None:
+        return _BACKWARD_PASS
+    return CallSite(frame.f_code.co_filename, frame.f_lineno)
 
 
 @dataclasses.dataclass(frozen=True)
 class Move:
-    """``count`` copies, of ``bytes`` in all, that one line needed between two devices."""
+    """The copies that one line needed between two devices: ``count`` of them, ``bytes`` in all."""
 
     file: str
     line: int
@@ -41,20 +59,46 @@ class Move:
         )
 
 
+class _MoveKey(NamedTuple):
+    """What the copies that are summed in one :class:`Move` have in common."""
+
+    site: CallSite
+    operator: str
+    source: str
+    target: str
+
+
+_OVERFLOW_KEY = _MoveKey(OTHER_LINES, operator="any", source="any", target="any")
+
+
 class MoveLog:
+    """Counts the copies that alignment makes, on any thread."""
+
     def __init__(self) -> None:
-        self._totals: dict[tuple[str, int, str, str, str], tuple[int, int]] = {}
+        self._counts: collections.Counter[_MoveKey] = collections.Counter()
+        self._bytes: collections.Counter[_MoveKey] = collections.Counter()
         self._lock = threading.Lock()
 
-    def add(self, operator: str, source: torch.device, target: torch.device, size: int) -> None:
-        key = *users_line(), operator, str(source), str(target)
+    def add(self, operator: str, source: torch.device, target: torch.device, nbytes: int) -> None:
+        """Log one copy, under the line of the user's code that is running."""
+        key = _MoveKey(find_call_site(), operator, str(source), str(target))
         with self._lock:
-            if key not in self._totals and len(self._totals) >= MAX_ENTRIES:
-                key = "(other lines)", 0, "any", "any", "any"
-            count, total = self._totals.get(key, (0, 0))
-            self._totals[key] = count + 1, total + size
+            if key not in self._counts and len(self._counts) >= MAX_ENTRIES:
+                key = _OVERFLOW_KEY
+            self._counts[key] += 1
+            self._bytes[key] += nbytes
 
     def moves(self) -> list[Move]:
-        """Most bytes first."""
-        found = [Move(*key, *totals) for key, totals in self._totals.copy().items()]
-        return sorted(found, key=lambda move: -move.bytes)
+        """Return the sums so far, most bytes first."""
+        return [
+            Move(
+                file=key.site.file,
+                line=key.site.line,
+                operator=key.operator,
+                source=key.source,
+                target=key.target,
+                count=self._counts[key],
+                bytes=nbytes,
+            )
+            for key, nbytes in self._bytes.copy().most_common()
+        ]

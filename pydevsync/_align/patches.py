@@ -5,8 +5,8 @@ and transformers' Trainer do about devices outside any operation. These patches 
 while some thread aligns, and do nothing on the other threads.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,27 +14,42 @@ from torch import Tensor
 from pydevsync import _torch_private
 from pydevsync._align import attention
 from pydevsync._align.mode import aligning, current_policy, is_aligning
-from pydevsync._align.repair import send_to
+from pydevsync._align.repair import move_gradients, move_result
 from pydevsync._patches import Patch, SharedPatches, replaced
 from pydevsync._transport.links import move
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-def _under_present_policy(function: Callable[..., Any]) -> Callable[..., Any]:
+# An optimizer's parameters, and then a list for each of their gradients, moments and so on.
+_TensorLists = list[list[Tensor]]
+# For each device and dtype, its part of each of those lists, and the indices of its parameters.
+_TensorGroups = dict[tuple[torch.device, torch.dtype], tuple[_TensorLists, list[int]]]
+
+
+def _bind_current_policy(function: Callable[P, T]) -> Callable[P, T]:
+    """Return a function that runs, whenever it is called, under the policy that holds now."""
     policy = current_policy()
-    return function if policy is None else aligning(policy)(function)
+    if policy is None:
+        return function
+    return aligning(policy)(function)
 
 
-def _run_backward(run_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return _under_present_policy(run_backward)(*args, **kwargs)
+def _run_backward(run_backward: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    return _bind_current_policy(run_backward)(*args, **kwargs)
 
 
-def _init_checkpoint(
-    init: Callable[..., None], frame: object, recompute: Any, *args: Any, **kwargs: Any
+def _init_checkpoint_frame(
+    init: Callable[..., None],
+    frame: object,
+    recompute: Callable[..., object],
+    *args: object,
+    **kwargs: object,
 ) -> None:
-    init(frame, _under_present_policy(recompute), *args, **kwargs)
+    init(frame, _bind_current_policy(recompute), *args, **kwargs)
 
 
-def _init_node(init: Callable[..., None], node: object) -> None:
+def _init_backward_node(init: Callable[[object], None], node: object) -> None:
     """Make a custom function's backward run aligned, and send each gradient to its input's device.
 
     Wrapping ``Function.apply`` would miss a name that was bound to it earlier.
@@ -46,40 +61,42 @@ def _init_node(init: Callable[..., None], node: object) -> None:
     function = _torch_private.function_of_node(node)
     if function.__module__.startswith(("pydevsync.", "torch._functorch")):
         return
-    name = f"{function.__name__}.backward"
+    operator = f"{function.__name__}.backward"
 
-    def backward(run: Callable[[], Any], devices: list[torch.device | None]) -> Any:
+    def aligned_backward(
+        backward: Callable[[], object], input_devices: Sequence[torch.device | None]
+    ) -> tuple[object, ...]:
         with aligning(policy):
-            gradients = run()
-        if not isinstance(gradients, tuple):
-            gradients = (gradients,)
-        sent = [
-            send_to(policy, name, gradient, device)
-            for gradient, device in zip(gradients, devices, strict=False)
-        ]
-        return (*sent, *gradients[len(sent) :])
+            result = backward()
+        gradients = result if isinstance(result, tuple) else (result,)
+        return tuple(move_gradients(policy, operator, gradients, input_devices))
 
-    _torch_private.wrap_backward(node, backward)
+    _torch_private.wrap_backward(node, aligned_backward)
 
 
-def _group_tensors(
-    group: Callable[..., Any], tensorlistlist: Any, with_indices: bool = False
-) -> Any:
+def _group_optimizer_tensors(
+    group_tensors: Callable[[_TensorLists, bool], _TensorGroups],
+    tensorlistlist: _TensorLists,
+    with_indices: bool = False,
+) -> _TensorGroups:
     """Group an optimizer's tensors by their parameters, if its state is on another device."""
     try:
-        return group(tensorlistlist, with_indices)
+        return group_tensors(tensorlistlist, with_indices)
     except RuntimeError:
         if not is_aligning():
             raise
-    groups: dict[Any, tuple[list[list[Any]], list[int]]] = {}
-    for index, parameter in enumerate(tensorlistlist[0]):
-        empty_lists: list[list[Any]] = [[] for _ in tensorlistlist]
-        grouped, indices = groups.setdefault((parameter.device, parameter.dtype), (empty_lists, []))
-        for members, tensors in zip(grouped, tensorlistlist, strict=True):
-            if tensors:
-                members.append(tensors[index])
+    groups: _TensorGroups = {}
+    parameters = tensorlistlist[0]
+    for index, parameter in enumerate(parameters):
+        key = (parameter.device, parameter.dtype)
+        if key not in groups:
+            groups[key] = ([[] for _ in tensorlistlist], [])
+        group_lists, group_indices = groups[key]
+        for group_list, whole_list in zip(group_lists, tensorlistlist, strict=True):
+            if whole_list:  # The list of a state that the optimizer does not use is empty.
+                group_list.append(whole_list[index])
         if with_indices:
-            indices.append(index)
+            group_indices.append(index)
     return groups
 
 
@@ -88,10 +105,10 @@ def _unscale_gradients(
     scaler: object,
     optimizer: object,
     inv_scale: Tensor,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> dict[torch.device, Tensor]:
-    """Merge the devices' flags of an overflow into one.
+    """Unscale as GradScaler does, and merge the devices' flags of an overflow into one.
 
     GradScaler adds them up for a fused optimizer, whose kernel skips the step only for exactly 1.
     """
@@ -102,16 +119,18 @@ def _unscale_gradients(
     return {inv_scale.device: torch.stack(flags).amax(0)}
 
 
-def _train(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run transformers' Trainer, which refuses a loss that is not on its own device."""
+def _train(train: Callable[..., T], trainer: Any, *args: object, **kwargs: object) -> T:
+    """Run transformers' Trainer with each step's loss moved to the device where it must be."""
     policy = current_policy()
     if policy is None:
         return train(trainer, *args, **kwargs)
-    step = trainer.training_step
-    device = torch.empty(0, device=trainer.args.device).device
+    original_step = trainer.training_step
+    # Trainer's device may lack its index, and a tensor's never does.
+    trainer_device = torch.empty(0, device=trainer.args.device).device
 
-    def training_step(*args: Any, **kwargs: Any) -> Any:
-        return send_to(policy, "Trainer.training_step", step(*args, **kwargs), device)
+    def training_step(*args: object, **kwargs: object) -> object:
+        loss = original_step(*args, **kwargs)
+        return move_result(policy, "Trainer.training_step", loss, trainer_device)
 
     with replaced(trainer, "training_step", training_step):
         return train(trainer, *args, **kwargs)
@@ -130,21 +149,21 @@ PATCHES = (
         name="__init__",
         reason="A checkpoint may be recomputed after the block has ended.",
         feature="alignment in checkpoints",
-        value=_init_checkpoint,
+        value=_init_checkpoint_frame,
     ),
     Patch(
         owner="torch.autograd.function:BackwardCFunction",
         name="__init__",
         reason="Autograd refuses a gradient that is not on its input's device.",
         feature="alignment in custom autograd functions",
-        value=_init_node,
+        value=_init_backward_node,
     ),
     Patch(
         owner="torch.optim:Optimizer",
         name="_group_tensors_by_device_and_dtype",
         reason="It refuses state that was left on another device.",
         feature="alignment of an optimizer's state",
-        value=_group_tensors,
+        value=_group_optimizer_tensors,
     ),
     Patch(
         owner="torch.amp:GradScaler",
@@ -163,5 +182,5 @@ PATCHES = (
     ),
 )
 
-
+# `with patched():` keeps them in place, until the last such block of any thread has ended.
 patched = SharedPatches(PATCHES).applied

@@ -1,20 +1,21 @@
-"""Sends the program's own copies through the host, between devices that would corrupt them."""
+"""Sends the program's own copies through the host, between devices that would corrupt them.
 
-from typing import Any
+To *stage* a tensor is to replace it by its copy on the CPU, so that torch's own call then copies it
+from there to its target.
+"""
 
 import torch
 from torch import Tensor
 
 from pydevsync import _torch_private
+from pydevsync._align.arguments import Args, Kwargs, TorchFunction, get_argument
 from pydevsync._align.calls import device_of
 from pydevsync._backends import CPU
 from pydevsync._transport import health
 from pydevsync._transport.links import refuse_capture
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-
 _CONSTRUCTORS = (torch.as_tensor, torch.asarray, torch.tensor)
+# The functions with which a program copies a tensor to another device.
 FUNCTIONS = frozenset(
     (
         Tensor.to,
@@ -30,7 +31,9 @@ FUNCTIONS = frozenset(
 
 
 @_torch_private.constant_when_compiled
-def _is_bad_pair(source: torch.device, target: torch.device | str | int, both_ways: bool) -> bool:
+def _is_faulty_link(
+    source: torch.device, target: torch.device | str | int, both_ways: bool
+) -> bool:
     """Return whether a direct copy cannot be trusted. An invalid target is left for torch."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or source.type != accelerator.type:
@@ -47,12 +50,13 @@ def _is_bad_pair(source: torch.device, target: torch.device | str | int, both_wa
     return both_ways and bool(health.probed_fault_of(target, source))
 
 
-def _staged(source: object, target: object) -> Any:
+def _stage_if_needed(source: object, target: object) -> object:
     """Return ``source``, or its copy on the host if it cannot go straight to ``target``.
 
     Autograd sends the gradient back by the same route.
 
     Args:
+        source: Anything. It counts if it is a tensor.
         target: Anything. It counts if it is a tensor or names a device.
     """
     if not isinstance(source, Tensor):
@@ -61,12 +65,13 @@ def _staged(source: object, target: object) -> Any:
         target = device_of(target)
     if not isinstance(target, (torch.device, str, int)) or isinstance(target, bool):
         return source
-    device = device_of(source)
-    if device.type == "cpu" or device == target:
+    source_device = device_of(source)
+    if source_device.type == "cpu" or source_device == target:
         return source
     if not torch.compiler.is_dynamo_compiling() and _torch_private.is_fake(source):
         return source
-    if not _is_bad_pair(device, target, source.requires_grad and torch.is_grad_enabled()):
+    gradient_returns = source.requires_grad and torch.is_grad_enabled()
+    if not _is_faulty_link(source_device, target, gradient_returns):
         return source
     if not torch.compiler.is_compiling():
         refuse_capture()
@@ -74,48 +79,58 @@ def _staged(source: object, target: object) -> Any:
     return Tensor.to(source, CPU)
 
 
-def _argument(args: Args, kwargs: Kwargs, position: int, *names: str) -> Any:
-    if len(args) > position:
-        return args[position]
-    for name in names:
-        if name in kwargs:
-            return kwargs[name]
-    return None
-
-
-def _with_staged(
+def _stage_argument(
     args: Args, kwargs: Kwargs, target: object, position: int, *names: str
 ) -> tuple[Args, Kwargs]:
-    """Stage the argument that has this position, or one of these names."""
+    """Stage, if it needs it, the argument that has this position or one of these names."""
     if len(args) > position:
-        return (*args[:position], _staged(args[position], target), *args[position + 1 :]), kwargs
-    staged = {name: _staged(kwargs[name], target) for name in names if name in kwargs}
-    return args, {**kwargs, **staged}
+        staged = _stage_if_needed(args[position], target)
+        return (*args[:position], staged, *args[position + 1 :]), kwargs
+    staged_kwargs = {
+        name: _stage_if_needed(kwargs[name], target) for name in names if name in kwargs
+    }
+    return args, {**kwargs, **staged_kwargs}
 
 
-def staged_arguments(func: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """Return the arguments for one of ``FUNCTIONS``, with no copy over a bad pair left in them."""
+def _stage_foreach_copy(args: Args) -> Args:
+    """Return the arguments for ``torch._foreach_copy_``. Invalid ones are left for torch."""
+    if len(args) < 2:
+        return args
+    targets, sources, *options = args
+    if len(targets) != len(sources):
+        return args
+    staged = [
+        _stage_if_needed(source, target) for target, source in zip(targets, sources, strict=True)
+    ]
+    return (targets, staged, *options)
+
+
+def staged_arguments(func: TorchFunction, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Return the arguments for one of ``FUNCTIONS``, with no copy over a faulty link left."""
     if func is Tensor.to or func is Tensor.type_as:
-        target = _argument(args, kwargs, 1, "device", "tensor", "other")
-        return _with_staged(args, kwargs, target, 0)
+        target = get_argument(args, kwargs, 1, "device", "tensor", "other")
+        return _stage_argument(args, kwargs, target, position=0)
     if func is Tensor.cuda:
-        target = _argument(args, kwargs, 1, "device")
-        return _with_staged(args, kwargs, "cuda" if target is None else target, 0)
+        target = get_argument(args, kwargs, 1, "device")
+        if target is None:
+            target = "cuda"
+        return _stage_argument(args, kwargs, target, position=0)
     if func is Tensor.copy_:
-        return _with_staged(args, kwargs, args[0], 1, "other", "src")
+        target = args[0]
+        return _stage_argument(args, kwargs, target, 1, "other", "src")
     if func is Tensor.new_tensor:
         target = kwargs.get("device")
-        return _with_staged(args, kwargs, args[0] if target is None else target, 1, "data")
+        if target is None:
+            target = args[0]
+        return _stage_argument(args, kwargs, target, 1, "data")
     if func is Tensor.__setitem__:
-        tensor, index, value = args
-        staged = _staged(value, tensor)
-        if staged is value:
+        target, index, value = args
+        staged = _stage_if_needed(value, target)
+        if staged is value or not isinstance(staged, Tensor):
             return args, kwargs
         # An assignment through an index tensor takes no value from the host.
-        return (tensor, index, staged.to(tensor.device)), kwargs
+        return (target, index, staged.to(target.device)), kwargs
     if func in _CONSTRUCTORS:
-        return _with_staged(args, kwargs, kwargs.get("device"), 0, "data", "obj")
-    if len(args) < 2 or len(args[0]) != len(args[1]):
-        return args, kwargs
-    sources = [_staged(source, target) for target, source in zip(args[0], args[1], strict=True)]
-    return (args[0], sources, *args[2:]), kwargs
+        target = kwargs.get("device")
+        return _stage_argument(args, kwargs, target, 0, "data", "obj")
+    return _stage_foreach_copy(args), kwargs

@@ -1,4 +1,4 @@
-"""``install`` and ``uninstall``."""
+"""The public functions ``install`` and ``uninstall``, which turn the repairs on and off."""
 
 import threading
 
@@ -6,22 +6,19 @@ from pydevsync._align import patches as align_patches
 from pydevsync._align.context import MAX_BYTES, check_max_bytes
 from pydevsync._align.missing import log
 from pydevsync._align.moves import MoveLog
-from pydevsync._align.repair import Policy
+from pydevsync._align.policy import Policy
+from pydevsync._integrations import auto_pipeline, missing, parallel_names, threads
 from pydevsync._integrations import ddp as ddp_repair
-from pydevsync._integrations import dispatch, missing, parallel_names, threads
 from pydevsync._integrations.transformers import every_model
 from pydevsync._parallel import batching
-from pydevsync._patches import applied, lasting_stack
+from pydevsync._patches import applied, lasting_stack, replaced
 from pydevsync._pipeline.options import check_micro_batches
 
 _lock = threading.RLock()
+# Closing this stack undoes all that install() has done.
 _installed = lasting_stack()
-move_log = MoveLog()  # of the whole process
-
-
-def _forbid_checks() -> None:
-    batching.checks_allowed = False
-    _installed.callback(setattr, batching, "checks_allowed", True)
+# One log serves every install() of this process. `pydevsync run` prints it at exit.
+move_log = MoveLog()
 
 
 def install(
@@ -67,13 +64,13 @@ def install(
         raise ValueError("install: micro_batches has no effect without pipeline=True.")
     with _lock:
         uninstall()
-        log.announce_anew()
+        log.forget_announcements()
         if not check:
-            _forbid_checks()
+            _installed.enter_context(replaced(batching, "checks_allowed", False))
         if data_parallel:
             _installed.enter_context(applied(parallel_names.PATCHES))
         if pipeline:
-            _installed.enter_context(dispatch.pipelined(micro_batches))
+            _installed.enter_context(auto_pipeline.pipelined(micro_batches))
         if fuse_head:
             _installed.enter_context(every_model.fused())
         if ddp:

@@ -5,24 +5,34 @@ from pydevsync._parallel.torchs_name import DataParallel
 from pydevsync._parallel.workers import parallel_apply
 from pydevsync._patches import Patch, replaced
 
-_CLASS_REASON = "Ours cuts any batch, and its replicas see their parameters."
-_FUNCTION_REASON = "Code that builds its own wrapper gets our replicas and workers."
-PATCHES = tuple(
-    Patch(
-        owner=owner,
-        name=name,
-        reason=reason,
-        feature=f"our {name} under torch's name",
-        value=value,
-        method=replaced,
-    )
-    for owner, name, value, reason in [
-        ("torch.nn", "DataParallel", DataParallel, _CLASS_REASON),
-        ("torch.nn.parallel", "DataParallel", DataParallel, _CLASS_REASON),
-        ("torch.nn.parallel.data_parallel", "DataParallel", DataParallel, _CLASS_REASON),
-        ("torch.nn.parallel", "replicate", replicate, _FUNCTION_REASON),
-        ("torch.nn.parallel.replicate", "replicate", replicate, _FUNCTION_REASON),
-        ("torch.nn.parallel", "parallel_apply", parallel_apply, _FUNCTION_REASON),
-        ("torch.nn.parallel.parallel_apply", "parallel_apply", parallel_apply, _FUNCTION_REASON),
+
+def _replace_in(modules: list[str], name: str, value: object, reason: str) -> list[Patch]:
+    """Return the patches that give a name our value in each of torch's modules that has it."""
+    feature = f"our {name} under torch's name"
+    return [
+        Patch(owner=module, name=name, reason=reason, feature=feature, value=value, method=replaced)
+        for module in modules
     ]
+
+
+_FUNCTION_REASON = "Code that builds its own wrapper gets our replicas and workers."
+PATCHES = (
+    *_replace_in(
+        ["torch.nn", "torch.nn.parallel", "torch.nn.parallel.data_parallel"],
+        name="DataParallel",
+        value=DataParallel,
+        reason="Ours cuts any batch, and its replicas see their parameters.",
+    ),
+    *_replace_in(
+        ["torch.nn.parallel", "torch.nn.parallel.replicate"],
+        name="replicate",
+        value=replicate,
+        reason=_FUNCTION_REASON,
+    ),
+    *_replace_in(
+        ["torch.nn.parallel", "torch.nn.parallel.parallel_apply"],
+        name="parallel_apply",
+        value=parallel_apply,
+        reason=_FUNCTION_REASON,
+    ),
 )

@@ -1,6 +1,9 @@
 """Prints the table of patches as the page docs/patches.md."""
 
+from collections.abc import Iterable
+
 from pydevsync._integrations.patch_table import TABLE
+from pydevsync._patches import Patch
 
 _INTRODUCTION = """\
 # Patches
@@ -22,17 +25,22 @@ attributes below until `uninstall()`. Those of transformers change once it is im
 """
 
 
+def _format_table(patches: Iterable[Patch]) -> list[str]:
+    """Return the lines of a table, in which patches with one feature and reason share a row."""
+    paths_by_row: dict[tuple[str, str], list[str]] = {}
+    for patch in patches:
+        paths_by_row.setdefault((patch.feature, patch.reason), []).append(f"`{patch.path}`")
+    lines = ["| attributes | feature | reason |", "|---|---|---|"]
+    for (feature, reason), paths in paths_by_row.items():
+        lines.append(f"| {'<br>'.join(paths)} | {feature} | {reason} |")
+    return lines
+
+
 def page() -> str:
     """Return the page, in Markdown."""
     lines = [_INTRODUCTION]
     for heading, patches in TABLE.items():
-        rows: dict[tuple[str, str], list[str]] = {}
-        for patch in patches:
-            rows.setdefault((patch.feature, patch.reason), []).append(f"`{patch.path}`")
-        lines += [f"## {heading}", "", "| attributes | feature | reason |", "|---|---|---|"]
-        for (feature, reason), paths in rows.items():
-            lines.append(f"| {'<br>'.join(paths)} | {feature} | {reason} |")
-        lines.append("")
+        lines += [f"## {heading}", "", *_format_table(patches), ""]
     return "\n".join(lines)
 
 

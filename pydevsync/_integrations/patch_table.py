@@ -1,7 +1,7 @@
 """The table of all that ``install`` and ``auto_align`` change in other libraries."""
 
 from pydevsync._align import patches as align_patches
-from pydevsync._integrations import ddp, dispatch, missing, nccl_rules, parallel_names, threads
+from pydevsync._integrations import auto_pipeline, ddp, missing, nccl_rules, parallel_names, threads
 from pydevsync._integrations.transformers import every_model, gathering
 from pydevsync._patches import Patch
 from pydevsync._pipeline import checkpoints
@@ -14,7 +14,7 @@ TABLE: dict[str, tuple[Patch, ...]] = {
     "With `ddp`": ddp.PATCHES,
     "With `ddp`, once gloo stands in for NCCL": tuple(nccl_rules.patches("cpu")),
     "With `missing_devices`": missing.PATCHES,
-    "With `pipeline`": dispatch.PATCHES,
+    "With `pipeline`": auto_pipeline.PATCHES,
     "While the micro-batches of a pipeline run": checkpoints.PATCHES,
     "With `fuse_head`": every_model.PATCHES,
     "For good, once a fused head has returned logits in a replica": gathering.PATCHES,

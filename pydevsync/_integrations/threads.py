@@ -5,20 +5,22 @@ import threading
 from collections.abc import Callable, Iterator
 
 from pydevsync._align import mode
-from pydevsync._align.repair import Policy
+from pydevsync._align.policy import Policy
 from pydevsync._patches import Patch, applied
 
+# The policy that a thread gets when it starts.
 _policy: Policy | None = None
 
 
 def _start(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    """Start a thread whose ``run`` is aligned."""
     policy = _policy
-    run = thread.run
+    original_run = thread.run
 
     def aligned_run() -> None:
-        del thread.run
+        del thread.run  # The thread and this closure would keep each other alive.
         with contextlib.nullcontext() if policy is None else mode.aligning(policy):
-            run()
+            original_run()
 
     vars(thread)["run"] = aligned_run
     start(thread)
@@ -37,7 +39,7 @@ PATCHES = (
 
 @contextlib.contextmanager
 def aligned(policy: Policy) -> Iterator[None]:
-    """Align under this policy for the block."""
+    """Align this thread, and those that start in the block, until the block ends."""
     global _policy
     own_mode = mode.AlignMode(policy)
     mode.add_mode(own_mode)

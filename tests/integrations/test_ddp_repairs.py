@@ -110,7 +110,7 @@ def test_nccl_becomes_gloo_wherever_it_is_missing(installed, backend, has_gpu, r
         )
     assert dist.get_backend() == "gloo"
     assert seen[0].filename == __file__
-    assert [repair.what for repair in log.repairs()] == ["NCCL is missing; using gloo"]
+    assert [repair.message for repair in log.repairs()] == ["NCCL is missing; using gloo"]
 
 
 def test_nccl_is_kept_where_it_works(installed):

@@ -190,8 +190,8 @@ def test_run_passes_on_the_check_and_the_limit(options, expected):
 def test_run_passes_on_the_pipeline(options):
     code = """
         import accelerate
-        from pydevsync._integrations import dispatch
-        print(hasattr(accelerate.dispatch_model, "__wrapped__"), dispatch._micro_batches)
+        from pydevsync._integrations import auto_pipeline
+        print(hasattr(accelerate.dispatch_model, "__wrapped__"), auto_pipeline._micro_batches)
     """
     done = run("--pipeline", "--micro-batches", "3", *options, "-c", textwrap.dedent(code))
     assert done.stdout.split() == ["True", "3"], done.stderr

@@ -2,7 +2,7 @@
 
 import re
 from numbers import Integral
-from typing import Any
+from typing import SupportsInt, TypeGuard, TypeVar
 
 import torch
 
@@ -13,11 +13,15 @@ from torch.cuda import is_available as cuda_is_available
 from pydevsync import _torch_private
 from pydevsync._align.missing import log
 
-enabled = False  # install() sets it, for the whole process
+T = TypeVar("T")
+
+# Whether missing devices are repaired. install() sets it, for the whole process.
+enabled = False
 
 # An index of -1 is what get_device() gives for a tensor that was meant for a GPU and is on the CPU.
-_DEVICE_NAME = re.compile(r"([a-z_]+)(?::(-1|0|[1-9][0-9]{0,17}))?")
-_present: set[object] = set()
+_DEVICE_NAME = re.compile(r"(?P<type>[a-z_]+)(?::(?P<index>-1|0|[1-9][0-9]{0,17}))?")
+# The arguments of _stand_in_name that have been found to name a device of this machine.
+_known_to_exist: set[tuple[torch.device | str | int, str | None]] = set()
 
 
 @_torch_private.constant_when_compiled
@@ -26,7 +30,7 @@ def has_cuda() -> bool:
 
 
 def cuda_is_missing() -> bool:
-    """Whether the CPU stands in for CUDA.
+    """Return whether the CPU stands in for CUDA.
 
     Asking starts the driver, which fixes CUDA_VISIBLE_DEVICES and rules out a later fork. So ask
     only where the program was about to use CUDA.
@@ -34,8 +38,8 @@ def cuda_is_missing() -> bool:
     return enabled and not has_cuda()
 
 
-def _device_count(kind: str) -> int:
-    if kind == "cuda":
+def _device_count(device_type: str) -> int:
+    if device_type == "cuda":
         return cuda_device_count() if has_cuda() else 0
     return torch.accelerator.device_count()
 
@@ -43,7 +47,7 @@ def _device_count(kind: str) -> int:
 def accelerator_type() -> str:
     """Return the type of device that a bare index means. With no accelerator that is CUDA."""
     accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None or not _device_count(accelerator.type):
+    if accelerator is None or _device_count(accelerator.type) == 0:
         return "cuda"
     return accelerator.type
 
@@ -53,44 +57,49 @@ def has_accelerator() -> bool:
     return _device_count(accelerator_type()) > 0
 
 
-def is_index(device: object) -> bool:
+def is_index(device: object) -> TypeGuard[SupportsInt]:
+    """Return whether a device is given as a bare index, which may be an integer of numpy's."""
     return isinstance(device, Integral) and not isinstance(device, bool)
 
 
-def announce_cpu(index: int | None = None) -> None:
-    log.announce(f"cuda:{max(index or 0, 0)} is missing; using the CPU", "CUDA is missing")
+def announce_cpu(index: int = 0) -> None:
+    """Tell the user that the CPU stands in for the CUDA device of this index."""
+    log.announce(f"cuda:{max(index, 0)} is missing; using the CPU", "CUDA is missing")
 
 
 @_torch_private.constant_when_compiled
 def _stand_in_name(device: torch.device | str | int, index_type: str | None) -> str:
-    """Return the name of the stand-in, and announce it. It is empty if there is none."""
-    if (device, index_type) in _present or _torch_private.is_faking_devices():
+    """Return the name of the stand-in, and announce it. The name is empty if there is none."""
+    if (device, index_type) in _known_to_exist or _torch_private.is_faking_devices():
         return ""
     name = f"{index_type or accelerator_type()}:{device}" if is_index(device) else str(device)
-    parts = _DEVICE_NAME.fullmatch(name)
-    if parts is None:
+    match = _DEVICE_NAME.fullmatch(name)
+    if match is None:
         return ""
-    kind = parts[1]
-    index = int(parts[2] or 0)
-    if kind != "cuda":
+    device_type = match["type"]
+    index = int(match["index"] or 0)
+    if device_type != "cuda":
         accelerator = torch.accelerator.current_accelerator()
-        if accelerator is None or kind != accelerator.type:
+        if accelerator is None or device_type != accelerator.type:
             return ""
-    count = _device_count(kind)
-    if kind == "cuda" and count == 0:
+
+    count = _device_count(device_type)
+    if device_type == "cuda" and count == 0:
         announce_cpu(index)
         return "cpu"
     if 0 < count <= index:
-        chosen = f"{kind}:{index % count}"
-        log.announce(f"{kind}:{index} is missing; using {chosen}", "an index wraps round")
-        return chosen
+        stand_in = f"{device_type}:{index % count}"
+        log.announce(f"{device_type}:{index} is missing; using {stand_in}", "an index wraps round")
+        return stand_in
     if 0 <= index < count:
-        _present.add((device, index_type))
+        _known_to_exist.add((device, index_type))
     return ""
 
 
-def stand_in(device: Any, index_type: str | None = None) -> torch.device | None:
+def find_stand_in(device: object, index_type: str | None = None) -> torch.device | None:
     """Return the device to use in place of ``device``, or None if torch is to get it as it is.
+
+    A stand-in is announced to the user.
 
     Args:
         device: Anything. What names no missing device is left for torch to take or to refuse.
@@ -109,6 +118,7 @@ def stand_in(device: Any, index_type: str | None = None) -> torch.device | None:
     return torch.device(name) if name else None
 
 
-def existing(device: Any, index_type: str | None = None) -> Any:
+def replace_if_missing(device: T, index_type: str | None = None) -> T | torch.device:
     """Return ``device``, or its stand-in if it is missing."""
-    return stand_in(device, index_type) or device
+    stand_in = find_stand_in(device, index_type)
+    return device if stand_in is None else stand_in

@@ -1,51 +1,60 @@
-"""Tells the user about repairs: the first of each kind at once, and every line at exit."""
+"""Tells the user about repairs: the first of each category at once, and every line at exit."""
 
 import sys
 from typing import NamedTuple
 
 from pydevsync import _torch_private
-from pydevsync._align.moves import MAX_ENTRIES, users_line
+from pydevsync._align.moves import MAX_ENTRIES, OTHER_LINES, CallSite, find_call_site
 
 
 class Repair(NamedTuple):
+    """A line of the user's code that would have failed, and what we did there."""
+
     file: str
     line: int
-    what: str
+    message: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.what}"
+        return f"{self.file}:{self.line}: {self.message}"
 
 
 # Neither needs a lock, which a fork could leave held: each change is one step of a dictionary.
-_repairs: dict[Repair, None] = {}
-_announced: dict[str, object] = {}
+_repairs: dict[Repair, None] = {}  # a set that keeps its order
+_announced_categories: dict[str, object] = {}
 
 
-def record(what: str, where: tuple[str, int] | None = None) -> None:
-    """Keep a repair for the report. ``where`` is its file and line, if not the present ones."""
-    repair = Repair(*(where or users_line()), what)
+def record(message: str, site: CallSite | None = None) -> None:
+    """Keep a repair for the report at exit. ``site`` is by default the line that is running."""
+    if site is None:
+        site = find_call_site()
+    repair = Repair(site.file, site.line, message)
     if repair not in _repairs and len(_repairs) >= MAX_ENTRIES:
-        repair = Repair("(other lines)", 0, "more repairs")
+        repair = Repair(OTHER_LINES.file, OTHER_LINES.line, "more repairs")
     _repairs[repair] = None
 
 
 @_torch_private.constant_when_compiled
-def announce(what: str, kind: str | None = None, where: tuple[str, int] | None = None) -> bool:
-    """Record a repair, and print it if it is the first of its kind. Return whether it was.
+def announce(message: str, category: str | None = None, site: CallSite | None = None) -> bool:
+    """Record a repair, and print it if it is the first of its category. Return whether it was.
 
     It is no warning, because the programs that need these repairs often silence all warnings.
+
+    Args:
+        category: By default, each message is a category of its own.
     """
-    record(what, where)
-    ticket = object()
-    is_first = _announced.setdefault(kind or what, ticket) is ticket
+    record(message, site)
+    # Of several threads that come here at once, only one gets its own token back.
+    token = object()
+    is_first = _announced_categories.setdefault(category or message, token) is token
     if is_first and sys.stderr is not None:
         # One write, so that the lines of several ranks do not run into each other.
-        print(f"pydevsync: {what}.\n", end="", file=sys.stderr, flush=True)
+        print(f"pydevsync: {message}.\n", end="", file=sys.stderr, flush=True)
     return is_first
 
 
-def announce_anew() -> None:
-    _announced.clear()
+def forget_announcements() -> None:
+    """Let the next repair of each category be printed again."""
+    _announced_categories.clear()
 
 
 def repairs() -> list[Repair]:

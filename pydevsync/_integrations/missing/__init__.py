@@ -1,4 +1,8 @@
-"""The repairs of missing devices that the function mode cannot make, since it sees no call."""
+"""The repairs of missing devices that the function mode cannot make, since it sees no call.
+
+Each module patches one area of torch or transformers. ``_align/missing`` has the mode's repairs,
+and says what a stand-in is.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,7 +38,7 @@ def patched() -> Iterator[None]:
     """Repair missing devices, in the whole process, for the block."""
     with (
         replaced(devices, "enabled", True),
-        replaced(_devices, "stand_in", devices.stand_in),
+        replaced(_devices, "stand_in", devices.find_stand_in),
         applied(PATCHES),
     ):
         yield

@@ -5,9 +5,9 @@ place of the batch, and the loader's own process loads them. So the order of the
 """
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
-from typing import Any
 
 from torch.utils.data import get_worker_info
 
@@ -21,19 +21,24 @@ _REFUSED_AFTER_FORK = re.compile("forked subprocess|CUDA error: initialization e
 
 @dataclasses.dataclass
 class _Unfetched:
+    """What a worker sends in place of a batch that it could not load."""
+
     indices: object
 
 
-def _fetch(fetch: Callable[..., Any], fetcher: object, indices: object) -> object:
+def _fetch(fetch: Callable[[object, object], object], fetcher: object, indices: object) -> object:
+    """Return a batch, or in a worker that may not use the accelerator, only its indices."""
     try:
         return fetch(fetcher, indices)
     except RuntimeError as error:
-        if get_worker_info() is None or not _REFUSED_AFTER_FORK.search(str(error)):
+        is_in_worker = get_worker_info() is not None
+        if not is_in_worker or not _REFUSED_AFTER_FORK.search(str(error)):
             raise
     return _Unfetched(indices)
 
 
-def _next_data(next_data: Callable[..., Any], iterator: object) -> object:
+def _next_data(next_data: Callable[[object], object], iterator: object) -> object:
+    """Return the workers' next batch, and load it here if they could not."""
     batch = next_data(iterator)
     if not isinstance(batch, _Unfetched):
         return batch
@@ -41,17 +46,19 @@ def _next_data(next_data: Callable[..., Any], iterator: object) -> object:
     return _torch_private.fetch_batch(iterator, batch.indices)
 
 
-PATCHES = tuple(
-    Patch(
-        owner=owner,
-        name=name,
-        reason="The main process loads a batch that a forked worker cannot.",
-        feature=Feature.DATA_LOADERS.value,
-        value=handler,
-        only_if=lambda: _torch_private.supports(Feature.DATA_LOADERS),
-    )
-    for owner, name, handler in [
-        ("torch.utils.data._utils.fetch:_MapDatasetFetcher", "fetch", _fetch),
-        ("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter", "_next_data", _next_data),
-    ]
+_loader_patch = functools.partial(
+    Patch,
+    reason="The main process loads a batch that a forked worker cannot.",
+    feature=Feature.DATA_LOADERS.value,
+    only_if=lambda: _torch_private.supports(Feature.DATA_LOADERS),
+)
+PATCHES = (
+    _loader_patch(
+        owner="torch.utils.data._utils.fetch:_MapDatasetFetcher", name="fetch", value=_fetch
+    ),
+    _loader_patch(
+        owner="torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
+        name="_next_data",
+        value=_next_data,
+    ),
 )

@@ -1,27 +1,31 @@
-"""torch's function ``data_parallel``, which unlike the class refuses a machine with no GPU."""
+"""Repairs torch's function ``data_parallel``, which unlike the class needs its GPUs."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from pydevsync._align.missing import devices
 from pydevsync._patches import Patch, wrapped_in_place
 
 
-def _data_parallel(data_parallel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _data_parallel(data_parallel: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Wrap the device indices round, or with no accelerator call the module directly."""
     bound = inspect.signature(data_parallel).bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = bound.arguments
     if devices.has_accelerator():
         if arguments["device_ids"] is not None:
-            arguments["device_ids"] = list(map(devices.existing, arguments["device_ids"]))
-        arguments["output_device"] = devices.existing(arguments["output_device"])
+            arguments["device_ids"] = list(map(devices.replace_if_missing, arguments["device_ids"]))
+        arguments["output_device"] = devices.replace_if_missing(arguments["output_device"])
         return data_parallel(*bound.args, **bound.kwargs)
     devices.announce_cpu()
     inputs = arguments["inputs"]
-    if not isinstance(inputs, tuple):
-        inputs = () if inputs is None else (inputs,)
-    return arguments["module"](*inputs, **(arguments["module_kwargs"] or {}))
+    if inputs is None:
+        inputs = ()
+    elif not isinstance(inputs, tuple):
+        inputs = (inputs,)
+    module = arguments["module"]
+    module_kwargs = arguments["module_kwargs"] or {}
+    return module(*inputs, **module_kwargs)
 
 
 PATCHES = (

@@ -6,23 +6,25 @@ map, without first asking whether there is one.
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from pydevsync._align.missing import devices
 from pydevsync._patches import Patch
 
 
-def _existing_name(device: object) -> object:
-    stand_in = devices.stand_in(device)
+def _replace_entry_if_missing(device: object) -> object:
+    """Return an entry of a device map, or the name of its stand-in if it is missing."""
+    stand_in = devices.find_stand_in(device)
     return device if stand_in is None else str(stand_in)
 
 
-def _set_use_kernels(set_use_kernels: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _set_use_kernels(
+    set_use_kernels: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     bound = inspect.signature(set_use_kernels).bind(*args, **kwargs)
     device_map = bound.arguments.get("device_map")
     if isinstance(device_map, dict):
         bound.arguments["device_map"] = {
-            name: _existing_name(device) for name, device in device_map.items()
+            name: _replace_entry_if_missing(device) for name, device in device_map.items()
         }
     return set_use_kernels(*bound.args, **bound.kwargs)
 

@@ -1,29 +1,32 @@
-"""``torch.cuda.FloatTensor`` and its kind, as constructors and as the default type."""
+"""Repairs ``torch.cuda.FloatTensor`` and its like, as constructors and as the default type."""
 
 from collections.abc import Callable
-from typing import Any
 
-from pydevsync._align.missing import copies, devices
+from torch import Tensor
+
+from pydevsync._align.missing import devices, gpu_marks
 from pydevsync._integrations import tensor_types
+from pydevsync._integrations.missing.handlers import announce_cpu_for
 from pydevsync._patches import Patch, wrapped_in_place
 
 
-def _construct(cuda_type: Any, *args: Any, **kwargs: Any) -> Any:
+def _construct(cuda_type: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    """Make a tensor of a CUDA type, on the stand-in if its device is missing."""
     if not devices.cuda_is_missing():
         if "device" in kwargs:
-            kwargs["device"] = devices.existing(kwargs["device"], "cuda")
+            kwargs["device"] = devices.replace_if_missing(kwargs["device"], index_type="cuda")
         return cuda_type(*args, **kwargs)
-    if devices.stand_in(kwargs.pop("device", None), "cuda") is None:
-        devices.announce_cpu()
+    announce_cpu_for(kwargs.pop("device", None))
     tensor = tensor_types.cpu_type(cuda_type)(*args, **kwargs)
     # Given a numpy array, the CPU's constructor shares its memory and CUDA's copies it.
     if args and hasattr(args[0], "__array_interface__"):
         tensor = tensor.clone()
-    copies.mark(tensor)
+    gpu_marks.mark(tensor)
     return tensor
 
 
-def _set_default_tensor_type(set_default: Callable[[Any], None], t: Any) -> None:
+# The parameter is named as torch's is, since a program may pass it by keyword.
+def _set_default_tensor_type(set_default: Callable[[object], None], t: object) -> None:
     cuda_type = tensor_types.as_cuda_type(t)
     if cuda_type is None:
         set_default(t)

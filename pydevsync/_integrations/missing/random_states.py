@@ -1,4 +1,4 @@
-"""Generators for missing devices, and random states that were sent to an accelerator."""
+"""Repairs generators for missing devices, and random states that were sent to an accelerator."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from pydevsync._align.missing import devices, log
-from pydevsync._integrations.missing.runtime import without_cuda
-from pydevsync._patches import Patch, replaced, wrapped_in_place, wrapped_native_method
+from pydevsync._integrations.missing.handlers import without_cuda
+from pydevsync._patches import Handler, Patch, replaced, wrapped_in_place, wrapped_native_method
 
 _TorchGenerator: Any = type(torch.default_generator)
 
 
 class _PassesForGenerator(type(_TorchGenerator)):  # type: ignore[misc]
+    """A metaclass under which ours equals torch's class, and has all its instances."""
+
     def __instancecheck__(cls, instance: object) -> bool:
         if cls is Generator:
             return isinstance(instance, _TorchGenerator)
@@ -32,21 +34,26 @@ class _PassesForGenerator(type(_TorchGenerator)):  # type: ignore[misc]
 
 
 class Generator(_TorchGenerator, metaclass=_PassesForGenerator):  # type: ignore[misc]
-    """It takes the place of ``torch.Generator``, whose constructor no function mode sees.
+    """The replacement for ``torch.Generator``, whose constructor no function mode sees.
 
     The generators that it makes are of torch's own class.
     """
 
     __module__ = "torch"
 
-    def __new__(cls, device: Any = "cpu") -> Any:
-        return _TorchGenerator.__new__(
-            _TorchGenerator if cls is Generator else cls, devices.existing(device)
-        )
+    def __new__(cls, device: object = "cpu") -> "Generator":
+        # A program's own subclass still gets instances of its own.
+        instance_class = _TorchGenerator if cls is Generator else cls
+        return _TorchGenerator.__new__(instance_class, devices.replace_if_missing(device))
 
 
-def _set_state(set_state: Callable[..., Any], generator: object, state: object) -> Any:
-    """``torch.set_rng_state`` and ``torch.cuda.set_rng_state`` end here too."""
+def _set_state(
+    set_state: Callable[[object, object], object], generator: object, state: object
+) -> object:
+    """Set a generator's state, from a copy on the CPU if it is on an accelerator.
+
+    ``torch.set_rng_state`` and ``torch.cuda.set_rng_state`` end here too.
+    """
     if isinstance(state, Tensor) and not (state.is_cpu or state.is_meta):
         log.announce("a random state must be on the CPU; using a copy there")
         state = state.cpu()
@@ -65,16 +72,17 @@ def _set_cuda_state(
     A real GPU's state is a few bytes that mean nothing to the CPU. torch keeps it until CUDA
     starts, and here that is never.
     """
-    if new_state.shape == torch.get_rng_state().shape and devices.cuda_is_missing():
+    is_cpu_state = new_state.shape == torch.get_rng_state().shape
+    if is_cpu_state and devices.cuda_is_missing():
         devices.announce_cpu()
         torch.set_rng_state(new_state)
     elif torch.cuda.is_initialized():
-        set_rng_state(new_state, devices.existing(device, "cuda"))
+        set_rng_state(new_state, devices.replace_if_missing(device, index_type="cuda"))
     else:
         set_rng_state(new_state, device)
 
 
-_CUDA_HANDLERS = {
+_CUDA_HANDLERS: dict[str, Handler] = {
     "get_rng_state": without_cuda(_get_cpu_state),
     "set_rng_state": _set_cuda_state,
     "initial_seed": without_cuda(torch.initial_seed),

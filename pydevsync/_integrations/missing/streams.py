@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from pydevsync._align.missing import devices
-from pydevsync._integrations.missing.runtime import without_cuda
-from pydevsync._patches import Patch, wrapped_in_place
+from pydevsync._integrations.missing.handlers import without_cuda
+from pydevsync._patches import Handler, Patch, wrapped_in_place
 
 
 class HostEvent:
-    """It stands in for ``torch.cuda.Event``, and times with the host's clock."""
+    """The stand-in for ``torch.cuda.Event``, which times with the host's clock."""
 
     device = torch.device("cpu")
 
@@ -33,71 +33,78 @@ class HostEvent:
         return True
 
     def wait(self, stream: object = None) -> None:
-        """There is nothing to wait for."""
+        """Return at once, since there is nothing to wait for."""
 
     def synchronize(self) -> None:
-        """There is nothing to wait for."""
+        """Return at once, since there is nothing to wait for."""
 
 
 class HostStream(torch.Stream):
-    """It stands in for ``torch.cuda.Stream``. ``Tensor.record_stream`` needs this base class."""
+    """The stand-in for ``torch.cuda.Stream``. ``Tensor.record_stream`` needs the base class."""
 
     def record_event(self, event: Any = None) -> Any:
-        event = event or HostEvent()
+        if event is None:
+            event = HostEvent()
         event.record(self)
         return event
 
     def wait_event(self, event: object) -> None:
-        """There is nothing to wait for."""
+        """Return at once, since there is nothing to wait for."""
 
     def wait_stream(self, stream: object) -> None:
-        """There is nothing to wait for."""
+        """Return at once, since there is nothing to wait for."""
 
     def __enter__(self) -> "HostStream":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """No stream was made current."""
+        """Do nothing, since no stream was made current."""
 
 
-def _host_stream(*args: object, **kwargs: object) -> HostStream:
+def _new_host_stream(*args: object, **kwargs: object) -> HostStream:
     return HostStream(torch.device("cpu"))
 
 
-def _new_event(new: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
-    return without_cuda(HostEvent)(lambda: new(cls, *args, **kwargs))
+def _new_event(new: Callable[..., object], cls: type, *args: object, **kwargs: object) -> object:
+    if not devices.cuda_is_missing():
+        return new(cls, *args, **kwargs)
+    devices.announce_cpu()
+    return HostEvent()
 
 
-def _set_stream(set_stream: Any, stream: object) -> None:
+def _set_stream(set_stream: Callable[[object], None], stream: object) -> None:
     if not isinstance(stream, HostStream):
         set_stream(stream)
 
 
 def _is_capturing(is_capturing: Callable[[], bool]) -> bool:
-    """Answer without a notice, since transformers asks this in programs that name no GPU."""
+    """Return whether a CUDA graph is being captured.
+
+    No repair is announced, since transformers asks this in programs that name no GPU.
+    """
     return not devices.cuda_is_missing() and is_capturing()
 
 
-_CUDA_HANDLERS = {
-    "current_stream": without_cuda(_host_stream),
-    "default_stream": without_cuda(_host_stream),
+_CUDA_HANDLERS: dict[str, Handler] = {
+    "current_stream": without_cuda(_new_host_stream),
+    "default_stream": without_cuda(_new_host_stream),
     "set_stream": _set_stream,
     "is_current_stream_capturing": _is_capturing,
 }
-_patch = functools.partial(
+_stream_patch = functools.partial(
     Patch,
     reason="Without a GPU there is nothing to wait for, and events use the host's clock.",
     feature="streams and events without a GPU",
 )
 PATCHES = (
-    _patch(
+    _stream_patch(
         owner="torch.cuda:Stream",
         name="__new__",
-        value=without_cuda(_host_stream, device_position=1),
+        value=without_cuda(_new_host_stream, device_position=1),  # after the class
     ),
-    _patch(owner="torch.cuda:Event", name="__new__", value=_new_event),
+    _stream_patch(owner="torch.cuda:Event", name="__new__", value=_new_event),
     *(
-        _patch(owner="torch.cuda", name=name, value=handler, method=wrapped_in_place)
+        _stream_patch(owner="torch.cuda", name=name, value=handler, method=wrapped_in_place)
         for name, handler in _CUDA_HANDLERS.items()
     ),
 )

@@ -8,33 +8,42 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+
+from torch import nn
 
 from pydevsync._integrations.transformers import trainers
-from pydevsync._integrations.transformers.forward import Settings, run_forward
-from pydevsync._integrations.transformers.models import give_origin, labels_at
+from pydevsync._integrations.transformers.forward import SETTINGS_ATTRIBUTE, Settings, run_forward
+from pydevsync._integrations.transformers.models import add_origin, labels_position
 from pydevsync._patches import Patch, applied, lasting_stack, wrapped
 
 _MODULE = "transformers.modeling_utils"
 _FEATURE = "the fused head of every transformers model"
 
 _lock = threading.Lock()
-_patched_classes: set[type] = set()
+_seen_classes: set[type] = set()
 _class_patches = lasting_stack()
 
 
 def _forward(
-    settings: Settings, forward: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+    settings: Settings,
+    forward: Callable[..., object],
+    model: nn.Module,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
     return run_forward(model, settings, functools.partial(forward, model), *args, **kwargs)
 
 
 def _patch_class(cls: type) -> None:
+    """Wrap a class's own ``forward``, once, if it takes labels."""
+    if SETTINGS_ATTRIBUTE in vars(cls):  # It is a subclass that patch_transformers has made.
+        return
     with _lock:
-        if cls in _patched_classes or "forward" not in vars(cls):
+        if cls in _seen_classes or "forward" not in vars(cls):
             return
-        _patched_classes.add(cls)
-        position = labels_at(cls)
+        _seen_classes.add(cls)
+        position = labels_position(cls)
         if position is not None:
             settings = Settings(position, fuse_head=True, is_unedited=True)
             handler = functools.partial(_forward, settings)
@@ -43,23 +52,28 @@ def _patch_class(cls: type) -> None:
 
 def _patch_subclasses(cls: type[object]) -> None:
     for subclass in cls.__subclasses__():
-        if "_pydevsync_settings" not in vars(subclass):
-            _patch_class(subclass)
+        _patch_class(subclass)
         _patch_subclasses(subclass)
 
 
-def _init(init: Callable[..., None], model: Any, /, *args: Any, **kwargs: Any) -> None:
-    base = sys.modules[_MODULE].PreTrainedModel
+def _init(init: Callable[..., None], model: nn.Module, /, *args: object, **kwargs: object) -> None:
+    """Initialize a model, after patching its classes, which may have been imported only now."""
+    pretrained_model_class = sys.modules[_MODULE].PreTrainedModel
     for cls in type(model).__mro__:
-        if issubclass(cls, base) and "_pydevsync_settings" not in vars(cls):
+        if issubclass(cls, pretrained_model_class):
             _patch_class(cls)
     init(model, *args, **kwargs)
-    give_origin(model)
+    add_origin(model)
 
 
-def _setattr(set_attribute: Callable[..., None], model: Any, name: str, value: Any) -> None:
-    if name == "forward" and trainers.is_trls_forward(value):
-        trainers.announce_trl(model)
+def _setattr(
+    set_attribute: Callable[[nn.Module, str, object], None],
+    model: nn.Module,
+    name: str,
+    value: object,
+) -> None:
+    if name == "forward" and trainers.is_trl_forward(value):
+        trainers.warn_of_trl(model)
     set_attribute(model, name, value)
 
 
@@ -92,4 +106,4 @@ def fused() -> Iterator[None]:
     finally:
         with _lock:
             _class_patches.close()
-            _patched_classes.clear()
+            _seen_classes.clear()

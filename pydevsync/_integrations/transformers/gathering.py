@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +12,18 @@ from pydevsync._patches import Patch, applied, lasting_stack
 _applied = lasting_stack()
 
 
-def _gather(apply: Callable[..., Any], device: Any, dim: int, *pieces: Tensor) -> Any:
-    if not pieces or not all(isinstance(piece, LazyTensor) for piece in pieces):
+def _gather(
+    apply: Callable[..., Tensor], device: torch.device | str | int, dim: int, *pieces: Tensor
+) -> Tensor:
+    """Concatenate the replicas' outputs on ``device``, and keep them lazy if they all are."""
+    lazy_pieces = [piece for piece in pieces if isinstance(piece, LazyTensor)]
+    if not pieces or len(lazy_pieces) < len(pieces):
         return apply(device, dim, *pieces)
-    first: Any = pieces[0]
+    first = lazy_pieces[0]
     if isinstance(device, int):
         device = "cpu" if device < 0 else torch.device(first.device.type, device)
-    return first.join(pieces, dim, torch.empty(0, device=device).device)
+    device_with_index = torch.empty(0, device=device).device
+    return first.join(pieces, dim, device_with_index)
 
 
 PATCHES = (
@@ -35,5 +39,5 @@ PATCHES = (
 
 @functools.cache
 def patch_gather() -> None:
-    """Apply the patch for the rest of the process."""
+    """Apply the patch for the rest of the process. Only the first call does anything."""
     _applied.enter_context(applied(PATCHES))

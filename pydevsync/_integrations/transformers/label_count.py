@@ -5,14 +5,14 @@ reshapes its labels on the way there. None of that adds a label, so the early co
 bound for each tensor that is made from them in those ways alone. For any other it is not used.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pydevsync import _torch_private
+from pydevsync._align.arguments import Args, Kwargs, TorchFunction
 from pydevsync._backends import memory, takes_pinned_memory
 
 _IGNORE_INDEX = -100  # in every model of transformers
@@ -21,13 +21,22 @@ _KEEP_EACH_LABEL_ONCE = frozenset(
 )
 
 
-def _adds_no_label(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _adds_no_label(func: TorchFunction, args: Args, kwargs: Kwargs) -> bool:
+    """Return whether a call's result surely has no more labels than its first argument."""
     if func is Tensor.__getitem__:
-        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-        return all(part is ... or isinstance(part, slice) for part in parts)
+        index = args[1]
+        index_parts = index if isinstance(index, tuple) else (index,)
+        return all(part is ... or isinstance(part, slice) for part in index_parts)
     if func is F.pad:
         return kwargs.get("mode") == "constant" and kwargs.get("value") == _IGNORE_INDEX
     return func in _KEEP_EACH_LABEL_ONCE
+
+
+class _CoveredLabels(NamedTuple):
+    """A tensor for which the count holds, as long as it keeps this version."""
+
+    tensor: Tensor  # It is kept alive, so that no other tensor gets its id.
+    version: int
 
 
 class LabelCount:
@@ -35,41 +44,44 @@ class LabelCount:
 
     def __init__(self, labels: Tensor) -> None:
         self._count = (labels != _IGNORE_INDEX).sum()
-        self._arrived: torch.Event | None = None
+        self._copy_done: torch.Event | None = None
         if not labels.is_cpu:
             pinned = torch.empty_like(self._count, device="cpu", pin_memory=True)
             self._count = pinned.copy_(self._count, non_blocking=True)
-            self._arrived = torch.accelerator.current_stream(labels.device.index).record_event()
-        self._versions: dict[int, tuple[Tensor, int]] = {}
-        self._add(labels)
+            self._copy_done = torch.accelerator.current_stream(labels.device.index).record_event()
+        self._covered: dict[int, _CoveredLabels] = {}  # by the tensor's id
+        self._cover(labels)
 
-    def _add(self, labels: Tensor) -> None:
-        self._versions[id(labels)] = labels, _torch_private.version_of(labels)
+    def _cover(self, labels: Tensor) -> None:
+        self._covered[id(labels)] = _CoveredLabels(labels, _torch_private.version_of(labels))
 
     def _covers(self, value: object) -> bool:
-        if id(value) not in self._versions:
+        if id(value) not in self._covered:
             return False
-        labels, version = self._versions[id(value)]
-        return _torch_private.version_of(labels) == version
+        covered = self._covered[id(value)]
+        return _torch_private.version_of(covered.tensor) == covered.version
 
-    def follow(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+    def follow(self, func: TorchFunction, args: Args, kwargs: Kwargs, result: Any) -> None:
         """Note the result of a torch function, if the count still holds for it."""
         if not (args and self._covers(args[0]) and _adds_no_label(func, args, kwargs)):
             return
         if result.dtype == torch.int64:
-            self._add(result)
+            self._cover(result)
 
-    def bound_for(self, target: Tensor, ignore_index: int) -> Tensor | None:
+    def upper_bound_for(self, target: Tensor, ignore_index: int) -> Tensor | None:
         """Return at least the number of labels in ``target``, on the CPU, or None if not known."""
         if ignore_index != _IGNORE_INDEX or not self._covers(target):
             return None
-        if self._arrived is not None:
-            self._arrived.synchronize()
+        if self._copy_done is not None:
+            self._copy_done.synchronize()
         return self._count
 
 
 def start_count(labels: object, skip_ignored: bool | None) -> LabelCount | None:
-    """Begin to count the labels, if that is wanted and possible. By default it makes no wait."""
+    """Begin to count the labels, or return None if that is not asked for or not possible.
+
+    By default only labels on the CPU are counted, since for others the host would have to wait.
+    """
     if skip_ignored is False or _torch_private.is_traced() or not isinstance(labels, Tensor):
         return None
     if not memory.is_dense(labels) or labels.dtype != torch.int64 or labels.is_inference():

@@ -1,4 +1,4 @@
-"""Says each thing about a model only once."""
+"""Warns about a patched model, and gives each warning only once for each model."""
 
 import warnings
 import weakref
@@ -7,16 +7,16 @@ from torch import compiler, nn
 
 from pydevsync._errors import DeviceWarning
 
-_said: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
+_issued_warnings: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
 
 
 def warn_once(model: nn.Module, statement: str) -> None:
     """Warn with a sentence that goes on from the model's name. A compiled graph cannot warn."""
     if compiler.is_compiling():
         return
-    said = _said.setdefault(model, set())
-    if statement not in said:
-        said.add(statement)
+    issued = _issued_warnings.setdefault(model, set())
+    if statement not in issued:
+        issued.add(statement)
         message = f"patch_transformers: {type(model).__name__} {statement}"
         warnings.warn(message, DeviceWarning, stacklevel=2)
 

@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import nn
 
@@ -12,14 +11,18 @@ from pydevsync._pipeline import stages
 from pydevsync._pipeline.enabling import disable_pipeline, enable_pipeline, pipeline_of
 
 _micro_batches: int | None = None
-_enabled: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+# The models that got their pipeline here, and not from the program.
+_pipelined_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
-def _dispatch_model(dispatch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    model = dispatch(*args, **kwargs)
-    has_own_pipeline = pipeline_of(model) is not None and model not in _enabled
+def _dispatch_model(
+    dispatch_model: Callable[..., nn.Module], *args: object, **kwargs: object
+) -> nn.Module:
+    model = dispatch_model(*args, **kwargs)
+    has_own_pipeline = pipeline_of(model) is not None and model not in _pipelined_models
     if len(stages.accelerators_of(model)) > 1 and not has_own_pipeline:
-        _enabled.add(enable_pipeline(model, micro_batches=_micro_batches))
+        enable_pipeline(model, micro_batches=_micro_batches)
+        _pipelined_models.add(model)
     return model
 
 
@@ -44,6 +47,6 @@ def pipelined(micro_batches: int | None) -> Iterator[None]:
         with applied(PATCHES):
             yield
     finally:
-        for model in list(_enabled):
+        for model in list(_pipelined_models):
             disable_pipeline(model)
-        _enabled.clear()
+        _pipelined_models.clear()
