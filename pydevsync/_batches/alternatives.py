@@ -1,107 +1,139 @@
-"""Lists the other readings that a call's shapes allow, the likeliest first."""
+"""Lists the split specs that a call's shapes allow, the likeliest first."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from pydevsync._batches import cut_rules
 from pydevsync._batches.cut_rules import Arguments, Dims, Misfit, Reading
+from pydevsync._batches.shapes import has_dim
 
-MAX_READINGS = 24
+MAX_CANDIDATES = 24
 MAX_NEIGHBOURS = 8
 _MAX_BATCH_LENGTHS = 3
+_MAX_CHANGES_AT_ONCE = 3
+# Many changes give the same spec, so the search looks at this many for each that it may yield.
+_LOOKS_PER_SPEC = 20
 
-Change = tuple[str, int | None]
-
-
-def _changes(reading: Reading, *, dim: int, batch: int) -> list[Change]:
-    """Return each other decision that one part allows. The last parts, least sure, come first."""
-    changes: list[Change] = []
-    for part in reversed(reading):
-        rank = len(part.shape)
-        if part.is_stated or not rank:
-            continue
-        if part.dim is not None:
-            changes.append((part.path, None))
-        usual = 0 if part.is_sequence else dim
-        for axis, length in enumerate(part.shape):
-            is_usual = axis in (usual, usual + rank)
-            has_groups = is_usual and 1 < batch < length and length % batch == 0
-            is_cut_there = part.dim in (axis, axis - rank)
-            if (length == batch or has_groups) and not is_cut_there:
-                changes.append((part.path, axis))
-    return changes
+# A path, and another dimension to split it along, or None to leave it whole.
+_Change = tuple[str, int | None]
 
 
-def _batch_lengths(reading: Reading, *, dim: int, first: int) -> list[int]:
-    lengths = [first]
-    for part in reading:
-        # A list of one item may be a last, short batch only if it comes first.
-        if part.is_sequence and part.shape[0] > (0 if part is reading[0] else 1):
-            lengths.append(part.shape[0])
-        elif -len(part.shape) <= dim < len(part.shape) and part.shape[dim] > 1:
-            lengths.append(part.shape[dim])
-    return list(dict.fromkeys(lengths))[:_MAX_BATCH_LENGTHS]
+def torch_spec(arguments: Arguments, dim: int) -> Reading:
+    """Return the spec of torch's DataParallel, except for tensors of length 1, which it breaks."""
+    batch, _ = cut_rules.default_batch(arguments, dim)
+    return cut_rules.make_spec(arguments, dim=dim, batch=batch, as_torch=True)
 
 
-def _distinct(readings: Iterable[Reading], limit: int) -> Iterator[Reading]:
-    seen = []
-    for reading in itertools.islice(readings, 20 * limit):
-        dims = cut_rules.dims_of(reading)
-        if dims not in seen and cut_rules.cut_lengths(reading):
-            seen.append(dims)
-            yield reading
-        if len(seen) == limit:
+def candidate_specs(
+    arguments: Arguments, dim: int, earlier_dims: Sequence[Dims] = ()
+) -> Iterator[Reading]:
+    """Yield the specs to try, the default first.
+
+    Args:
+        earlier_dims: The dimensions that were right for other calls of the model.
+    """
+    return _distinct_specs(_all_candidates(arguments, dim, earlier_dims), limit=MAX_CANDIDATES)
+
+
+def neighbouring_specs(arguments: Arguments, spec: Reading, dim: int) -> Iterator[Reading]:
+    """Yield torch's spec, and those that differ from ``spec`` in one entry."""
+    batch = cut_rules.sample_count(spec)
+    dims = cut_rules.dims_of(spec)
+
+    def spec_and_neighbours() -> Iterator[Reading | None]:
+        yield spec
+        yield torch_spec(arguments, dim)
+        for path, new_dim in _possible_changes(spec, dim=dim, batch=batch):
+            yield _spec_with(arguments, {**dims, path: new_dim}, dim=dim, batch=batch)
+
+    # The spec itself goes first only so that no neighbour repeats it.
+    specs = _distinct_specs(spec_and_neighbours(), limit=MAX_NEIGHBOURS + 1)
+    return itertools.islice(specs, 1, None)
+
+
+def _all_candidates(
+    arguments: Arguments, dim: int, earlier_dims: Sequence[Dims]
+) -> Iterator[Reading | None]:
+    """Yield specs ever further from the default, with repeats, and None for those ruled out."""
+    default = cut_rules.default_reading(arguments, dim)
+    default_batch, _ = cut_rules.default_batch(arguments, dim)
+    yield default
+    for dims in earlier_dims:
+        yield _spec_with(arguments, dims, dim=dim, batch=default_batch)
+    yield torch_spec(arguments, dim)
+
+    # Another argument may have the batch's length.
+    changes_by_batch: dict[int, list[_Change]] = {}
+    for batch in _possible_batch_lengths(default, dim=dim, default_batch=default_batch):
+        spec = _spec_with(arguments, {}, dim=dim, batch=batch)
+        if spec is not None:
+            changes_by_batch[batch] = _possible_changes(spec, dim=dim, batch=batch)
+            yield spec
+
+    # Everything that can be split along the usual dimension may have to be.
+    for batch, changes in changes_by_batch.items():
+        all_splits = {path: new_dim for path, new_dim in changes if new_dim in (0, dim)}
+        yield _spec_with(arguments, all_splits, dim=dim, batch=batch)
+
+    for count in range(1, _MAX_CHANGES_AT_ONCE + 1):
+        for batch, changes in changes_by_batch.items():
+            for combination in itertools.combinations(changes, count):
+                yield _spec_with(arguments, dict(combination), dim=dim, batch=batch)
+
+
+def _spec_with(arguments: Arguments, overrides: Dims, *, dim: int, batch: int) -> Reading | None:
+    """Return the spec with these overrides, or None if a hint rules it out."""
+    try:
+        return cut_rules.make_spec(arguments, dim=dim, batch=batch, overrides=overrides)
+    except Misfit:
+        return None
+
+
+def _distinct_specs(specs: Iterable[Reading | None], *, limit: int) -> Iterator[Reading]:
+    """Yield up to ``limit`` of the specs, without repeats and without those that split nothing."""
+    allowed = (spec for spec in specs if spec is not None)
+    seen_dims = []
+    for spec in itertools.islice(allowed, _LOOKS_PER_SPEC * limit):
+        dims = cut_rules.dims_of(spec)
+        if dims not in seen_dims and cut_rules.split_lengths(spec):
+            seen_dims.append(dims)
+            yield spec
+        if len(seen_dims) == limit:
             return
 
 
-def _changed(arguments: Arguments, *, dim: int, batch: int, chosen: Dims) -> Iterator[Reading]:
-    """Yield that reading, unless a hint rules it out."""
-    with contextlib.suppress(Misfit):
-        yield cut_rules.read(arguments, dim=dim, batch=batch, chosen=chosen)
+def _possible_changes(spec: Reading, *, dim: int, batch: int) -> list[_Change]:
+    """Return each change of one entry that its shape allows.
+
+    The last entries come first, since the rules are least sure of them.
+    """
+    changes: list[_Change] = []
+    for entry in reversed(spec):
+        ndim = len(entry.shape)
+        if entry.is_hinted or ndim == 0:
+            continue
+        if entry.dim is not None:
+            changes.append((entry.path, None))
+        usual_dim = 0 if entry.is_sequence else dim
+        for new_dim, length in enumerate(entry.shape):
+            is_usual = new_dim in (usual_dim, usual_dim + ndim)
+            has_row_groups = is_usual and 1 < batch < length and length % batch == 0
+            is_split_there = entry.dim in (new_dim, new_dim - ndim)
+            if (length == batch or has_row_groups) and not is_split_there:
+                changes.append((entry.path, new_dim))
+    return changes
 
 
-def torch_reading(arguments: Arguments, dim: int) -> Reading:
-    """Return the reading of torch's DataParallel, but for tensors of length 1, which it breaks."""
-    batch, _ = cut_rules.default_batch(arguments, dim)
-    return cut_rules.read(arguments, dim=dim, batch=batch, as_torch=True)
-
-
-def _all_readings(arguments: Arguments, dim: int, earlier: Sequence[Dims]) -> Iterator[Reading]:
-    default = cut_rules.default_reading(arguments, dim)
-    first, _ = cut_rules.default_batch(arguments, dim)
-    yield default
-    for dims in earlier:
-        yield from _changed(arguments, dim=dim, batch=first, chosen=dims)
-    yield torch_reading(arguments, dim)
-    changes = {}
-    for batch in _batch_lengths(default, dim=dim, first=first):
-        for base in _changed(arguments, dim=dim, batch=batch, chosen={}):
-            changes[batch] = _changes(base, dim=dim, batch=batch)
-            yield base
-    for batch, possible in changes.items():
-        more_cuts = {path: axis for path, axis in possible if axis in (0, dim)}
-        yield from _changed(arguments, dim=dim, batch=batch, chosen=more_cuts)
-    for count in (1, 2, 3):
-        for batch, possible in changes.items():
-            for chosen in itertools.combinations(possible, count):
-                yield from _changed(arguments, dim=dim, batch=batch, chosen=dict(chosen))
-
-
-def readings(arguments: Arguments, dim: int, earlier: Sequence[Dims] = ()) -> Iterator[Reading]:
-    """Yield the readings to try, the default first. ``earlier`` ones served other calls."""
-    return _distinct(_all_readings(arguments, dim, earlier), MAX_READINGS)
-
-
-def neighbours(arguments: Arguments, reading: Reading, dim: int) -> Iterator[Reading]:
-    """Yield torch's reading, and those that differ from ``reading`` in one part."""
-    batch = cut_rules.sample_count(reading)
-    dims = cut_rules.dims_of(reading)
-
-    def all_neighbours() -> Iterator[Reading]:
-        yield reading
-        yield torch_reading(arguments, dim)
-        for path, axis in _changes(reading, dim=dim, batch=batch):
-            yield from _changed(arguments, dim=dim, batch=batch, chosen={**dims, path: axis})
-
-    return itertools.islice(_distinct(all_neighbours(), MAX_NEIGHBOURS + 1), 1, None)
+def _possible_batch_lengths(spec: Reading, *, dim: int, default_batch: int) -> list[int]:
+    """Return the first few lengths among the arguments that could be the batch's."""
+    lengths = [default_batch]
+    for index, entry in enumerate(spec):
+        if entry.is_sequence:
+            # A list of one item may be a last, short batch only if it comes first.
+            min_length = 1 if index == 0 else 2
+            if entry.shape[0] >= min_length:
+                lengths.append(entry.shape[0])
+        elif has_dim(entry.shape, dim) and entry.shape[dim] > 1:
+            lengths.append(entry.shape[dim])
+    distinct_lengths = list(dict.fromkeys(lengths))
+    return distinct_lengths[:_MAX_BATCH_LENGTHS]

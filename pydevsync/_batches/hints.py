@@ -1,4 +1,4 @@
-"""``Split`` and ``Replicated``."""
+"""``Split`` and ``Replicated``, the hints by which a program says where a value has its batch."""
 
 import dataclasses
 from typing import Any
@@ -11,8 +11,8 @@ from pydevsync._tree.kinds import LEAF_TYPES
 class Split:
     """Tells DataParallel that ``value`` has its batch along ``dim``.
 
-    As an argument, every tensor in it is cut there, and a list of the batch's length by item. As
-    an output, they are joined. The model, and its caller, get the bare value.
+    As an argument, every tensor in it is split there, and a list of the batch's length by item. As
+    an output, they are concatenated. The model, and its caller, get the bare value.
     """
 
     value: Any
@@ -33,14 +33,17 @@ class Replicated:
     value: Any
 
 
-# So that flattening a tree stops at a hint.
+# Hints are dataclasses, which flattening would otherwise take apart.
 LEAF_TYPES.update((Split, Replicated))
 
 
-def without_hints(tree: Any) -> Any:
-    """The tree itself if it has none."""
-    leaves, shape = _tree.flatten(tree, "DataParallel", "value")
+def without_hints(tree: object) -> Any:
+    """Return a tree with bare values in place of its hints, or the tree itself if it has none."""
+    leaves, tree_spec = _tree.flatten(tree, "DataParallel", "value")
     if not any(isinstance(leaf, (Split, Replicated)) for leaf in leaves):
         return tree
-    bare = [without_hints(v.value) if isinstance(v, (Split, Replicated)) else v for v in leaves]
-    return _tree.unflatten(shape, bare)
+    bare_leaves = [
+        without_hints(leaf.value) if isinstance(leaf, (Split, Replicated)) else leaf
+        for leaf in leaves
+    ]
+    return _tree.unflatten(tree_spec, bare_leaves)

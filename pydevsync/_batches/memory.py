@@ -1,7 +1,7 @@
-"""Remembers what trials have shown, by the layout of a call's arguments."""
+"""Keeps the results of DataParallel's trials, by the layout of a call's arguments."""
 
-import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 from pydevsync._batches import cut_rules
 from pydevsync._batches.cut_rules import Arguments, Dims, Reading
@@ -9,54 +9,56 @@ from pydevsync._batches.merging import Known
 from pydevsync._batches.trial import Outcome
 
 MAX_LAYOUTS = 32
-# How many calls of one layout are tried while several readings agree.
-MAX_TRIES = 4
+# How many calls of one layout get a trial while several specs agree.
+MAX_TRIALS = 4
 _MAX_FLAG_LENGTH = 32
 
 
-@dataclasses.dataclass
-class _Entry:
+def flags_of(arguments: Arguments) -> dict[str, object]:
+    """Return the arguments that may switch a model to other work, such as ``mode="encode"``."""
+    return {path: value for path, value in arguments.items() if _is_flag(value)}
+
+
+def _is_flag(value: object) -> bool:
+    if isinstance(value, str):
+        return value.isidentifier() and len(value) <= _MAX_FLAG_LENGTH
+    return isinstance(value, bool)
+
+
+class _Key(NamedTuple):
+    """The calls for which a trial holds.
+
+    Attributes:
+        context: All that must be equal besides the layout: the model's state, ``dim`` and flags.
+    """
+
     context: object
     layout: object
-    dims: Dims | None  # None where the default reading is to be made anew for each call
-    known: Known
 
 
-def flags(arguments: Arguments) -> dict[str, object]:
-    """Return the arguments that may switch a model to other work, such as ``mode="encode"``."""
+class _Entry(NamedTuple):
+    """The result of a trial.
 
-    def is_flag(value: object) -> bool:
-        if isinstance(value, str):
-            return value.isidentifier() and len(value) <= _MAX_FLAG_LENGTH
-        return isinstance(value, bool)
+    Attributes:
+        dims: Those of the spec, or None if each call is to get its own default spec.
+    """
 
-    return {path: value for path, value in arguments.items() if is_flag(value)}
+    key: _Key
+    dims: Dims | None
+    merge_decisions: Known
 
 
 class Memory:
-    """The readings of one model."""
+    """The results of one model's trials."""
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
-        self._unsettled: list[tuple[object, object]] = []  # a context and a layout for each try
+        # A key for each trial that did not settle its layout, so a key may repeat.
+        self._unsettled_trials: list[_Key] = []
 
     def earlier_dims(self) -> list[Dims]:
+        """Return the dimensions that trials have chosen, which a new trial should try early."""
         return [entry.dims for entry in self._entries if entry.dims is not None]
-
-    def _recall(
-        self, arguments: Arguments, default: Reading, *, dim: int, context: object
-    ) -> tuple[Reading, Known] | None:
-        default_dims = cut_rules.dims_of(default)
-        for entry in self._entries:
-            if entry.context != context:
-                continue
-            reading = default
-            if entry.dims is not None and entry.dims != default_dims:
-                batch, _ = cut_rules.default_batch(arguments, dim)
-                reading = cut_rules.read(arguments, dim=dim, batch=batch, chosen=entry.dims)
-            if cut_rules.layout_of(reading, dim) == entry.layout:
-                return reading, entry.known
-        return None
 
     def reading_for(
         self,
@@ -66,31 +68,53 @@ class Memory:
         state: object,
         run_trial: Callable[[], Outcome | None],
     ) -> tuple[Reading, Known]:
-        """Return how to cut a call and merge its outputs, from memory or else from a trial.
+        """Return how to split a call and merge its outputs, from the cache or else from a trial.
 
         Args:
             state: What else the model's work depends on, such as whether it is training.
-            run_trial: It returns None if there can be no trial now.
+            run_trial: Returns the result of a trial of this call, or None if there can be none now.
         """
         default = cut_rules.default_reading(arguments, dim)
-        context = state, dim, flags(arguments)
-        recalled = self._recall(arguments, default, dim=dim, context=context)
-        if recalled is not None:
-            return recalled
-        is_full = len(self._entries) + len(self._unsettled) // MAX_TRIES >= MAX_LAYOUTS
-        if is_full or cut_rules.sample_count(default) < 2:
+        context = state, dim, flags_of(arguments)
+        cached = self._look_up(arguments, default, dim=dim, context=context)
+        if cached is not None:
+            return cached
+        if self._is_full() or cut_rules.sample_count(default) < 2:
             return default, {}
-        outcome = run_trial()
-        if outcome is None:
+        result = run_trial()
+        if result is None:
             return default, {}
+        self._store(result, default, dim=dim, context=context)
+        return result.spec, result.merge_decisions
 
-        attempt = context, cut_rules.layout_of(default, dim)
-        if not outcome.is_final and self._unsettled.count(attempt) < MAX_TRIES - 1:
-            self._unsettled.append(attempt)
-            return outcome.reading, outcome.known
-        dims: Dims | None = cut_rules.dims_of(outcome.reading)
-        if not outcome.is_proved and dims == cut_rules.dims_of(default):
+    def _is_full(self) -> bool:
+        unsettled_layouts = len(self._unsettled_trials) // MAX_TRIALS
+        return len(self._entries) + unsettled_layouts >= MAX_LAYOUTS
+
+    def _look_up(
+        self, arguments: Arguments, default: Reading, *, dim: int, context: object
+    ) -> tuple[Reading, Known] | None:
+        default_dims = cut_rules.dims_of(default)
+        for entry in self._entries:
+            if entry.key.context != context:
+                continue
+            spec = default
+            if entry.dims is not None and entry.dims != default_dims:
+                batch, _ = cut_rules.default_batch(arguments, dim)
+                spec = cut_rules.make_spec(arguments, dim=dim, batch=batch, overrides=entry.dims)
+            if cut_rules.layout_of(spec, dim) == entry.key.layout:
+                return spec, entry.merge_decisions
+        return None
+
+    def _store(self, result: Outcome, default: Reading, *, dim: int, context: object) -> None:
+        """Keep a trial's result, unless the next call of this layout should get a trial too."""
+        default_key = _Key(context, cut_rules.layout_of(default, dim))
+        trials_so_far = self._unsettled_trials.count(default_key) + 1
+        if not result.is_final and trials_so_far < MAX_TRIALS:
+            self._unsettled_trials.append(default_key)
+            return
+        dims: Dims | None = cut_rules.dims_of(result.spec)
+        if not result.is_proved and dims == cut_rules.dims_of(default):
             dims = None
-        layout = cut_rules.layout_of(outcome.reading, dim)
-        self._entries.append(_Entry(context, layout, dims, outcome.known))
-        return outcome.reading, outcome.known
+        key = _Key(context, cut_rules.layout_of(result.spec, dim))
+        self._entries.append(_Entry(key, dims, result.merge_decisions))

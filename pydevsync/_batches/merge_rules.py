@@ -1,4 +1,4 @@
-"""Decides from shapes alone how the chunks' outputs are merged."""
+"""Decides from shapes alone how the chunks' values of one output are merged."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,19 +6,31 @@ from typing import Literal, NamedTuple
 
 from pydevsync._batches import cut_rules
 from pydevsync._batches.cut_rules import Reading
+from pydevsync._batches.shapes import has_dim
 
 Shape = tuple[int, ...]
-# "join" concatenates arrays, or the items of sequences. "open" merges a sequence item by item.
-Action = Literal["join", "first", "scalars", "open", "unclear"]
 
 
 class Decision(NamedTuple):
-    action: Action
+    """How one output is merged.
+
+    Attributes:
+        action: One of these:
+
+            - ``"cat"`` concatenates arrays along ``dim``, or the items of sequences.
+            - ``"first"`` takes the first chunk's value, as for a constant.
+            - ``"reduce"`` stacks, adds or averages a value that is reduced over the rows.
+            - ``"recurse"`` merges sequences position by position.
+            - ``"unclear"`` means that the shapes do not tell.
+        reason: Why, as a clause. For an unclear output it becomes part of the error.
+    """
+
+    action: Literal["cat", "first", "reduce", "recurse", "unclear"]
     reason: str
     dim: int = 0
 
 
-class Choice(NamedTuple):
+class ConditionalDecision(NamedTuple):
     """The decisions if the chunks' values are all equal, and if they are not.
 
     Where the two differ the values must be read, for which the host waits.
@@ -28,9 +40,20 @@ class Choice(NamedTuple):
     otherwise: Decision
 
 
+def unconditional(decision: Decision) -> ConditionalDecision:
+    return ConditionalDecision(if_equal=decision, otherwise=decision)
+
+
 @dataclasses.dataclass(frozen=True)
 class Chunking:
-    """How the call was cut."""
+    """What the merge needs to know about the split of the call.
+
+    Attributes:
+        rows: The count of rows in each chunk.
+        dim: The usual dimension of the batch.
+        hinted_dims: The dimensions along which hints have split arguments.
+        stacks_scalars: Whether a reduced output becomes a vector with a value for each chunk.
+    """
 
     rows: Sequence[int]
     dim: int
@@ -38,91 +61,107 @@ class Chunking:
     stacks_scalars: bool = True
 
 
-def chunking_of(reading: Reading, samples: Sequence[int], dim: int) -> Chunking:
-    """Describe the cut of a call into chunks with these counts of samples."""
-    lengths = cut_rules.cut_lengths(reading)
-    rows = cut_rules.sizes_by_length(reading, samples)[lengths[0]] if lengths else samples
-    hinted = {part.dim for part in reading if part.is_stated and part.dim is not None}
-    return Chunking(rows, dim, frozenset(hinted), stacks_scalars=False)
+def chunking_of(spec: Reading, sample_counts: Sequence[int], dim: int) -> Chunking:
+    """Describe the split of a call into chunks with these counts of samples.
+
+    The rows are those of the first value that is split.
+    """
+    lengths = cut_rules.split_lengths(spec)
+    rows = cut_rules.sizes_by_length(spec, sample_counts)[lengths[0]] if lengths else sample_counts
+    hinted_dims = {entry.dim for entry in spec if entry.is_hinted and entry.dim is not None}
+    return Chunking(rows=rows, dim=dim, hinted_dims=frozenset(hinted_dims), stacks_scalars=False)
 
 
-def always(decision: Decision) -> Choice:
-    return Choice(decision, decision)
+def decide_for_arrays(
+    shapes: Sequence[Shape], chunking: Chunking, *, are_tensors: bool = True
+) -> ConditionalDecision:
+    """Decide how to merge an output that has these shapes in the chunks."""
+    ndim = len(shapes[0])
+    if any(len(shape) != ndim for shape in shapes):
+        return unconditional(Decision("unclear", "its number of dimensions differs"))
+    if ndim == 0 and are_tensors:
+        return unconditional(Decision("reduce", "it has no dimension"))
+    if len(shapes) == 1:
+        return unconditional(Decision("first", "there is one chunk"))
+    rows = list(chunking.rows)
+    row_dims = [dim for dim in range(ndim) if [shape[dim] for shape in shapes] == rows]
+    decision = _decide_by_rows(row_dims, ndim, chunking)
+    if decision is not None:
+        return unconditional(decision)
+    if are_tensors and set(shapes) == {(1,)}:
+        return unconditional(Decision("reduce", "it is one number"))
+    return _decide_by_values(shapes, row_dims, chunking)
 
 
-def _unclear(reason: str) -> Decision:
-    return Decision("unclear", reason)
-
-
-def _by_rows(shapes: Sequence[Shape], chunking: Chunking, fitting: list[int]) -> Decision | None:
-    """Decide by the ``fitting`` dimensions, in which each chunk's output has its count of rows."""
-    rank = len(shapes[0])
+def _decide_by_rows(row_dims: Sequence[int], ndim: int, chunking: Chunking) -> Decision | None:
+    """Decide by the dimensions in which each chunk's output has its count of rows, if they tell."""
 
     def is_hinted(dim: int) -> bool:
-        return dim in chunking.hinted_dims or dim - rank in chunking.hinted_dims
+        return dim in chunking.hinted_dims or dim - ndim in chunking.hinted_dims
 
-    usual = [dim for dim in fitting if chunking.dim in (dim, dim - rank)]
+    usual_dims = [dim for dim in row_dims if chunking.dim in (dim, dim - ndim)]
     # With equal chunks, only a hint makes it more than chance that another dimension fits.
-    are_unequal = len(set(chunking.rows)) > 1
-    others = [dim for dim in fitting if dim not in usual and (are_unequal or is_hinted(dim))]
-    if len(usual) + len(others) > 1 and is_hinted(others[0]):
-        return _unclear("several of its dimensions could be the batch")
-    if usual or len(others) == 1:
-        return Decision("join", "it has each chunk's rows", (usual or others)[0])
+    are_chunks_unequal = len(set(chunking.rows)) > 1
+    other_dims = [
+        dim for dim in row_dims if dim not in usual_dims and (are_chunks_unequal or is_hinted(dim))
+    ]
+    if len(usual_dims) + len(other_dims) > 1 and is_hinted(other_dims[0]):
+        return Decision("unclear", "several of its dimensions could be the batch")
+    if usual_dims:
+        return Decision("cat", "it has each chunk's rows", dim=usual_dims[0])
+    if len(other_dims) == 1:
+        return Decision("cat", "it has each chunk's rows", dim=other_dims[0])
     return None
 
 
-def _by_values(shapes: Sequence[Shape], chunking: Chunking, fitting: list[int]) -> Choice:
-    rank = len(shapes[0])
-    rows = chunking.rows
-    lengths = [shape[chunking.dim] for shape in shapes] if -rank <= chunking.dim < rank else []
-    # Such as a row for each token, or for each token that a mask selects.
-    follows_rows = len(set(lengths)) > 1 or (
-        len(set(rows)) == 1 and bool(lengths) and lengths[0] % rows[0] == 0
-    )
-    if follows_rows and lengths[0]:
-        if_equal = _unclear("it may be a constant, or rows that are equal")
+def _decide_by_values(
+    shapes: Sequence[Shape], row_dims: Sequence[int], chunking: Chunking
+) -> ConditionalDecision:
+    """Decide for an output with no sure batch dimension, which may be a constant."""
+    lengths = []
+    if has_dim(shapes[0], chunking.dim):
+        lengths = [shape[chunking.dim] for shape in shapes]
+    follows_rows = _may_follow_rows(lengths, chunking.rows)
+    is_stacked_already = chunking.stacks_scalars and len(lengths) > 0 and lengths[0] == 1
+
+    if row_dims and shapes[0] != (1,):
+        otherwise = Decision("unclear", f"its batch may be in dimension {row_dims[0]}")
+    elif follows_rows or is_stacked_already:
+        otherwise = Decision("cat", "its length follows the rows", dim=chunking.dim)
+    else:
+        otherwise = Decision("unclear", "it differs between replicas and has no batch dimension")
+    if len(set(shapes)) > 1:
+        return unconditional(otherwise)
+
+    if follows_rows and lengths[0] > 0:
+        if_equal = Decision("unclear", "it may be a constant, or rows that are equal")
     else:
         if_equal = Decision("first", "it is the same in every chunk")
-    if fitting and shapes[0] != (1,):
-        otherwise = _unclear(f"its batch may be in dimension {fitting[0]}")
-    elif follows_rows or (lengths[:1] == [1] and chunking.stacks_scalars):
-        otherwise = Decision("join", "its length follows the rows", chunking.dim)
-    else:
-        otherwise = _unclear("it differs between replicas and has no batch dimension")
-    if len(set(shapes)) > 1:
-        return always(otherwise)
-    return Choice(if_equal, otherwise)
+    return ConditionalDecision(if_equal=if_equal, otherwise=otherwise)
 
 
-def for_arrays(shapes: Sequence[Shape], chunking: Chunking, *, are_tensors: bool = True) -> Choice:
-    """Decide for an output that has these shapes in the chunks."""
-    rank = len(shapes[0])
-    if any(len(shape) != rank for shape in shapes):
-        return always(_unclear("its number of dimensions differs"))
-    if rank == 0 and are_tensors:
-        return always(Decision("scalars", "it has no dimension"))
-    if len(shapes) == 1:
-        return always(Decision("first", "there is one chunk"))
-    rows = list(chunking.rows)
-    fitting = [dim for dim in range(rank) if [shape[dim] for shape in shapes] == rows]
-    if (decision := _by_rows(shapes, chunking, fitting)) is not None:
-        return always(decision)
-    if are_tensors and set(shapes) == {(1,)}:
-        return always(Decision("scalars", "it is one number"))
-    return _by_values(shapes, chunking, fitting)
+def _may_follow_rows(lengths: Sequence[int], rows: Sequence[int]) -> bool:
+    """Return whether an output's lengths may depend on the chunks' rows, without being equal.
+
+    Such an output has an item for each token, or for each token that a mask selects.
+    """
+    if not lengths:
+        return False
+    if len(set(lengths)) > 1:
+        return True
+    return len(set(rows)) == 1 and lengths[0] % rows[0] == 0
 
 
-def for_lists(
-    counts: Sequence[int], inner_lengths: Sequence[set[int | None]], chunking: Chunking
+def decide_for_lists(
+    item_counts: Sequence[int], array_lengths: Sequence[set[int | None]], chunking: Chunking
 ) -> Decision:
-    """Decide for a list, from its count of items and the lengths of its arrays in each chunk."""
+    """Decide how to merge a list, from its count of items and its arrays' lengths in each chunk."""
     rows = list(chunking.rows)
-    if list(counts) != rows or len(rows) == 1:
-        return Decision("open", "it lacks an item for each row")
-    if len(set(rows)) == 1:
-        if inner_lengths[0] == {None}:
-            return _unclear("it may hold a number for each row, or several losses")
-        if list(inner_lengths) == [{count} for count in rows]:
-            return Decision("open", "each of its arrays has the chunk's rows")
-    return Decision("join", "it has an item for each row")
+    if list(item_counts) != rows or len(rows) == 1:
+        return Decision("recurse", "it lacks an item for each row")
+    if len(set(rows)) == 1:  # with equal chunks, the counts may fit by chance
+        if array_lengths[0] == {None}:
+            return Decision("unclear", "it may hold a number for each row, or several losses")
+        if list(array_lengths) == [{count} for count in rows]:
+            return Decision("recurse", "each of its arrays has the chunk's rows")
+    return Decision("cat", "it has an item for each row")

@@ -1,4 +1,4 @@
-"""Cuts the arguments of a call as a reading says. The chunks are views, and nothing moves."""
+"""Splits the arguments of a call as a split spec says. The chunks are views, and nothing moves."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,70 +12,78 @@ from pydevsync import _tree
 from pydevsync._batches import cut_rules
 from pydevsync._batches.cut_rules import Arguments, Reading
 from pydevsync._batches.hints import Replicated, Split, without_hints
-from pydevsync._batches.shapes import ARRAYS
+from pydevsync._batches.shapes import ARRAY_TYPES, Array, is_sequence
 from pydevsync._tree.kinds import node_type_of
 
 
-def _cut_array(value: Any, dim: int, slices: list[slice]) -> Sequence[Any]:
-    if isinstance(value, PackedSequence):
-        samples = unpack_sequence(value)
-        return [pack_sequence(samples[rows], enforce_sorted=False) for rows in slices]
-    if isinstance(value, Tensor) and value.is_sparse:
-        index = torch.arange(value.shape[dim], device=value.device)
-        return [value.index_select(dim, index[rows]) for rows in slices]
-    before = (slice(None),) * (dim % value.ndim)
-    return [value[(*before, rows)] for rows in slices]
-
-
-def _slices(sizes: list[int]) -> list[slice]:
-    ends = itertools.accumulate(sizes)
-    return [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]
+def split(
+    arguments: Arguments, spec: Reading, sample_counts: Sequence[int]
+) -> list[dict[str, Any]]:
+    """Return a chunk of the arguments, without hints, for each count of samples."""
+    splitter = _Splitter(spec, sample_counts)
+    pieces_by_path = {path: splitter.split(value, path) for path, value in arguments.items()}
+    return [
+        {path: pieces[chunk] for path, pieces in pieces_by_path.items()}
+        for chunk in range(len(sample_counts))
+    ]
 
 
 class _Splitter:
-    def __init__(self, reading: Reading, samples: Sequence[int]) -> None:
-        self._count = len(samples)
-        self._sizes = cut_rules.sizes_by_length(reading, samples)
-        self._cut_parts = {part.path: part for part in reading if part.dim is not None}
-        # By id and dimension, so that a tensor which is listed twice stays one.
-        self._pieces: dict[tuple[int, int], Sequence[Any]] = {}
+    """Splits the values of one call. A value's *piece* is what one chunk gets of it."""
 
-    def split(self, value: Any, path: str) -> Sequence[Any]:
+    def __init__(self, spec: Reading, sample_counts: Sequence[int]) -> None:
+        self._chunk_count = len(sample_counts)
+        self._sizes_by_length = cut_rules.sizes_by_length(spec, sample_counts)
+        self._split_entries = {entry.path: entry for entry in spec if entry.dim is not None}
+        # By id and dimension, so that a tensor which is passed twice is one tensor in each chunk.
+        self._array_pieces: dict[tuple[int, int], Sequence[Array]] = {}
+
+    def split(self, value: object, path: str) -> Sequence[object]:
+        """Return each chunk's piece of a value."""
         if isinstance(value, Replicated):
-            return [without_hints(value.value)] * self._count
+            return [without_hints(value.value)] * self._chunk_count
         if isinstance(value, Split):
             return self.split(value.value, path)
-        part = self._cut_parts.get(path)
-        if part is not None and part.dim is not None:
-            return self._cut(value, part.dim, length=part.shape[part.dim])
-        kind = node_type_of(type(value))
-        if kind is None or isinstance(value, ARRAYS):
-            return [value] * self._count
-        children, keys = kind.flatten(value)
-        columns = [
+        entry = self._split_entries.get(path)
+        if entry is not None and entry.dim is not None:
+            return self._split_along(value, entry.dim, length=entry.shape[entry.dim])
+        node_type = node_type_of(type(value))
+        if node_type is None or isinstance(value, ARRAY_TYPES):
+            return [value] * self._chunk_count
+        children, keys = node_type.flatten(value)
+        pieces_by_child = [
             self.split(child, path + _tree.step_of(keys, index))
             for index, child in enumerate(children)
         ]
         return [
-            kind.unflatten(value, keys, [column[chunk] for column in columns])
-            for chunk in range(self._count)
+            node_type.unflatten(value, keys, [pieces[chunk] for pieces in pieces_by_child])
+            for chunk in range(self._chunk_count)
         ]
 
-    def _cut(self, value: Any, dim: int, *, length: int) -> Sequence[Any]:
-        sizes = self._sizes[length]
-        if not isinstance(value, ARRAYS):
-            return [value[items] for items in _slices(sizes)]
+    def _split_along(self, value: object, dim: int, *, length: int) -> Sequence[object]:
+        sizes = self._sizes_by_length[length]
+        if not isinstance(value, ARRAY_TYPES):
+            assert is_sequence(value)
+            return [value[items] for items in _consecutive_slices(sizes)]
         if sizes == [length]:
             return [value]
-        if (id(value), dim) not in self._pieces:
-            self._pieces[id(value), dim] = _cut_array(value, dim, _slices(sizes))
-        return self._pieces[id(value), dim]
+        key = id(value), dim
+        if key not in self._array_pieces:
+            self._array_pieces[key] = _split_array(value, dim, _consecutive_slices(sizes))
+        return self._array_pieces[key]
 
 
-def split(arguments: Arguments, reading: Reading, samples: Sequence[int]) -> list[dict[str, Any]]:
-    """Return a chunk of the arguments, without hints, for each count of samples."""
-    splitter = _Splitter(reading, samples)
-    columns = {path: splitter.split(value, path) for path, value in arguments.items()}
-    return [
-        {path: column[chunk] for path, column in columns.items()} for chunk in range(len(samples))
-    ]
+def _split_array(array: Array, dim: int, slices: Sequence[slice]) -> Sequence[Array]:
+    if isinstance(array, PackedSequence):
+        samples = unpack_sequence(array)
+        return [pack_sequence(samples[rows], enforce_sorted=False) for rows in slices]
+    if isinstance(array, Tensor) and array.is_sparse:
+        index = torch.arange(array.shape[dim], device=array.device)
+        return [array.index_select(dim, index[rows]) for rows in slices]
+    leading_dims = (slice(None),) * (dim % array.ndim)
+    return [array[(*leading_dims, rows)] for rows in slices]
+
+
+def _consecutive_slices(sizes: Sequence[int]) -> list[slice]:
+    ends = itertools.accumulate(sizes)
+    return [slice(end - size, end) for size, end in zip(sizes, ends, strict=True)]

@@ -1,88 +1,94 @@
-"""Finds out how a call may be cut, by trying its readings against the model on one device."""
+"""Finds out how a call may be split, by trying split specs against the model on one device.
+
+A spec is tried on a *small batch*, the first five samples, and on all rows only if no small batch
+decides. The first spec that agrees is then compared with its neighbours. If one of those agrees as
+well, this call cannot tell them apart, and a later call gets a trial too.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
 
 from pydevsync import _tree
-from pydevsync._batches import advice, alternatives, cut_rules, evidence
+from pydevsync._batches import advice, alternatives, cut_rules
+from pydevsync._batches.comparison import Comparison, Record, compare, reduce_pieces, relative_error
 from pydevsync._batches.cut_rules import Arguments, Dims, Reading
-from pydevsync._batches.evidence import Evidence
 from pydevsync._batches.merging import Known
 from pydevsync._batches.sandbox import Sandbox
 from pydevsync._batches.splitting import split
 
-# The samples of two chunks that are tried before the whole batch. Batch norm needs two in each.
-# With 2 and 2, an untrained in-batch loss would pass for a sum, since log 4 is log 2 + log 2.
-FEW = [2, 3]
-_IGNORE_INDEX = -100
+# The counts of samples in the two chunks of a small batch. Batch norm needs two in each. With 2 and
+# 2, an untrained in-batch loss would pass for a sum, since log 4 is log 2 + log 2.
+SMALL_BATCH_CHUNKS = (2, 3)
+SMALL_BATCH_SIZE = sum(SMALL_BATCH_CHUNKS)
+# The label that torch's losses leave out by default.
+IGNORE_INDEX = -100
+
+_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 
 class Outcome(NamedTuple):
     """The result of a trial.
 
     Attributes:
+        spec: How to split the call.
+        merge_decisions: How to merge its outputs, as far as the trial has shown it.
         is_final: Whether another call of this layout could show no more.
-        agrees: Whether the reading has agreed, alone or not.
+        agrees: Whether the spec has agreed, alone or not.
         problem: Why the result may be wrong, as a clause and the sentences that follow it.
-        is_on_few: Whether a few rows made a valid call.
+        small_batch_agrees: Whether the spec agreed on a small batch, so that one is a valid call.
     """
 
-    reading: Reading
-    known: Known
+    spec: Reading
+    merge_decisions: Known
     is_final: bool
     agrees: bool = False
     problem: str | None = None
-    is_on_few: bool = False
+    small_batch_agrees: bool = False
 
     @property
     def warning(self) -> str | None:
-        """What DataParallel says, which cuts the call all the same."""
-        return None if self.problem is None else advice.warning_for(self.problem)
+        """The text of DataParallel's warning, if there is a problem."""
+        return None if self.problem is None else advice.data_parallel_warning(self.problem)
 
     @property
     def is_proved(self) -> bool:
-        """Whether the reading has agreed with one device, and no other has."""
+        """Whether the spec has agreed with one device, and no other has."""
         return self.agrees and self.is_final
 
 
-class _Verdict(NamedTuple):
-    reading: Reading
-    found: Evidence | Exception
-    chunks: Sequence[Arguments]
+class _ComparedSpec(NamedTuple):
+    """A spec whose chunks have run, and how their outputs compare with that of the whole."""
 
-    @property
-    def known(self) -> Known:
-        return {} if isinstance(self.found, Exception) else self.found.decisions
+    spec: Reading
+    chunks: Sequence[Arguments]
+    comparison: Comparison
+
+
+class _FailedSpec(NamedTuple):
+    """A spec that has raised an error.
+
+    Attributes:
+        is_in_chunk: Whether a chunk raised it, and not the split or the same rows in one piece.
+    """
+
+    spec: Reading
+    error: Exception
+    is_in_chunk: bool
+
+
+_TriedSpec = _ComparedSpec | _FailedSpec
 
 
 class _WholeCallFails(Exception):
-    """The model does not run on the call in one piece. The cause is its own error."""
+    """The model raises ``error`` on all rows in one piece, so there is nothing to compare with."""
 
-
-def _without_frames(error: Exception) -> Exception:
-    """A kept traceback would hold every caller's tensors, in a cycle, until a collection."""
-    error.__cause__ = None
-    error.__context__ = None
-    return error.with_traceback(None)
-
-
-def _label_weightings(chunks: Sequence[Arguments]) -> list[list[float]]:
-    """Return the chunks' counts of labels or of unmasked values, for each tensor of integers."""
-    weightings = []
-    by_chunk = [_tree.flatten(chunk, "the trial", "arguments")[0] for chunk in chunks]
-    for pieces in zip(*by_chunk, strict=False):
-        if not all(isinstance(each, Tensor) and each.dim() for each in pieces):
-            continue
-        if pieces[0].dtype in (torch.int64, torch.int32, torch.bool):
-            labels = [piece.long() != _IGNORE_INDEX for piece in pieces]
-            shifted_labels = [counted[..., 1:] for counted in labels]
-            for masks in (labels, shifted_labels, pieces):
-                weightings.append([float(mask.count_nonzero()) for mask in masks])
-    return [weights for weights in weightings if sum(weights)]
+    def __init__(self, error: Exception) -> None:
+        super().__init__()
+        self.error = error
 
 
 @dataclasses.dataclass
@@ -90,228 +96,312 @@ class Trial:
     """The trial of one call.
 
     Attributes:
-        samples_for: Returns the chunks' counts of samples in a real call of that many.
-        scalars: ``"stack"``, ``"mean"``, ``"sum"``, or a function that weighs a chunk.
-        earlier: The readings that were right for other calls of the model.
+        samples_for: Returns the chunks' counts of samples in a real call with that many.
+        scalars: ``"stack"``, ``"mean"``, ``"sum"``, or a function that returns a chunk's weight.
+        earlier: The dimensions that were right for other calls of the model.
     """
 
     arguments: Arguments
     sandbox: Sandbox
     dim: int
     samples_for: Callable[[int], list[int]]
-    scalars: str | Callable[[Arguments], Any]
+    scalars: str | Callable[[Arguments], SupportsFloat]
     earlier: Sequence[Dims]
 
     def __post_init__(self) -> None:
-        self._default = cut_rules.default_reading(self.arguments, self.dim)
-        self._torchs = alternatives.torch_reading(self.arguments, self.dim)
+        self._default_spec = cut_rules.default_reading(self.arguments, self.dim)
+        self._torch_spec = alternatives.torch_spec(self.arguments, self.dim)
         self._forget_runs()
 
     def _forget_runs(self) -> None:
-        self._wholes: dict[object, Any] = {}
-        self._verdicts: dict[object, _Verdict] = {}
+        self._whole_outputs: dict[object, Record | Exception] = {}
+        self._tried_specs: dict[object, _TriedSpec] = {}
         self._random_paths: set[str] | None = None
 
     def run(self) -> Outcome:
+        """Return how to split and merge the call. The model's own errors are not raised."""
         try:
             return self._search()
         except _WholeCallFails as failure:
-            error = failure.__cause__ or failure
-        if not isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+            error = failure.error
+        if not isinstance(error, _OUT_OF_MEMORY):
             # The model may need its gradients or its own dtypes.
             self.sandbox.is_simplified = False
             self._forget_runs()
             try:
                 return self._search()
             except _WholeCallFails as failure:
-                error = failure.__cause__ or failure
-        return self._without_a_whole(error)
+                error = failure.error
+        return self._result_if_whole_call_fails(error)
 
-    def _attempt(self, arguments: Arguments) -> Any:
-        """Return the recorded output, or the model's error, which then holds no tensors."""
-        try:
-            return self.sandbox.run(arguments)
-        except Exception as error:
-            return _without_frames(error)
+    def _search(self) -> Outcome:
+        agreeing = self._first_that_agrees(self._candidates(), on_small_batch=True)
+        if agreeing is not None:
+            return self._choose_among_neighbours(agreeing, on_small_batch=True)
 
-    def _run_chunks(self, chunks: Sequence[Arguments]) -> list[Any] | Exception:
-        outputs = []
-        for chunk in chunks:
-            outputs.append(self._attempt(chunk))
-            if isinstance(outputs[-1], Exception):
-                return outputs[-1]
-        return outputs
+        # A small batch may not be a valid call, as where one row must be the longest.
+        specs = [self._default_spec, self._torch_spec]
+        for spec in self._candidates():
+            tried = self._try_spec(spec, on_small_batch=True)
+            if isinstance(tried, _FailedSpec) and not tried.is_in_chunk:
+                specs.append(spec)
+        agreeing = self._first_that_agrees(specs, on_small_batch=False)
+        if agreeing is not None:
+            return self._choose_among_neighbours(agreeing, on_small_batch=False)
+        return self._result_if_none_agrees()
 
-    def _judge(self, reading: Reading, *, on_few: bool) -> _Verdict:
-        """Compare the chunks of a reading with the same rows in one piece."""
-        count = cut_rules.sample_count(reading)
-        on_few = on_few and count > sum(FEW)
-        cuts = tuple(cut_rules.dims_of(reading).items())
-        if (cuts, on_few) in self._verdicts:
-            return self._verdicts[cuts, on_few]
-        samples = FEW if on_few else self.samples_for(count)
-        try:
-            (whole_call,) = split(self.arguments, reading, [sum(samples)])
-            chunks = split(self.arguments, reading, samples)
-        except Exception as error:  # a container may refuse it, as a TensorDict cut in part does
-            return _Verdict(reading, _without_frames(error), [])
-        rows = cuts if on_few else None
-        if rows not in self._wholes:
-            self._wholes[rows] = self._attempt(whole_call)
-        whole = self._wholes[rows]
-        if isinstance(whole, Exception):
-            if not on_few:
-                raise _WholeCallFails from whole
-            return _Verdict(reading, whole, [])
+    def _candidates(self) -> Iterator[Reading]:
+        yield self._default_spec
+        specs = alternatives.candidate_specs(self.arguments, self.dim, self.earlier)
+        # Specs with one chunk come last. They are always right, and leave the other devices idle.
+        yield from sorted(specs, key=_has_one_sample)
 
-        found: Any = self._run_chunks(chunks)
-        if not isinstance(found, Exception):
-            weightings: list[Sequence[float]] = [samples, *_label_weightings(chunks)]
-            if callable(self.scalars):
-                weightings.append(self._weights(reading, chunks) or samples)
-            tolerance = self.sandbox.tolerance
-            found = evidence.compare(whole, found, weightings=weightings, tolerance=tolerance)
-            self._excuse_randomness(found, whole_call, whole)
-        verdict = self._verdicts[cuts, on_few] = _Verdict(reading, found, chunks)
-        return verdict
+    def _first_that_agrees(
+        self, specs: Iterable[Reading], *, on_small_batch: bool
+    ) -> _ComparedSpec | None:
+        """Return the first spec that agrees conclusively, or else the first that may be right."""
+        inconclusive = None
+        for spec in specs:
+            is_new = cut_rules.dims_of(spec) not in self.earlier
+            if inconclusive is not None and is_new and _has_one_sample(spec):
+                continue
+            tried = self._try_spec(spec, on_small_batch=on_small_batch)
+            if isinstance(tried, _FailedSpec) or not self._agrees(tried):
+                continue
+            if not tried.comparison.is_inconclusive:
+                return tried
+            if inconclusive is None:
+                inconclusive = tried
+        return inconclusive
 
-    def _excuse_randomness(self, found: Evidence, call: Arguments, whole: Any) -> None:
-        """Leave out the outputs that differ between two runs of one call."""
-        if not found.differences:
-            return
-        if self._random_paths is None:
-            again = self.sandbox.run(call, shows_chance=True)
-            noise = evidence.compare(
-                whole, [again], weightings=[], tolerance=self.sandbox.tolerance
-            )
-            self._random_paths = set(noise.differences)
-        for path in self._random_paths & found.differences.keys():
-            del found.differences[path]
-            found.is_weak = True
-
-    def _agrees(self, verdict: _Verdict) -> bool:
-        found = verdict.found
-        if isinstance(found, Exception) or found.differences:
+    def _agrees(self, tried: _ComparedSpec) -> bool:
+        """Return whether a spec gives the whole call's output, and not for a trivial reason."""
+        comparison = tried.comparison
+        if comparison.differences:
             return False
-        dims = cut_rules.dims_of(verdict.reading)
-        default_dims = cut_rules.dims_of(self._default)
-        if dims == default_dims or len(verdict.chunks) == 1:
+        dims = cut_rules.dims_of(tried.spec)
+        default_dims = cut_rules.dims_of(self._default_spec)
+        if dims == default_dims or len(tried.chunks) == 1:
             return True
-        # One that cuts only what the model ignores gives each device the whole work.
-        if not found.follows_rows:
+        # A spec that splits only what the model ignores gives each device the whole work.
+        if not comparison.depends_on_rows:
             return False
+        if not comparison.is_inconclusive or dims == cut_rules.dims_of(self._torch_spec):
+            return True
         # A loss with wrong labels is often near enough to pass for a mean with unknown weights.
         replicates_more = any(
             dim is None and default_dims.get(path) is not None for path, dim in dims.items()
         )
-        is_torchs = dims == cut_rules.dims_of(self._torchs)
-        return not found.is_weak or is_torchs or not replicates_more
+        return not replicates_more
 
-    def _first_that_agrees(self, readings: Iterable[Reading], *, on_few: bool) -> _Verdict | None:
-        """Return the first verdict that agrees exactly, or else the first that may be right."""
-        weak = None
-        for reading in readings:
-            is_new = cut_rules.dims_of(reading) not in self.earlier
-            if weak is not None and is_new and cut_rules.sample_count(reading) == 1:
-                continue
-            verdict = self._judge(reading, on_few=on_few)
-            if isinstance(verdict.found, Evidence) and self._agrees(verdict):
-                if not verdict.found.is_weak:
-                    return verdict
-                weak = weak or verdict
-        return weak
+    def _choose_among_neighbours(self, first: _ComparedSpec, *, on_small_batch: bool) -> Outcome:
+        """Return the result for the best of a spec that agrees and its neighbours."""
+        agreeing = [first]
+        for spec in alternatives.neighbouring_specs(self.arguments, first.spec, self.dim):
+            if cut_rules.sample_count(spec) > 1:
+                tried = self._try_spec(spec, on_small_batch=on_small_batch)
+                if isinstance(tried, _ComparedSpec) and self._agrees(tried):
+                    agreeing.append(tried)
+        conclusive = [tried for tried in agreeing if not tried.comparison.is_inconclusive]
+        if conclusive:
+            agreeing = conclusive
 
-    def _readings(self) -> Iterator[Reading]:
-        yield self._default
-        readings = alternatives.readings(self.arguments, self.dim, self.earlier)
-        # One chunk is always right, and leaves the other devices idle.
-        yield from sorted(readings, key=lambda reading: cut_rules.sample_count(reading) == 1)
-
-    def _search(self) -> Outcome:
-        verdict = self._first_that_agrees(self._readings(), on_few=True)
-        if verdict is not None:
-            return self._settle(verdict, on_few=True)
-        # A few rows may not make a valid call, as where one must be the longest.
-        untried = [each for each in self._readings() if not self._judge(each, on_few=True).chunks]
-        verdict = self._first_that_agrees([self._default, self._torchs, *untried], on_few=False)
-        if verdict is not None:
-            return self._settle(verdict, on_few=False)
-        return self._without_a_reading()
-
-    def _settle(self, first: _Verdict, *, on_few: bool) -> Outcome:
-        """Choose among a reading that agrees and its neighbours."""
-        verdicts = [first]
-        for reading in alternatives.neighbours(self.arguments, first.reading, self.dim):
-            if cut_rules.sample_count(reading) > 1:
-                verdicts.append(self._judge(reading, on_few=on_few))
-        agreeing = [
-            (verdict, verdict.found)
-            for verdict in verdicts
-            if isinstance(verdict.found, Evidence) and self._agrees(verdict)
-        ]
-        best = [pair for pair in agreeing if not pair[1].is_weak] or agreeing
-        noise = 10 * min(found.error for _, found in best) + self.sandbox.tolerance / 100
-        (verdict, found), *rivals = [pair for pair in best if pair[1].error <= noise]
-        problem = self._check_scalars(verdict, found)
+        # A spec that is far less exact than the best is wrong, even within the tolerance.
+        least_error = min(tried.comparison.max_error for tried in agreeing)
+        error_limit = 10 * least_error + self.sandbox.tolerance / 100
+        best, *rivals = [tried for tried in agreeing if tried.comparison.max_error <= error_limit]
         return Outcome(
-            verdict.reading,
-            verdict.known,
+            spec=best.spec,
+            merge_decisions=best.comparison.decisions,
             is_final=not rivals,
-            problem=problem,
             agrees=True,
-            is_on_few=on_few,
+            problem=self._problem_with_scalars(best),
+            small_batch_agrees=on_small_batch,
         )
 
-    def _weights(self, reading: Reading, chunks: Sequence[Arguments]) -> list[float] | None:
+    def _try_spec(self, spec: Reading, *, on_small_batch: bool) -> _TriedSpec:
+        """Run the chunks of a spec, and compare them with the same rows in one piece.
+
+        Raises:
+            _WholeCallFails: The model raises on all rows in one piece.
+        """
+        all_samples = cut_rules.sample_count(spec)
+        on_small_batch = on_small_batch and all_samples > SMALL_BATCH_SIZE
+        dims_key = tuple(cut_rules.dims_of(spec).items())
+        if (dims_key, on_small_batch) in self._tried_specs:
+            return self._tried_specs[dims_key, on_small_batch]
+
+        sample_counts = SMALL_BATCH_CHUNKS if on_small_batch else self.samples_for(all_samples)
+        try:
+            (whole_call,) = split(self.arguments, spec, [sum(sample_counts)])
+            chunks = split(self.arguments, spec, sample_counts)
+        except Exception as error:  # a container may refuse it, as a TensorDict split in part does
+            return _FailedSpec(spec, _without_traceback(error), is_in_chunk=False)
+
+        # Each spec has its own small batch, but all rows are the same call under every spec.
+        whole_key = dims_key if on_small_batch else None
+        if whole_key not in self._whole_outputs:
+            self._whole_outputs[whole_key] = self._run_model(whole_call)
+        whole = self._whole_outputs[whole_key]
+        if isinstance(whole, Exception):
+            if not on_small_batch:
+                raise _WholeCallFails(whole)
+            return _FailedSpec(spec, whole, is_in_chunk=False)
+
+        tried: _TriedSpec
+        pieces = self._run_chunks(chunks)
+        if isinstance(pieces, Exception):
+            tried = _FailedSpec(spec, pieces, is_in_chunk=True)
+        else:
+            weightings = self._possible_weightings(spec, chunks, sample_counts)
+            tolerance = self.sandbox.tolerance
+            comparison = compare(whole, pieces, weightings=weightings, tolerance=tolerance)
+            self._ignore_random_outputs(comparison, whole_call, whole)
+            tried = _ComparedSpec(spec, chunks, comparison)
+        self._tried_specs[dims_key, on_small_batch] = tried
+        return tried
+
+    def _run_model(self, arguments: Arguments) -> Record | Exception:
+        """Return the recorded output, or the model's error, which then holds no tensors."""
+        try:
+            return self.sandbox.run(arguments)
+        except Exception as error:
+            return _without_traceback(error)
+
+    def _run_chunks(self, chunks: Sequence[Arguments]) -> list[Record] | Exception:
+        """Return the recorded output of each chunk, or the first error."""
+        outputs = []
+        for chunk in chunks:
+            output = self._run_model(chunk)
+            if isinstance(output, Exception):
+                return output
+            outputs.append(output)
+        return outputs
+
+    def _ignore_random_outputs(
+        self, comparison: Comparison, whole_call: Arguments, whole: Record
+    ) -> None:
+        """Drop the differences of the outputs that also differ between two runs of one call."""
+        if not comparison.differences:
+            return
+        if self._random_paths is None:
+            repeated = self.sandbox.run(whole_call, expose_randomness=True)
+            noise = compare(whole, [repeated], weightings=[], tolerance=self.sandbox.tolerance)
+            self._random_paths = set(noise.differences)
+        for path in self._random_paths & comparison.differences.keys():
+            del comparison.differences[path]
+            comparison.is_inconclusive = True
+
+    def _possible_weightings(
+        self, spec: Reading, chunks: Sequence[Arguments], sample_counts: Sequence[int]
+    ) -> list[Sequence[float]]:
+        """Return the ways in which the chunks may count in one of the model's means."""
+        weightings: list[Sequence[float]] = [sample_counts, *_label_weightings(chunks)]
+        if callable(self.scalars):
+            weights = self._scalars_weights(spec, chunks)
+            weightings.append(sample_counts if weights is None else weights)
+        return weightings
+
+    def _scalars_weights(self, spec: Reading, chunks: Sequence[Arguments]) -> list[float] | None:
         """Return the weights that ``scalars`` gives to the chunks, or None for a sum."""
         if callable(self.scalars):
             weights = [float(self.scalars(chunk)) for chunk in chunks]
-            return weights if sum(weights) else None
+            return weights if sum(weights) != 0 else None
         if self.scalars == "sum":
             return None
-        dims = cut_rules.dims_of(reading)
-        pieces = [cut_rules.read(chunk, dim=self.dim, batch=0, chosen=dims) for chunk in chunks]
-        return [cut_rules.cut_lengths(piece)[0] for piece in pieces]
+        dims = cut_rules.dims_of(spec)
+        rows: list[float] = []
+        for chunk in chunks:
+            # The overrides decide every path, so the batch's length plays no part.
+            chunk_spec = cut_rules.make_spec(chunk, dim=self.dim, batch=0, overrides=dims)
+            rows.append(cut_rules.split_lengths(chunk_spec)[0])
+        return rows
 
-    def _check_scalars(self, verdict: _Verdict, found: Evidence) -> str | None:
+    def _problem_with_scalars(self, tried: _ComparedSpec) -> str | None:
+        """Return the problem if ``scalars`` reduces an output in another way than the model."""
         if self.scalars == "stack":
             return None
-        for path, (whole, stacked) in found.reduced.items():
-            merged = evidence.combined(stacked, self._weights(verdict.reading, verdict.chunks))
-            if evidence.distance(merged, whole) > self.sandbox.tolerance:
-                return advice.for_scalars(path)
+        for path, output in tried.comparison.reduced.items():
+            weights = self._scalars_weights(tried.spec, tried.chunks)
+            merged = reduce_pieces(output.stacked, weights)
+            if relative_error(merged, output.whole) > self.sandbox.tolerance:
+                return advice.explain_wrong_scalars(path)
         return None
 
-    def _better_dim(self) -> int | None:
-        """Return the other of the first two dimensions, if a cut along it agrees."""
-        other = 0 if self.dim else 1
-        reading = cut_rules.default_reading(self.arguments, other)
-        if cut_rules.sample_count(reading) < 2:
+    def _result_if_none_agrees(self) -> Outcome:
+        """Return the default spec, or torch's if only that one runs, and say what is wrong."""
+        tried = self._try_spec(self._default_spec, on_small_batch=False)
+        if isinstance(tried, _FailedSpec) and isinstance(tried.error, _OUT_OF_MEMORY):
+            problem = advice.for_no_trial(advice.describe_error(tried.error))
+            return Outcome(self._default_spec, merge_decisions={}, is_final=True, problem=problem)
+        tried_as_torch = self._try_spec(self._torch_spec, on_small_batch=False)
+        if isinstance(tried, _FailedSpec) and isinstance(tried_as_torch, _ComparedSpec):
+            tried = tried_as_torch
+
+        better_dim = self._find_better_dim()
+        if isinstance(tried, _FailedSpec):
+            problem = advice.explain_no_spec_agrees(tried.error, better_dim=better_dim)
+            return Outcome(tried.spec, merge_decisions={}, is_final=True, problem=problem)
+        problem = advice.explain_no_spec_agrees(tried.comparison, better_dim=better_dim)
+        return Outcome(tried.spec, tried.comparison.decisions, is_final=True, problem=problem)
+
+    def _find_better_dim(self) -> int | None:
+        """Return the other of the first two dimensions, if a split along it agrees."""
+        other_dim = 1 if self.dim == 0 else 0
+        spec = cut_rules.default_reading(self.arguments, other_dim)
+        if cut_rules.sample_count(spec) < 2:
             return None
-        found = self._judge(reading, on_few=True).found
-        if isinstance(found, Evidence) and found.follows_rows and not found.differences:
-            return None if found.is_weak else other
-        return None
+        tried = self._try_spec(spec, on_small_batch=True)
+        if isinstance(tried, _FailedSpec):
+            return None
+        comparison = tried.comparison
+        if comparison.differences or comparison.is_inconclusive or not comparison.depends_on_rows:
+            return None
+        return other_dim
 
-    def _without_a_reading(self) -> Outcome:
-        verdict = self._judge(self._default, on_few=False)
-        if isinstance(verdict.found, (torch.OutOfMemoryError, MemoryError)):
-            problem = advice.for_no_trial(advice.describe_error(verdict.found))
-            return Outcome(self._default, {}, is_final=True, problem=problem)
-        as_torch = self._judge(self._torchs, on_few=False)
-        if isinstance(verdict.found, Exception) and isinstance(as_torch.found, Evidence):
-            verdict = as_torch
-        problem = advice.for_no_reading(verdict.found, better_dim=self._better_dim())
-        return Outcome(verdict.reading, verdict.known, is_final=True, problem=problem)
-
-    def _without_a_whole(self, error: BaseException) -> Outcome:
-        """Take the default reading, or torch's if only that one runs."""
+    def _result_if_whole_call_fails(self, error: Exception) -> Outcome:
+        """Return the default spec, or torch's if only that one runs, without any comparison."""
         problem = advice.for_no_trial(advice.describe_error(error))
         self._forget_runs()
-        for reading in (self._default, self._torchs):
-            samples = self.samples_for(cut_rules.sample_count(reading))
-            first_chunk, *_ = split(self.arguments, reading, samples)
-            if not isinstance(self._attempt(first_chunk), Exception):
-                return Outcome(reading, {}, is_final=True, problem=problem)
+        for spec in (self._default_spec, self._torch_spec):
+            sample_counts = self.samples_for(cut_rules.sample_count(spec))
+            first_chunk, *_ = split(self.arguments, spec, sample_counts)
+            if not isinstance(self._run_model(first_chunk), Exception):
+                return Outcome(spec, merge_decisions={}, is_final=True, problem=problem)
         # The real call may well raise the same error, which a warning would only bury.
-        return Outcome(self._default, {}, is_final=False)
+        return Outcome(self._default_spec, merge_decisions={}, is_final=False)
+
+
+def _has_one_sample(spec: Reading) -> bool:
+    return cut_rules.sample_count(spec) == 1
+
+
+def _without_traceback(error: Exception) -> Exception:
+    """Return an error that is safe to keep.
+
+    A traceback would hold every caller's tensors, in a cycle, until a garbage collection.
+    """
+    error.__cause__ = None
+    error.__context__ = None
+    return error.with_traceback(None)
+
+
+def _label_weightings(chunks: Sequence[Arguments]) -> list[list[float]]:
+    """Return the counts by which a loss may divide in each chunk, for each tensor of integers.
+
+    Such a tensor may hold labels, labels that the model shifts by one position, or a mask.
+    """
+    leaves_by_chunk = []
+    for chunk in chunks:
+        leaves, _ = _tree.flatten(chunk, "the trial", "arguments")
+        leaves_by_chunk.append(leaves)
+    weightings = []
+    for pieces in zip(*leaves_by_chunk, strict=False):
+        if not all(isinstance(piece, Tensor) and piece.dim() > 0 for piece in pieces):
+            continue
+        if pieces[0].dtype in (torch.int64, torch.int32, torch.bool):
+            label_masks = [piece.long() != IGNORE_INDEX for piece in pieces]
+            shifted_label_masks = [mask[..., 1:] for mask in label_masks]
+            for masks in (label_masks, shifted_label_masks, pieces):
+                weightings.append([float(mask.count_nonzero()) for mask in masks])
+    return [weights for weights in weightings if sum(weights) > 0]

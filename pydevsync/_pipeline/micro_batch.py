@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,13 +16,21 @@ from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._backends import CPU
-from pydevsync._pipeline import copies, means, weights
-from pydevsync._pipeline.backward_order import Arrivals
-from pydevsync._pipeline.fetcher import Fetcher
-from pydevsync._pipeline.mode import MOVES, Args, CopyMode, Kwargs, lowest
+from pydevsync._pipeline import copies, means
+from pydevsync._pipeline.backward_order import BackwardOrder
+from pydevsync._pipeline.copier import Copier
+from pydevsync._pipeline.copy_mode import (
+    MOVES,
+    Args,
+    CopyMode,
+    Kwargs,
+    TorchFunction,
+    below_other_modes,
+)
 from pydevsync._pipeline.random_states import RandomStates
-from pydevsync._pipeline.schedule import Cancelled, Position, Schedule
-from pydevsync._pipeline.stages import UNSEEN_CHECKPOINT
+from pydevsync._pipeline.schedule import Cancelled, Progress, Schedule
+from pydevsync._pipeline.shared_weights import PRODUCTS, SharedWeights, parameter_behind
+from pydevsync._pipeline.stages import UNPATCHED_CHECKPOINT_REASON
 
 _current: "contextvars.ContextVar[MicroBatch | None]" = contextvars.ContextVar(
     "micro_batch", default=None
@@ -50,8 +58,9 @@ _READS = frozenset(
     )
 )
 _BACKWARDS = frozenset((Tensor.backward, torch.autograd.backward, torch.autograd.grad))
+# What a mode gets for ``tensor.data``. It is made anew each time, so compare it with ``==``.
 _GET_DATA = inspect.getattr_static(Tensor, "data").__get__
-_OTHERS = {
+_SINGLE_CASES = {
     _GET_DATA,
     Tensor.cpu,
     Tensor.register_hook,
@@ -59,120 +68,93 @@ _OTHERS = {
     torch.tensor,
     torch.where,
 }
-_NEED_A_LOOK = MOVES | means.FUNCTIONS | weights.PRODUCTS | _READS | _BACKWARDS | _OTHERS
+# One look-up in this set lets all other functions pass.
+_INTERCEPTED = MOVES | means.FUNCTIONS | PRODUCTS | _READS | _BACKWARDS | _SINGLE_CASES
 
 
-class Uncuttable(BaseException):
-    """The model does what a trial cannot judge. A model's ``except Exception`` lets this pass."""
+class MustRunUncut(BaseException):
+    """The call would be wrong in micro-batches, for the reason in this error's text.
+
+    It is no ``Exception``, so that it passes a model's ``except Exception``.
+    """
 
 
 @dataclasses.dataclass
-class Shared:
+class CallState:
     """What the micro-batches of one call have in common.
 
     Attributes:
-        streams: The caller's current one on each of the model's devices.
-        may_refuse: Whether ``Uncuttable`` may be raised.
-        has_own_streams: Whether the model has been seen to work on others.
+        streams: The caller's current stream on each of the model's devices.
+        may_refuse: Whether to raise ``MustRunUncut`` if the model does what no trial can judge.
+        model_uses_own_streams: Whether the model has been seen to work on other streams.
     """
 
     streams: Mapping[torch.device, torch.Stream]
     may_refuse: bool
-    arrivals: Arrivals = dataclasses.field(default_factory=Arrivals)
-    derived: weights.SharedWeights = dataclasses.field(default_factory=weights.SharedWeights)
-    has_own_streams: bool = False
-
-
-def _has_mask(index: object) -> bool:
-    parts = index if type(index) is tuple else (index,)
-    return any(isinstance(part, Tensor) and part.dtype == torch.bool for part in parts)
+    backward_order: BackwardOrder
+    shared_weights: SharedWeights = dataclasses.field(default_factory=SharedWeights)
+    model_uses_own_streams: bool = False
 
 
 class MicroBatch(CopyMode):
     """The forward pass of one micro-batch. It must be made and used on that one's thread.
 
     Attributes:
-        checkpoints: For each checkpoint that is open, the random states at its start.
+        open_checkpoints: For each checkpoint that it is inside, the random states at its start.
+        checkpoint_indices: Counts its reentrant checkpoints, which all micro-batches meet in order.
         means: The numbers that the model has got by a division.
     """
 
     def __init__(
-        self, fetcher: Fetcher, shared: Shared, schedule: Schedule, position: Position
+        self, copier: Copier, call_state: CallState, schedule: Schedule[Any], progress: Progress
     ) -> None:
-        super().__init__(fetcher, list(shared.streams))
-        self.shared = shared
-        self.checkpoints: list[RandomStates] = []
-        self.checkpoint_numbers = itertools.count()
+        super().__init__(copier, list(call_state.streams))
+        self.call_state = call_state
+        self.open_checkpoints: list[RandomStates] = []
+        self.checkpoint_indices = itertools.count()
         self.means: list[means.Mean] = []
         self._schedule = schedule
-        self._position = position
-        self._is_first = position.index == 0
+        self._progress = progress
+        self._is_first = progress.index == 0
         self._is_unwinding = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        # Every operation comes here.
+    @property
+    def device(self) -> torch.device:
+        """The accelerator to which the micro-batch has last copied a tensor from another."""
+        return self._progress.device
+
+    def __torch_function__(
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        # Every operation comes here, so the usual case makes as few calls as it can.
         if self._schedule.is_cancelled:
-            self._stop()
-        if func in _NEED_A_LOOK:
-            result = self._look_at(func, args, kwargs or {})
+            self._raise_cancelled_once()
+        if func in _INTERCEPTED:
+            result = self._run_intercepted(func, args, kwargs or {})
         elif kwargs:
             result = func(*args, **kwargs)
         else:
             result = func(*args)
         if isinstance(result, Tensor):
-            self._note(result)
+            self._note_write(result)
         elif result is None:  # it may have written to its arguments
-            self._note_all(args)
+            self._note_writes(args)
         elif type(result) is not torch.Size and isinstance(result, (tuple, list)):
-            self._note_all(result)
+            self._note_writes(result)
         return result
 
-    @property
-    def device(self) -> torch.device:
-        return self._position.device
-
-    def _note(self, tensor: Tensor) -> None:
-        device = tensor.device
-        self.fetcher.made.append(weakref.ref(tensor))
-        self.fetcher.used_devices.add(device)
-        # The others take the same path through the model, and come later.
-        if self._is_first and (stream := self.shared.streams.get(device)) is not None:
-            self.shared.has_own_streams |= copies.current_stream(device) != stream
-
-    def _note_all(self, values: Iterable[object]) -> None:
-        for value in values:
-            if isinstance(value, Tensor):
-                self._note(value)
-            elif type(value) in (tuple, list):
-                self._note_all(item for item in value if isinstance(item, Tensor))  # type: ignore[attr-defined]
-
-    def _stop(self) -> None:
-        """Raise once. The model's ``finally`` blocks may call torch too."""
-        if not self._is_unwinding:
-            self._is_unwinding = True
-            raise Cancelled
-
-    def _refuse(self, reason: str) -> None:
-        if self.shared.may_refuse:
-            raise Uncuttable(reason)
-
-    def _refuse_an_unseen_checkpoint(self) -> None:
-        """Refuse to go on inside a non-reentrant checkpoint that has gone past our patch.
-
-        Its replay would lack this micro-batch's random numbers, which the trial cannot show.
-        """
-        if not self.checkpoints and _torch_private.is_checkpoint_hook(_torch_private.pack_hook()):
-            self._refuse(UNSEEN_CHECKPOINT)
-
-    def _look_at(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _run_intercepted(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        """Call one of ``_INTERCEPTED``, with what the pipeline must do before or after it."""
         if func in MOVES:
-            args = self._moved(func, args, kwargs)
-        elif func in weights.PRODUCTS:
-            are_saved = torch.is_grad_enabled() and not self.checkpoints
-            args = self.shared.derived.cast(args, are_saved=are_saved)
+            args = self._move_source(func, args, kwargs)
+        elif func in PRODUCTS:
+            are_saved = torch.is_grad_enabled() and not self.open_checkpoints
+            args = self.call_state.shared_weights.autocast_weights(args, are_saved=are_saved)
         elif func is Tensor.__getitem__:
-            if _has_mask(args[1]) and not args[0].is_cpu:
-                self._let_others_run()
+            tensor, index = args
+            # The host must read a mask to know the result's shape.
+            if _has_mask(index) and not tensor.is_cpu:
+                self._before_host_waits()
         elif func in means.FUNCTIONS:
             result = func(*args, **kwargs)
             self.note_mean(result, func, args, kwargs)
@@ -180,95 +162,170 @@ class MicroBatch(CopyMode):
         elif func is torch.tensor:
             return self._new_tensor(args, kwargs)
         elif func is Tensor.cpu:
-            args = self._leaving(args[0], CPU), *args[1:]
+            tensor, *options = args
+            args = self._before_copy(tensor, CPU), *options
         elif func == _GET_DATA:
-            self.fetcher.distrust(args[0])
+            self.copier.note_unversioned_access(args[0])
         elif func is Tensor.register_hook:
             self._refuse("a tensor's hook would get the gradient of one micro-batch at a time.")
         elif func in _BACKWARDS:
             self._refuse("the model runs a backward pass inside its forward.")
-        elif args and not args[0].is_cpu and (func in _READS or len(args) + len(kwargs) == 1):
-            self._let_others_run()
+        else:
+            # ``torch.where`` with only a condition is ``nonzero``.
+            is_read = func in _READS or (func is torch.where and len(args) + len(kwargs) == 1)
+            if is_read and args and not args[0].is_cpu:
+                self._before_host_waits()
         return func(*args, **kwargs)
 
-    def note_mean(self, result: object, func: Any, args: Sequence[Any], kwargs: Kwargs) -> None:
-        if isinstance(result, Tensor) and (mean := means.mean_of(result, func, args, kwargs)):
-            self.means.append(mean)
+    def _note_write(self, tensor: Tensor) -> None:
+        """Tell the copier that a tensor was made or written in this turn."""
+        device = tensor.device
+        self.copier.tensors_of_turn.append(weakref.ref(tensor))
+        self.copier.devices_of_turn.add(device)
+        # The others take the same path through the model, and come later.
+        if self._is_first:
+            callers_stream = self.call_state.streams.get(device)
+            if callers_stream is not None and copies.current_stream(device) != callers_stream:
+                self.call_state.model_uses_own_streams = True
+
+    def _note_writes(self, values: Iterable[Any]) -> None:
+        """Call ``_note_write`` for the tensors among some values, and in their lists and tuples."""
+        for value in values:
+            if isinstance(value, Tensor):
+                self._note_write(value)
+            elif type(value) in (tuple, list):
+                for item in value:
+                    if isinstance(item, Tensor):
+                        self._note_write(item)
+
+    def note_mean(self, result: object, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
+        """Keep the result of one of ``means.FUNCTIONS``, if it is a mean."""
+        if isinstance(result, Tensor):
+            mean = means.recognise(result, func, args, kwargs)
+            if mean is not None:
+                self.means.append(mean)
 
     def _new_tensor(self, args: Args, kwargs: Kwargs) -> Tensor:
-        """Torch would wait for the device's earlier work, to upload a few numbers."""
-        device = self._device_named(kwargs.get("device"))
-        is_plain_data = bool(args) and isinstance(args[0], (int, float, list, tuple))
-        if device in (None, CPU) or not is_plain_data or kwargs.get("requires_grad"):
+        """Call ``torch.tensor``, without its wait for the device's earlier work if possible."""
+        device = self._resolve_device(kwargs.get("device"))
+        is_python_data = len(args) > 0 and isinstance(args[0], (int, float, list, tuple))
+        if device is None or device == CPU or not is_python_data or kwargs.get("requires_grad"):
             return torch.tensor(*args, **kwargs)
-        assert device is not None
-        return copies.upload(torch.tensor(*args, **{**kwargs, "device": CPU}), device)
+        on_host = torch.tensor(*args, **{**kwargs, "device": CPU})
+        return copies.upload(on_host, device)
 
-    def _leaving(self, source: Tensor, device: torch.device) -> Tensor:
+    def _before_copy(self, source: Tensor, device: torch.device) -> Tensor:
+        """Give a tensor that leaves its device a place in the order of the backward pass."""
         if source.device == device:
             return source
         if device == CPU:
-            self._let_others_run()
-        (chained,) = self.shared.arrivals.chained([source])
-        return chained
+            self._before_host_waits()
+        (ordered,) = self.call_state.backward_order.append([source])
+        return ordered
 
-    def _fetched(self, source: Tensor, device: torch.device) -> Tensor:
-        self._refuse_an_unseen_checkpoint()
-        self._arrive_at(device)
-        if self.shared.has_own_streams:
-            self.fetcher.forget_events()
-        fetch = functools.partial(super()._fetched, source, device)
-        weight = weights.weight_behind(source)
-        if weight is None or self.checkpoints or _torch_private.is_traced():
-            return fetch()
-        return self.shared.derived.shared(source, weight, device, fetch)
+    def _copy_between_accelerators(self, source: Tensor, device: torch.device) -> Tensor:
+        """Wait for this micro-batch's turn on ``device``, and copy. A weight's copy is shared."""
+        self._refuse_unpatched_checkpoint()
+        self._enter_device(device)
+        if self.call_state.model_uses_own_streams:
+            self.copier.forget_events()
+        make_copy = functools.partial(super()._copy_between_accelerators, source, device)
+        parameter = parameter_behind(source)
+        if parameter is None or self.open_checkpoints or _torch_private.is_traced():
+            return make_copy()
+        return self.call_state.shared_weights.get_or_make(source, parameter, device, make_copy)
 
-    def _can_pause(self) -> bool:
-        """A checkpoint replays its draws from one state, so no others may come between them."""
-        return not self._is_unwinding and all(states.are_current() for states in self.checkpoints)
-
-    def _arrive_at(self, device: torch.device) -> None:
-        position = self._position
-        if device == position.device:
+    def _enter_device(self, device: torch.device) -> None:
+        """Go on at a device, and first let the micro-batches run that must be there earlier."""
+        progress = self._progress
+        if device == progress.device:
             return
-        if not self._can_pause():
-            position.left.add(position.device)
-            position.left.discard(device)
-            position.device = device
+        if not self._can_pass_turn():
+            progress.move_within_phase(device)
             return
-        self._schedule.move(position, device)
-        if not self._schedule.may_run(position):
+        progress.move(device)
+        if not self._schedule.may_run(progress):
             self._pass_turn()
 
-    def _let_others_run(self) -> None:
-        if self._schedule.next_after(self._position) is not self._position and self._can_pause():
-            self._refuse_an_unseen_checkpoint()
+    def _before_host_waits(self) -> None:
+        """Let the others queue their work, so that the devices are busy while the host waits."""
+        can_another_run = self._schedule.next_after(self._progress) is not self._progress
+        if can_another_run and self._can_pass_turn():
+            self._refuse_unpatched_checkpoint()
             self._pass_turn()
+
+    def _can_pass_turn(self) -> bool:
+        """Return whether another micro-batch may run now.
+
+        A checkpoint replays its random numbers from one state, so once it has drawn any, no others
+        may be drawn until it ends.
+        """
+        if self._is_unwinding:
+            return False
+        return all(states.are_current() for states in self.open_checkpoints)
 
     def _pass_turn(self) -> None:
-        self.fetcher.end_turn()
-        self._schedule.pass_turn(self._position)
+        self.copier.end_turn()
+        self._schedule.pass_turn(self._progress)
         if self._schedule.is_cancelled:
-            self._stop()
-        for states in self.checkpoints:
-            states.retake()
+            self._raise_cancelled_once()
+        # The open checkpoints have drawn nothing yet, but the other micro-batches may have.
+        for states in self.open_checkpoints:
+            states.refresh()
+
+    def _raise_cancelled_once(self) -> None:
+        """Raise ``Cancelled``, but not again if the model's ``finally`` blocks call torch too."""
+        if not self._is_unwinding:
+            self._is_unwinding = True
+            raise Cancelled
+
+    def _refuse(self, reason: str) -> None:
+        """Raise ``MustRunUncut``, unless the check is off."""
+        if self.call_state.may_refuse:
+            raise MustRunUncut(reason)
+
+    def _refuse_unpatched_checkpoint(self) -> None:
+        """Refuse to go on inside a non-reentrant checkpoint that has gone past our patch.
+
+        Its replay would lack this micro-batch's random numbers, which the trial cannot show.
+        """
+        if self.open_checkpoints:
+            return
+        if _torch_private.is_checkpoint_hook(_torch_private.pack_hook()):
+            self._refuse(UNPATCHED_CHECKPOINT_REASON)
+
+
+def _has_mask(index: object) -> bool:
+    """Return whether the index of ``tensor[index]`` holds a boolean tensor."""
+    items = index if type(index) is tuple else (index,)
+    return any(isinstance(item, Tensor) and item.dtype == torch.bool for item in items)
+
+
+@contextlib.contextmanager
+def activated(micro_batch: MicroBatch) -> Iterator[None]:
+    """Run the block under a micro-batch's mode, and make that the current micro-batch."""
+    token = _current.set(micro_batch)
+    try:
+        with below_other_modes(micro_batch):
+            yield
+    finally:
+        _current.reset(token)
 
 
 def current_micro_batch() -> MicroBatch | None:
+    """Return the micro-batch whose forward pass this thread is running, if any."""
     return _current.get()
 
 
 def note_loss(loss: Tensor, target: Tensor, options: Kwargs) -> None:
-    """Tell the present micro-batch, if there is one, of a cross-entropy with torch's options."""
-    if not torch.compiler.is_compiling() and (micro_batch := _current.get()) is not None:
-        micro_batch.note_mean(loss, F.cross_entropy, (None, target), options)
+    """Tell the current micro-batch, if there is one, of a cross-entropy that its mode cannot see.
 
-
-@contextlib.contextmanager
-def running(micro_batch: MicroBatch) -> Iterator[None]:
-    token = _current.set(micro_batch)
-    try:
-        with lowest(micro_batch):
-            yield
-    finally:
-        _current.reset(token)
+    Args:
+        options: The keywords of ``F.cross_entropy``.
+    """
+    if torch.compiler.is_compiling():
+        return
+    micro_batch = _current.get()
+    if micro_batch is not None:
+        logits = None  # the divisor does not depend on them
+        micro_batch.note_mean(loss, F.cross_entropy, (logits, target), options)

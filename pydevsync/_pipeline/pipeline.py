@@ -1,4 +1,4 @@
-"""The order of one call: whether to cut it, how, and the merging of its outputs."""
+"""The order of one call: whether to split it, how, and the merging of its outputs."""
 
 import contextlib
 import dataclasses
@@ -7,8 +7,7 @@ import itertools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -16,276 +15,270 @@ from torch import Tensor, nn
 
 from pydevsync import _torch_private
 from pydevsync._backends import is_capturing
-from pydevsync._batches import cut_rules, memory, stated
-from pydevsync._batches.cut_rules import Arguments, Reading
+from pydevsync._batches import cut_rules
+from pydevsync._batches.cut_rules import Arguments
 from pydevsync._batches.hints import without_hints
-from pydevsync._batches.merge_rules import chunking_of
-from pydevsync._batches.merging import Merger, Unmergeable
+from pydevsync._batches.memory import MAX_LAYOUTS, MAX_TRIALS, flags_of
+from pydevsync._batches.merge_rules import Chunking, chunking_of
+from pydevsync._batches.merging import Known, Merger, Unmergeable, Weights
 from pydevsync._batches.splitting import split
 from pydevsync._errors import DeviceWarning
 from pydevsync._parallel import batching
 from pydevsync._parallel.calls import Call, in_declared_order
 from pydevsync._parallel.output_gradients import OutputLinks
 from pydevsync._parallel.workers import Pool
-from pydevsync._patches import replaced
-from pydevsync._pipeline import mode, scalars, stages
-from pydevsync._pipeline.backward_order import Arrivals
-from pydevsync._pipeline.micro_batch import Uncuttable
-from pydevsync._pipeline.options import Options, count_for
-from pydevsync._pipeline.running import CALLER, run_micro_batches, tensors_in
-from pydevsync._pipeline.verdicts import Examination, Verdict
+from pydevsync._pipeline import accelerate_hooks, scalars, stages
+from pydevsync._pipeline.backward_order import BackwardOrder
+from pydevsync._pipeline.check import CheckResult, run_check
+from pydevsync._pipeline.copy_mode import StagingMode, below_other_modes
+from pydevsync._pipeline.micro_batch import MustRunUncut
+from pydevsync._pipeline.options import CALLER, Options
+from pydevsync._pipeline.running import run_micro_batches, tensors_in
+from pydevsync._pipeline.step import Step, run_uncut
 from pydevsync._transport import health
 from pydevsync._tree.kinds import is_transformers_cache
 
+_PROCESS_GROUP_REASON = "a trial's collectives could meet those of another rank's step."
 
-def _must_keep_its_order() -> bool:
+
+class Pipeline:
+    """Runs the calls of one module, and keeps its threads and the results of its checks."""
+
+    def __init__(self) -> None:
+        # By the key of the calls for which each holds, oldest first.
+        self._check_results: dict[object, CheckResult] = {}
+        # The texts of the warnings so far, and the keys of their calls.
+        self._warned: set[object] = set()
+        self._output_links = OutputLinks()
+        self._pid: int | None = None
+
+    def _prepare_for_this_process(self) -> None:
+        """Make the lock and the threads, and again after a fork, which copies no other thread."""
+        if self._pid != os.getpid():
+            self._lock = threading.RLock()
+            self._pool = Pool()
+            self._pid = os.getpid()
+
+    def call(
+        self,
+        module: nn.Module,
+        inner: Callable[..., object],
+        options: Options,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
+        """Return what ``inner(*args, **kwargs)`` would, from micro-batches if possible."""
+        # The first tensor gives the batch's length, so it must not depend on the keywords' order.
+        if len(kwargs) > 1 and not any(isinstance(value, Tensor) for value in args):
+            kwargs = in_declared_order(kwargs, inner)
+        call = Call(args, kwargs)
+        if _must_keep_order_of_operations():
+            return run_uncut(inner, call)
+        summary = stages.summarize(module)
+        if len(summary.devices) < 2:
+            return run_uncut(inner, call)
+
+        self._prepare_for_this_process()
+        with self._lock, _staging_if_needed(summary.devices):
+            if _has_transformers_cache(call.arguments):
+                return run_uncut(inner, call)
+            tensors = tensors_in(call.arguments, "arguments")
+            shapes = {tuple(tensor.shape) for tensor in tensors if tensor.is_floating_point()}
+            if options.in_dims is not None:
+                call.state_dims(options.in_dims, inner, caller=CALLER)
+            step = Step(module, inner, options, call, summary.devices, floating_shapes=shapes)
+            try:
+                return self._run_step(step, summary)
+            except cut_rules.Misfit as mismatch:
+                raise ValueError(f"{CALLER}: {mismatch}") from None
+
+    def _run_step(self, step: Step, summary: stages.ModelSummary) -> object:
+        default_spec = step.split_spec()
+        if step.micro_batch_count(default_spec) < 2:
+            return run_uncut(step.inner, step.call)
+        if not (step.options.check and batching.checks_allowed):
+            return self._run_pipelined(step, checked=None, can_check_again=False)
+        key = (
+            summary.state,
+            torch.is_grad_enabled(),
+            _switches_in(step.call.arguments),
+            cut_rules.layout_of(default_spec, step.options.dim),
+        )
+        return self._run_checked(step, summary, key)
+
+    def _run_checked(self, step: Step, summary: stages.ModelSummary, key: object) -> object:
+        """Run a call in micro-batches if its check allows that, and otherwise uncut.
+
+        If the reduction rules that have fitted so far differ for this call, it is checked on all
+        its rows and run again. Every further run starts outside the ``except`` blocks, whose
+        tracebacks hold the tensors of the failed one.
+        """
+        for is_retry in (False, True):
+            checked = self._check_result(step, summary, key, is_retry=is_retry)
+            if checked is None:  # the model fails on this call, and will raise its own error
+                break
+            reason = checked.uncut_reason
+            if reason is None:
+                has_no_checks_left = checked.check_count > MAX_TRIALS
+                can_check_again = not (is_retry or has_no_checks_left)
+                try:
+                    return self._run_pipelined(step, checked, can_check_again=can_check_again)
+                except scalars.AmbiguousReduction as error:
+                    if can_check_again:
+                        continue
+                    reason = (
+                        f"its values do not show how {error.path} is merged. State that in scalars."
+                    )
+                    if has_no_checks_left:
+                        checked.uncut_reason = reason
+                except Unmergeable as error:
+                    reason = error.problem
+                    checked.uncut_reason = reason
+                except MustRunUncut as error:
+                    reason = str(error)
+                    checked.uncut_reason = reason
+            self._warn_once(f"{type(step.module).__name__} runs uncut, since {reason}", key)
+            break
+        return run_uncut(step.inner, step.call)
+
+    def _warn_once(self, text: str, key: object) -> None:
+        """Give a warning, unless there has been one with this text or for calls with this key."""
+        if text not in self._warned and key not in self._warned:
+            self._warned.update((text, key))
+            message = f"{CALLER}: {text} check=False cuts it all the same."
+            warnings.warn(message, DeviceWarning, stacklevel=2)
+
+    def _check_result(
+        self, step: Step, summary: stages.ModelSummary, key: object, *, is_retry: bool
+    ) -> CheckResult | None:
+        """Return the result for a call, from an earlier check or a new one.
+
+        Return None if the model fails on the call, split or not.
+        """
+        if summary.uncut_reason is not None:
+            return CheckResult(uncut_reason=summary.uncut_reason)
+        earlier = self._check_results.get(key)
+        if earlier is not None and not is_retry:
+            earlier.call_count += 1
+            if not earlier.is_new_check_due():
+                return earlier
+        if earlier is None and len(self._check_results) >= MAX_LAYOUTS:
+            oldest_key = next(iter(self._check_results))
+            del self._check_results[oldest_key]
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            return CheckResult(uncut_reason=_PROCESS_GROUP_REASON)
+
+        with accelerate_hooks.output_hook_paused(step.module):
+            result = run_check(step, self._pool, earlier=earlier, on_all_rows=is_retry)
+        if result is None:
+            return None
+        if earlier is not None:
+            result.check_count = earlier.check_count + 1
+            result.call_count = earlier.call_count
+        self._check_results[key] = result
+        return result
+
+    def _run_pipelined(
+        self, step: Step, checked: CheckResult | None, *, can_check_again: bool
+    ) -> object:
+        """Run a call in micro-batches, and merge their outputs.
+
+        Args:
+            checked: What the check has found, or None if the check is off.
+            can_check_again: Whether a check of this very call could still tell more.
+
+        Raises:
+            AmbiguousReduction, Unmergeable, MustRunUncut: The micro-batches do not give the result.
+        """
+        may_refuse = checked is not None
+        if checked is None:
+            checked = CheckResult()
+        spec = step.split_spec(checked.dims)
+        sample_counts = cut_rules.chunk_sizes(
+            cut_rules.sample_count(spec), step.micro_batch_count(spec), as_torch=False
+        )
+        chunks = split(step.call.arguments, spec, sample_counts)
+        backward_order = BackwardOrder()
+        with accelerate_hooks.output_hook_paused(step.module) as hook:
+            results = run_micro_batches(
+                step.forward,
+                chunks,
+                step.devices,
+                pool=self._pool,
+                backward_order=backward_order,
+                may_refuse=may_refuse,
+            )
+
+        chunking = chunking_of(spec, sample_counts, step.options.dim)
+        merger = _make_merger(step, chunks, chunking, checked.merge_decisions, backward_order)
+        if step.options.scalars is None:
+            sources = scalars.weight_sources(sample_counts, chunks, results)
+            merger.choose_reduction = scalars.ReductionChooser(
+                checked.rules, sources, can_check_again=can_check_again
+            )
+        if hook is not None:
+            # This makes the hook note the inputs' device, which it did not do while it was paused.
+            args, kwargs = step.call.unpack(without_hints(step.call.arguments))
+            hook.pre_forward(step.module, *args, **kwargs)
+            merger.device_for = functools.partial(accelerate_hooks.destination_of, hook)
+        outputs = [result.output for result in results]
+        merged = self._output_links.linked(merger.merge(outputs), outputs)
+        return merged if hook is None else hook.post_forward(step.module, merged)
+
+
+def _make_merger(
+    step: Step,
+    chunks: Sequence[Arguments],
+    chunking: Chunking,
+    merge_decisions: Known,
+    backward_order: BackwardOrder,
+) -> Merger:
+    """Return a merger that follows the option ``scalars``, and leaves tensors on their devices."""
+    scalars_option = step.options.scalars
+    weights: Weights = chunking.rows
+    if callable(scalars_option):
+        weights = [step.weight_of(chunk) for chunk in chunks]
+    return Merger(
+        caller=CALLER,
+        chunking=dataclasses.replace(chunking, stacks_scalars=scalars_option == "stack"),
+        device=None,
+        scalars=scalars_option if isinstance(scalars_option, str) else "mean",
+        weights=weights,
+        known=merge_decisions,
+        falls_back_on_torch=False,
+        before_gather=backward_order.append,
+    )
+
+
+def _must_keep_order_of_operations() -> bool:
     """Return whether something follows the call's operations, or will replay them."""
     return (
         _torch_private.is_traced()
         or is_capturing()
         or _torch_private.has_saved_tensor_hooks()
         or _torch_private.is_inside_autograd_function()
-        or _torch_private.backward_pass_id() >= 0
+        or _torch_private.backward_pass_id() >= 0  # inside a backward pass
     )
 
 
-def _has_cache(arguments: Arguments) -> bool:
+def _has_transformers_cache(arguments: Arguments) -> bool:
     return any(is_transformers_cache(type(value)) for value in arguments.values())
 
 
-def _state_of(arguments: Arguments) -> tuple[object, ...]:
-    """Return what may switch a model to other work: flags, and which numbers are missing or 0."""
+def _switches_in(arguments: Arguments) -> tuple[object, ...]:
+    """Return what may switch a model to other work: flags, and which arguments are None or 0."""
     given = [path for path, value in arguments.items() if value is not None]
-    zeros = [path for path, value in arguments.items() if type(value) in (int, float) and not value]
-    return tuple(given), tuple(zeros), *memory.flags(arguments).items()
+    zeros = [
+        path for path, value in arguments.items() if type(value) in (int, float) and value == 0
+    ]
+    return tuple(given), tuple(zeros), *flags_of(arguments).items()
 
 
-def _device_for(hook: Any, path: str) -> torch.device | None:
-    """Return where accelerate's hook will send an item of the output, which is joined there."""
-    skipped = hook.skip_keys or ()
-    keys = [skipped] if isinstance(skipped, str) else skipped
-    is_item = path.count("[") <= 1 and "." not in path
-    is_skipped = any(path == f"output[{key!r}]" for key in keys)
-    return hook.input_device if is_item and not is_skipped else None
-
-
-def _staging(devices: Sequence[torch.device]) -> contextlib.AbstractContextManager[object]:
-    if all(itertools.starmap(health.is_direct, itertools.permutations(devices, 2))):
+def _staging_if_needed(
+    devices: Sequence[torch.device],
+) -> contextlib.AbstractContextManager[object]:
+    """Return a context that stages copies through the host, if any pair of devices is faulty."""
+    pairs = itertools.permutations(devices, 2)
+    if all(health.is_direct(source, target) for source, target in pairs):
         return contextlib.nullcontext()
-    return mode.lowest(mode.StagingMode())
-
-
-@dataclasses.dataclass
-class _Step:
-    """One call that may be cut."""
-
-    module: nn.Module
-    inner: Callable[..., Any]
-    options: Options
-    call: Call
-    devices: list[torch.device]
-    floating_shapes: set[tuple[int, ...]]
-
-    def forward(self, chunk: Arguments) -> Any:
-        args, kwargs = self.call.unpack(chunk)
-        output = self.inner(*args, **kwargs)
-        if self.options.out_dims is None:
-            return output
-        return stated.with_hints(output, self.options.out_dims, caller=CALLER, path="output")
-
-    def reading(self, dims: cut_rules.Dims | None) -> Reading:
-        dim = self.options.dim
-        batch, chosen = cut_rules.default_batch(self.call.arguments, dim)
-        return cut_rules.read(self.call.arguments, dim=dim, batch=batch, chosen=dims or chosen)
-
-    def count(self, reading: Reading) -> int:
-        asked = self.options.micro_batches
-        return count_for(reading, self.floating_shapes, len(self.devices), asked)
-
-    def weigh(self, chunk: Arguments) -> Any:
-        assert callable(self.options.scalars)
-        args, kwargs = self.call.unpack(chunk)
-        return self.options.scalars(*args, **kwargs)
-
-    @contextlib.contextmanager
-    def outputs_left_in_place(self) -> Iterator[Any]:
-        """Yield accelerate's hook that returns outputs to the inputs' device, which then does not.
-
-        The first device would otherwise hold the logits twice, in pieces and joined.
-        """
-        hook = vars(self.module).get("_hf_hook")
-        if not getattr(hook, "io_same_device", False):
-            yield None
-            return
-        with replaced(hook, "io_same_device", False):
-            yield hook
-
-
-class Pipeline:
-    """What is kept between the calls of one module."""
-
-    def __init__(self) -> None:
-        self._verdicts: dict[object, Verdict] = {}
-        self._warned: set[object] = set()
-        self._output_links = OutputLinks()
-        self._process = -1
-
-    def _start_in_process(self) -> None:
-        """Make anew what a fork leaves unusable, since it copies no other thread."""
-        if self._process != os.getpid():
-            self._lock = threading.RLock()
-            self._pool = Pool()
-            self._process = os.getpid()
-
-    def call(
-        self,
-        module: nn.Module,
-        inner: Callable[..., Any],
-        options: Options,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        """Return what ``inner(*args, **kwargs)`` would."""
-        if len(kwargs) > 1 and not any(isinstance(value, Tensor) for value in args):
-            kwargs = in_declared_order(kwargs, inner)
-        call = Call(args, kwargs)
-
-        def uncut() -> Any:
-            plain_args, plain_kwargs = call.unpack(without_hints(call.arguments))
-            return inner(*plain_args, **plain_kwargs)
-
-        if _must_keep_its_order():
-            return uncut()
-        survey = stages.survey(module)
-        if len(survey.devices) < 2:
-            return uncut()
-        self._start_in_process()
-        with self._lock, _staging(survey.devices):
-            if _has_cache(call.arguments):
-                return uncut()
-            tensors = tensors_in(call.arguments, "arguments")
-            floating = {tuple(tensor.shape) for tensor in tensors if tensor.is_floating_point()}
-            if options.in_dims is not None:
-                call.state_dims(options.in_dims, inner, caller=CALLER)
-            step = _Step(module, inner, options, call, survey.devices, floating)
-            try:
-                return self._cut_if_possible(step, survey, uncut)
-            except cut_rules.Misfit as misfit:
-                raise ValueError(f"{CALLER}: {misfit}") from None
-
-    def _cut_if_possible(
-        self, step: _Step, survey: stages.ObjectGraph, uncut: Callable[[], Any]
-    ) -> Any:
-        default = step.reading(None)
-        if step.count(default) < 2:
-            return uncut()
-        if not (step.options.check and batching.checks_allowed):
-            return self._run(step, None, was_tried=True)
-        layout = cut_rules.layout_of(default, step.options.dim)
-        key = survey.state, torch.is_grad_enabled(), _state_of(step.call.arguments), layout
-
-        for is_again in (False, True):
-            verdict = self._verdict(step, survey, key, on_all_rows=is_again)
-            if verdict is None:
-                break
-            reason = verdict.refusal
-            if reason is None:
-                is_last_try = verdict.trials > memory.MAX_TRIES
-                try:
-                    return self._run(step, verdict, was_tried=is_again or is_last_try)
-                except scalars.Undecided as path:
-                    if not (is_again or is_last_try):
-                        continue
-                    reason = f"its values do not show how {path} is merged. State that in scalars."
-                    verdict.refusal = reason if is_last_try else None
-                except Unmergeable as error:
-                    reason = verdict.refusal = error.problem
-                except Uncuttable as obstacle:
-                    reason = verdict.refusal = str(obstacle)
-            self._warn(f"{type(step.module).__name__} runs uncut, since {reason}", key)
-            break
-        return uncut()
-
-    def _warn(self, text: str, key: object) -> None:
-        """Give a warning, unless there has been one with this text or for these calls."""
-        if self._warned.isdisjoint((text, key)):
-            self._warned |= {text, key}
-            message = f"{CALLER}: {text} check=False cuts it all the same."
-            warnings.warn(message, DeviceWarning, stacklevel=2)
-
-    def _verdict(
-        self, step: _Step, survey: stages.ObjectGraph, key: object, *, on_all_rows: bool
-    ) -> Verdict | None:
-        if survey.refusal is not None:
-            return Verdict(refusal=survey.refusal)
-        earlier = self._verdicts.get(key)
-        if earlier is not None and not on_all_rows:
-            earlier.calls += 1
-            if not earlier.needs_a_trial():
-                return earlier
-        if earlier is None and len(self._verdicts) >= memory.MAX_LAYOUTS:
-            del self._verdicts[next(iter(self._verdicts))]
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            return Verdict(refusal="a trial's collectives could meet those of another rank's step.")
-
-        count = step.count(step.reading(None))
-        options = step.options
-        examination = Examination(
-            model=step.module,
-            forward=step.forward,
-            arguments=step.call.arguments,
-            devices=step.devices,
-            dim=options.dim,
-            samples_for=lambda samples: cut_rules.chunk_sizes(samples, count, as_torch=False),
-            stated_scalars=step.weigh if callable(options.scalars) else options.scalars,
-            pool=self._pool,
-        )
-        with step.outputs_left_in_place():
-            verdict = examination.verdict(earlier, on_all_rows=on_all_rows)
-        if verdict is not None:
-            verdict.trials = 1 + (0 if earlier is None else earlier.trials)
-            verdict.calls = 1 if earlier is None else earlier.calls
-            self._verdicts[key] = verdict
-        return verdict
-
-    def _run(self, step: _Step, verdict: Verdict | None, *, was_tried: bool) -> Any:
-        """Cut a call and merge its outputs. There is no verdict if the check is off."""
-        options = step.options
-        is_checked = verdict is not None
-        verdict = verdict or Verdict()
-        reading = step.reading(verdict.dims)
-        count = cut_rules.sample_count(reading)
-        samples = cut_rules.chunk_sizes(count, step.count(reading), as_torch=False)
-        chunks = split(step.call.arguments, reading, samples)
-        arrivals = Arrivals()
-        with step.outputs_left_in_place() as hook:
-            results = run_micro_batches(
-                step.forward,
-                chunks,
-                step.devices,
-                pool=self._pool,
-                arrivals=arrivals,
-                may_refuse=is_checked,
-            )
-
-        chunking = chunking_of(reading, samples, options.dim)
-        merger = Merger(
-            caller=CALLER,
-            chunking=dataclasses.replace(chunking, stacks_scalars=options.scalars == "stack"),
-            device=None,
-            scalars=options.scalars if isinstance(options.scalars, str) else "mean",
-            weights=list(map(step.weigh, chunks)) if callable(options.scalars) else chunking.rows,
-            known=verdict.known,
-            falls_back_on_torch=False,
-            before_joining=arrivals.chained,
-        )
-        if options.scalars is None:
-            pieces = list(map(scalars.Piece, samples, chunks, (each.means for each in results)))
-            merger.combine = scalars.Combiner(verdict.rules, pieces, was_tried)
-        if hook is not None:
-            args, kwargs = step.call.unpack(without_hints(step.call.arguments))
-            hook.pre_forward(step.module, *args, **kwargs)  # it notes the inputs' device
-            merger.device_for = functools.partial(_device_for, hook)
-        outputs = [result.output for result in results]
-        merged = self._output_links.linked(merger.merge(outputs), outputs)
-        return merged if hook is None else hook.post_forward(step.module, merged)
+    return below_other_modes(StagingMode())

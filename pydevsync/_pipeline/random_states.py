@@ -1,4 +1,4 @@
-"""The generators of the CPU and of all of a model's devices."""
+"""Saves and replays the random number generators of the CPU and of all of a model's devices."""
 
 import contextlib
 import threading
@@ -13,13 +13,13 @@ from pydevsync._backends import CPU
 _replay_lock = threading.RLock()
 
 
-def _state_of(device: torch.device) -> Tensor:
+def _get_rng_state(device: torch.device) -> Tensor:
     if device == CPU:
         return torch.get_rng_state()
     return torch.get_device_module(device).get_rng_state(device)
 
 
-def _set_state(device: torch.device, state: Tensor) -> None:
+def _set_rng_state(device: torch.device, state: Tensor) -> None:
     if device == CPU:
         torch.set_rng_state(state)
     else:
@@ -27,27 +27,33 @@ def _set_state(device: torch.device, state: Tensor) -> None:
 
 
 class RandomStates:
-    """The states at the start of a checkpoint.
+    """The states of the generators at the start of a checkpoint.
 
     torch keeps only those of its inputs' devices, but the first layer of a stage has its input on
     the device before.
     """
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._states = {device: _state_of(device) for device in (CPU, *devices)}
+        self._states = {device: _get_rng_state(device) for device in (CPU, *devices)}
 
-    def retake(self) -> None:
-        self._states = {device: _state_of(device) for device in self._states}
-
-    def _changed(self) -> dict[torch.device, Tensor]:
-        states = self._states.items()
-        return {device: state for device, state in states if not state.equal(_state_of(device))}
+    def refresh(self) -> None:
+        """Replace the saved states by the present ones."""
+        self._states = {device: _get_rng_state(device) for device in self._states}
 
     def are_current(self) -> bool:
-        return not self._changed()
+        """Return whether no number has been drawn since the states were saved."""
+        return not self._outdated_states()
 
-    def keep_those_drawn_from(self) -> None:
-        self._states = self._changed()
+    def drop_unchanged(self) -> None:
+        """Keep only the states of the generators that have been drawn from since."""
+        self._states = self._outdated_states()
+
+    def _outdated_states(self) -> dict[torch.device, Tensor]:
+        return {
+            device: state
+            for device, state in self._states.items()
+            if not state.equal(_get_rng_state(device))
+        }
 
     @contextlib.contextmanager
     def replayed(self) -> Iterator[None]:
@@ -56,6 +62,6 @@ class RandomStates:
             if self._states:
                 stack.enter_context(_replay_lock)
             for device, state in self._states.items():
-                stack.callback(_set_state, device, _state_of(device))
-                _set_state(device, state)
+                stack.callback(_set_rng_state, device, _get_rng_state(device))
+                _set_rng_state(device, state)
             yield

@@ -44,48 +44,50 @@ def test_the_default_reading(arguments, cut):
     ],
 )
 def test_groups_of_rows_stay_with_their_sample(lengths, chunks, sizes):
-    reading = alternatives.torch_reading({str(n): shaped(n) for n in lengths}, 0)
+    reading = alternatives.torch_spec({str(n): shaped(n) for n in lengths}, 0)
     samples = cut_rules.chunk_sizes(cut_rules.sample_count(reading), chunks, as_torch=True)
     assert list(cut_rules.sizes_by_length(reading, samples).values()) == sizes
 
 
 def test_many_arguments_make_few_readings():
     arguments = {str(index): shaped(8 * (index % 3 + 1), 8) for index in range(60)}
-    assert len(list(alternatives.readings(arguments, 0))) == alternatives.MAX_READINGS
+    assert len(list(alternatives.candidate_specs(arguments, 0))) == alternatives.MAX_CANDIDATES
 
 
 @pytest.mark.parametrize(
     ("rows", "shapes", "if_equal", "otherwise"),
     [
-        ([4, 4], [(4, 3), (4, 3)], "join", "join"),
-        ([4, 3], [(2, 4), (2, 3)], "join", "join"),
+        ([4, 4], [(4, 3), (4, 3)], "cat", "cat"),
+        ([4, 3], [(2, 4), (2, 3)], "cat", "cat"),
         ([4, 4], [(2, 4), (2, 4)], "first", "unclear"),
-        ([4, 4], [(), ()], "scalars", "scalars"),
-        ([4, 4], [(1,), (1,)], "scalars", "scalars"),
-        ([4, 4], [(12, 5), (12, 5)], "unclear", "join"),
-        ([4, 4], [(7, 5), (9, 5)], "join", "join"),
-        ([4, 4], [(1, 5), (1, 5)], "first", "join"),
+        ([4, 4], [(), ()], "reduce", "reduce"),
+        ([4, 4], [(1,), (1,)], "reduce", "reduce"),
+        ([4, 4], [(12, 5), (12, 5)], "unclear", "cat"),
+        ([4, 4], [(7, 5), (9, 5)], "cat", "cat"),
+        ([4, 4], [(1, 5), (1, 5)], "first", "cat"),
         ([4, 4], [(3,), (3,)], "first", "unclear"),
         ([4, 4], [(4,), (4, 1)], "unclear", "unclear"),
     ],
 )
 def test_merging_arrays(rows, shapes, if_equal, otherwise):
-    choice = merge_rules.for_arrays(shapes, Chunking(rows, dim=0))
+    choice = merge_rules.decide_for_arrays(shapes, Chunking(rows, dim=0))
     assert (choice.if_equal.action, choice.otherwise.action) == (if_equal, otherwise)
 
 
 @pytest.mark.parametrize(
     ("rows", "counts", "inner_lengths", "action"),
     [
-        ([4, 3], [4, 3], [{4}, {3}], "join"),
-        ([4, 4], [4, 4], [{7}, {7}], "join"),
-        ([4, 4], [4, 4], [{4}, {4}], "open"),
+        ([4, 3], [4, 3], [{4}, {3}], "cat"),
+        ([4, 4], [4, 4], [{7}, {7}], "cat"),
+        ([4, 4], [4, 4], [{4}, {4}], "recurse"),
         ([4, 4], [4, 4], [{None}, {None}], "unclear"),
-        ([4, 4], [3, 3], [{4}, {4}], "open"),
+        ([4, 4], [3, 3], [{4}, {4}], "recurse"),
     ],
 )
 def test_merging_lists(rows, counts, inner_lengths, action):
-    assert merge_rules.for_lists(counts, inner_lengths, Chunking(rows, dim=0)).action == action
+    assert (
+        merge_rules.decide_for_lists(counts, inner_lengths, Chunking(rows, dim=0)).action == action
+    )
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_merging_lists(rows, counts, inner_lengths, action):
     ],
 )
 def test_a_trial_refuses_an_index_before_a_gpu_would_assert(operation):
-    with dispatching_to(trial_mode.Run(widens=True, statistics={}).dispatch):
+    with dispatching_to(trial_mode.TrialDispatcher(upcast=True, statistics={}).dispatch):
         operation(torch.ones(3, 4), torch.tensor([0, 2]))
         with pytest.raises(IndexError, match=r"out of bounds for a size of 3, in \w+"):
             operation(torch.ones(3, 4), torch.tensor([0, 3]))

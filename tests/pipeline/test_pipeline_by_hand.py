@@ -137,7 +137,7 @@ def test_a_term_that_starts_at_zero_is_checked_again(devices, monkeypatch, is_an
         return step(model, *rows(), **({"weight": weight} if is_an_argument else {}))
 
     if not is_an_argument:
-        monkeypatch.setattr("pydevsync._pipeline.verdicts._CALLS_THAT_ARE_TRIED_AGAIN", (2,))
+        monkeypatch.setattr("pydevsync._pipeline.check._CALLS_THAT_ARE_CHECKED_AGAIN", (2,))
     model = pydevsync.enable_pipeline(Split(devices, work), micro_batches=4)
     call(model, 0.0)
     with pytest.warns(pydevsync.DeviceWarning, match="runs uncut"):
