@@ -26,24 +26,28 @@ __all__ = [
     "scatter",
 ]
 
+_BUFFER_SIZE = 10 << 20  # torch's default
 
-def _destination(destination: DeviceLike | None, caller: str) -> torch.device:
+
+def _resolve_destination(destination: DeviceLike | None, caller: str) -> torch.device:
+    """Return the device that ``destination`` names. None or a negative index is the current one."""
     if destination is None or (isinstance(destination, int) and destination < 0):
         return current_device()
     return resolve_device(destination, caller, "destination")
 
 
-def _fill(out: Sequence[Tensor], values: Sequence[Tensor], caller: str) -> tuple[Tensor, ...]:
+def _copy_into(out: Sequence[Tensor], values: Sequence[Tensor], caller: str) -> tuple[Tensor, ...]:
+    """Copy each value into its tensor of ``out``, and return those. All are checked first."""
     for index, (target, value) in enumerate(zip(out, values, strict=True)):
         if target.shape != value.shape:
             raise RuntimeError(
                 f"{caller}: out[{index}] is {describe(target)}, but must have the shape "
                 f"{tuple(value.shape)}."
             )
-    arrived = [
+    moved = [
         migrate_tensors(value, target.device) for target, value in zip(out, values, strict=True)
     ]
-    return tuple(map(Tensor.copy_, out, arrived))
+    return tuple(map(Tensor.copy_, out, moved))
 
 
 def broadcast(
@@ -52,47 +56,85 @@ def broadcast(
     *,
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """A copy on each device, or in each of ``out``. For its own device, the tensor itself."""
+    """Copy a tensor to each device, or into each tensor of ``out``.
+
+    For the device that it is on already, the result is the tensor itself.
+    """
     if devices is not None and out is None:
-        return tuple(row[0] for row in broadcast_coalesced([tensor], devices))
-    if devices is not None or out is None:
-        raise RuntimeError("broadcast: exactly one of 'devices' and 'out' must be specified.")
-    return _fill(out, [tensor] * len(out), "broadcast")
+        return tuple(copy for (copy,) in broadcast_coalesced([tensor], devices))
+    if devices is None and out is not None:
+        return _copy_into(out, [tensor] * len(out), "broadcast")
+    raise RuntimeError("broadcast: exactly one of 'devices' and 'out' must be specified.")
 
 
 def broadcast_coalesced(
-    tensors: Sequence[Tensor], devices: Iterable[DeviceLike], buffer_size: int = 10485760
+    tensors: Sequence[Tensor], devices: Iterable[DeviceLike], buffer_size: int = _BUFFER_SIZE
 ) -> list[list[Tensor]]:
-    """A list of copies for each device. A tensor that is there already stands for itself."""
-    return [
-        migrate_tensors(list(tensors), to) for to in resolve_devices(list(devices), "broadcast")
-    ]
+    """Return a list of copies for each device. A tensor that is there already is not copied."""
+    targets = resolve_devices(list(devices), "broadcast")
+    return [migrate_tensors(list(tensors), device) for device in targets]
 
 
 def reduce_add(inputs: Sequence[Tensor], destination: DeviceLike | None = None) -> Tensor:
-    """The sum, on ``destination`` or else the current device. One input stands for itself."""
+    """Return the sum, on ``destination`` or else the current device. A lone input is not copied."""
     return reduce_add_coalesced([[tensor] for tensor in inputs], destination)[0]
 
 
 def reduce_add_coalesced(
     inputs: Iterable[Iterable[Tensor]],
     destination: DeviceLike | None = None,
-    buffer_size: int = 10485760,
+    buffer_size: int = _BUFFER_SIZE,
 ) -> tuple[Tensor, ...]:
-    """:func:`reduce_add` for each position in the lists. A sum is sparse if all its terms are."""
-    rows, device = [list(row) for row in inputs], _destination(destination, "reduce_add")
-    for index, row in enumerate(rows):
-        if any(tensor.is_cpu for tensor in row):
+    """Return :func:`reduce_add` of each position in the lists.
+
+    A sum is sparse if all of its addends are.
+    """
+    tensor_lists = [list(tensors) for tensors in inputs]
+    device = _resolve_destination(destination, "reduce_add")
+    for index, tensors in enumerate(tensor_lists):
+        if any(tensor.is_cpu for tensor in tensors):
             raise AssertionError(
                 f"reduce_add expects all inputs to be on GPUs, but input {index} is on CPU. "
                 "pydevsync.reduce takes any devices."
             )
-    if any(all(t.device != device for t in terms) for terms in zip(*rows, strict=True)):
-        raise RuntimeError(
-            f"reduce_add expects destination to be on the same GPU with one of the tensors, but "
-            f"it is {device}. pydevsync.reduce takes any devices."
-        )
-    return tuple(rows[0] if len(rows) == 1 else functions.reduce(rows, device))
+    for addends in zip(*tensor_lists, strict=True):
+        if all(addend.device != device for addend in addends):
+            raise RuntimeError(
+                "reduce_add expects destination to be on the same GPU with one of the tensors, "
+                f"but it is {device}. pydevsync.reduce takes any devices."
+            )
+    if len(tensor_lists) == 1:
+        return tuple(tensor_lists[0])
+    return tuple(functions.reduce(tensor_lists, device))
+
+
+def _split(
+    tensor: Tensor, count: int, chunk_sizes: Iterable[int] | None, dim: int
+) -> Sequence[Tensor]:
+    """Return the chunks for ``count`` devices, as views."""
+    if chunk_sizes is None:
+        return tensor.chunk(count, dim)
+    sizes = list(chunk_sizes)
+    try:
+        check_sizes(sizes, count, "scatter")
+    except ValueError as error:
+        raise RuntimeError(*error.args) from None  # the type that torch raises
+    return tensor.split_with_sizes(sizes, dim)
+
+
+def _streams_for_copies(
+    streams: Sequence[torch.Stream | None], targets: Sequence[torch.device], source: torch.device
+) -> list[torch.Stream]:
+    """Check the argument ``streams``, and return those of the devices that get a copy."""
+    chosen = []
+    for stream, device in zip(streams, targets, strict=False):
+        if stream is None:
+            continue
+        if stream.device != device:
+            raise RuntimeError(f"scatter: the stream for {device} belongs to {stream.device}.")
+        if device != source:
+            chosen.append(stream)
+    return chosen
 
 
 def scatter(
@@ -104,33 +146,22 @@ def scatter(
     *,
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Cut as ``Tensor.chunk`` does, so the last devices may get nothing.
+    """Split a tensor over the devices as ``Tensor.chunk`` does, so the last ones may get nothing.
 
     The chunk for the tensor's own device is a view. Each copy is queued on its stream, if given.
     """
-    if (devices is None) == (out is None) or (out is not None and chunk_sizes is not None):
+    if devices is None and chunk_sizes is None and out is not None:
+        devices = [target.device for target in out]
+        chunk_sizes = [target.shape[dim] for target in out]
+    elif devices is None or out is not None:
         raise RuntimeError("scatter: give either 'devices', with any 'chunk_sizes', or 'out'.")
-    if out is not None:
-        devices, chunk_sizes = [t.device for t in out], [t.shape[dim] for t in out]
-    places = resolve_devices(list(devices or ()), "scatter")
-    chunks: Sequence[Tensor]
-    if chunk_sizes is None:
-        chunks = tensor.chunk(len(places), dim)
-    else:
-        sizes = list(chunk_sizes)
-        try:
-            check_sizes(sizes, len(places), "scatter")
-        except ValueError as error:
-            raise RuntimeError(*error.args) from None
-        chunks = tensor.split_with_sizes(sizes, dim)
-    chosen = [(s, to) for s, to in zip(streams or (), places, strict=False) if s is not None]
-    for stream, place in chosen:
-        if stream.device != place:
-            raise RuntimeError(f"scatter: the stream for {place} belongs to {stream.device}.")
-    with on_streams([stream for stream, place in chosen if place != tensor.device]):
+    targets = resolve_devices(list(devices), "scatter")
+    chunks = _split(tensor, len(targets), chunk_sizes, dim)
+    copy_streams = _streams_for_copies(streams, targets, tensor.device) if streams else []
+    with on_streams(copy_streams):
         if out is not None:
-            return _fill(out, chunks, "scatter")
-        return tuple(map(migrate_tensors, chunks, places))
+            return _copy_into(out, chunks, "scatter")
+        return tuple(map(migrate_tensors, chunks, targets))
 
 
 def gather(
@@ -140,7 +171,7 @@ def gather(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Concatenate into ``out``, on ``destination``, or else on the current device."""
+    """Concatenate tensors into ``out``, on ``destination``, or else on the current device."""
     if out is not None and destination is not None:
         raise RuntimeError("gather: 'destination' must not be specified when 'out' is specified.")
     if destination == -1:
@@ -148,9 +179,13 @@ def gather(
         warnings.warn(message, DeviceFutureWarning, stacklevel=2)
         destination = "cpu"
     pieces = list(tensors)
-    if len({(t.dim(), *without(t.shape, dim)) for t in pieces if t.dim()}) > 1:
+    # A scalar is left to functions.gather, which refuses it.
+    shapes_apart_from_dim = {tuple(without(piece.shape, dim)) for piece in pieces if piece.dim()}
+    if len(shapes_apart_from_dim) > 1:
         shapes = [tuple(piece.shape) for piece in pieces]
         raise RuntimeError(f"gather: the shapes {shapes} may differ in dimension {dim} only.")
-    device = _destination(destination, "gather") if out is None else out.device
-    whole = functions.gather([piece.to(pieces[0].dtype) for piece in pieces], device, dim=dim)
-    return whole if out is None else _fill([out], [whole], "gather")[0]
+    device = _resolve_destination(destination, "gather") if out is None else out.device
+    result = functions.gather([piece.to(pieces[0].dtype) for piece in pieces], device, dim=dim)
+    if out is not None:
+        (result,) = _copy_into([out], [result], "gather")
+    return result

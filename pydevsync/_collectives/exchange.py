@@ -2,11 +2,14 @@
 
 Between devices this process has all the inputs and outputs. Between ranks it has one of each, a
 transport carries the plan out, and the gradient is that of the sum of all ranks' losses.
+
+Lists of tensors are indexed by the input or output, and then by the leaf. In a backward pass, the
+*used* leaves are those for which some output has a gradient. The other leaves get none.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,12 +19,14 @@ from pydevsync._backends import memory
 from pydevsync._backends.interface import Tensors
 from pydevsync._backends.reference_bulk import accumulator_dtype
 from pydevsync._collectives.execution import execute
-from pydevsync._collectives.plan import Plan, Ranks, formula
+from pydevsync._collectives.plan import Plan, Ranks, Shapes, formula
 from pydevsync._transport.copies import pick
 from pydevsync._transport.streams import backward_on, current_streams
 
 Item = TypeVar("Item")
 Gradients = Sequence[Sequence[Tensor | None]]
+# A way to run a plan between devices. It takes the inputs, and returns the outputs.
+Runner = Callable[[Sequence[Tensors], Plan], Sequence[Tensors]]
 
 _LINEAR_OPS = ("sum", "mean")
 
@@ -32,7 +37,7 @@ class RankTransport(Protocol):
     def execute(self, tensors: Tensors, plan: Plan) -> Tensors:
         """Return this rank's outputs, which are empty if it is no receiver.
 
-        A rank that is no sender passes stand-ins of any shape, with the right dtypes.
+        A rank that is no sender passes placeholders of any shape, with the right dtypes.
         """
 
     def agree_on_gradients(self, gradients: Sequence[Tensor | None], plan: Plan) -> list[int]:
@@ -42,108 +47,162 @@ class RankTransport(Protocol):
         """Return the transport for one more call, within the backward pass of this one."""
 
 
+class _Context(Protocol):
+    """The autograd context of ``_Exchange``. The shapes are those of this process's tensors."""
+
+    plan: Plan
+    transport: RankTransport  # None between devices, where it is never read
+    input_count: int
+    input_dtypes: Sequence[torch.dtype]
+    input_shapes: Shapes  # only the first input's, unless the plan concatenates
+    output_shapes: Shapes
+    streams: Sequence[torch.Stream]
+    saved_tensors: Tensors
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+    def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
 def rows_of(flat: Sequence[Item], width: int) -> list[Sequence[Item]]:
+    """Split a flat sequence into consecutive parts of ``width`` items."""
     return [flat[start : start + width] for start in range(0, len(flat), width)]
 
 
-def _fill_with_zeros(ctx: Any, upstream: Gradients, used: Sequence[int]) -> list[Tensors]:
+def _fill_with_zeros(ctx: _Context, grad_outputs: Gradients, used: Sequence[int]) -> list[Tensors]:
     """Return the gradients of the used leaves, with zeros for each output that has none."""
+    dtypes = ctx.plan.dtypes or ctx.input_dtypes
 
     def zeros(output: int, leaf: int) -> Tensor:
-        layouts = (given.layout for row in upstream if (given := row[leaf]) is not None)
+        # Where another output has a sparse gradient, the zeros are sparse too.
+        of_leaf = [gradients[leaf] for gradients in grad_outputs]
+        layouts = (gradient.layout for gradient in of_leaf if gradient is not None)
         return torch.zeros(
             ctx.output_shapes[output][leaf],
-            dtype=(ctx.plan.dtypes or ctx.input_dtypes)[leaf],
+            dtype=dtypes[leaf],
             device=ctx.plan.targets[output][leaf],
             layout=next(layouts, torch.strided),
         )
 
     return [
-        [zeros(output, leaf) if (given := row[leaf]) is None else given for leaf in used]
-        for output, row in enumerate(upstream)
+        [
+            zeros(output, leaf) if gradient is None else gradient
+            for leaf, gradient in zip(used, pick(gradients, used), strict=True)
+        ]
+        for output, gradients in enumerate(grad_outputs)
     ]
 
 
-def _linear_backward(ctx: Any, upstream: Gradients, used: Sequence[int]) -> Sequence[Tensors]:
-    plan: Plan = ctx.plan
-    filled = _fill_with_zeros(ctx, upstream, used)
-    shapes = ctx.input_shapes if plan.ranks is None else plan.ranks.shapes
-    adjoint = plan.adjoint(shapes, ctx.input_dtypes).only(used)
-    results: Sequence[Tensors]
-    if plan.ranks is not None:
-        dense = [gradient.to_dense() for gradient in filled[0]]
-        own = exchange_between_ranks(dense, adjoint, ctx.transport.for_backward())
-        if plan.ranks.own not in plan.ranks.senders:
-            # These are zeros, which keep the rank in the graph of a second derivative.
-            pairs = zip(own, pick(ctx.input_shapes[0], used), strict=True)
-            own = [empty.sum().expand(shape) for empty, shape in pairs]
-        results = [own]
-    elif _torch_private.is_batched_gradient(filled[0][0]):
-        results = _by_formula(filled, adjoint)
-    else:
-        results = exchange(filled, adjoint)
-    if plan.op == "mean":
-        return [[gradient / len(plan.sources) for gradient in row] for row in results]
-    return results
+def _adjoint_between_ranks(
+    ctx: _Context, ranks: Ranks, gradients: Tensors, used: Sequence[int]
+) -> Tensors:
+    """Return the gradients of this rank's input, given those of its output."""
+    adjoint = ctx.plan.adjoint(ranks.shapes, ctx.input_dtypes).only(used)
+    dense = [gradient.to_dense() for gradient in gradients]
+    received = exchange_between_ranks(dense, adjoint, ctx.transport.for_backward())
+    if ranks.own in ranks.senders:
+        return received
+    # This rank has received empty tensors. Their sums are zeros, which keep the rank in the graph
+    # of a second derivative.
+    shapes = pick(ctx.input_shapes[0], used)
+    return [empty.sum().expand(shape) for empty, shape in zip(received, shapes, strict=True)]
 
 
-def _differentiate_formula(
-    inputs: Sequence[Tensors], plan: Plan, upstream: Gradients, used: Sequence[int]
+def _linear_backward(
+    ctx: _Context, grad_outputs: Gradients, used: Sequence[int]
 ) -> Sequence[Tensors]:
-    columns = []
+    """Return each input's gradients for a copy, sum or mean, by running the adjoint plan."""
+    plan = ctx.plan
+    filled = _fill_with_zeros(ctx, grad_outputs, used)
+    grad_inputs: Sequence[Tensors]
+    if plan.ranks is not None:
+        grad_inputs = [_adjoint_between_ranks(ctx, plan.ranks, filled[0], used)]
+    else:
+        adjoint = plan.adjoint(ctx.input_shapes, ctx.input_dtypes).only(used)
+        if _torch_private.is_batched_gradient(filled[0][0]):
+            grad_inputs = _run_reference(filled, adjoint)
+        else:
+            grad_inputs = exchange(filled, adjoint)
+    if plan.op == "mean":
+        count = len(plan.sources)
+        return [[gradient / count for gradient in gradients] for gradients in grad_inputs]
+    return grad_inputs
+
+
+def _differentiate_reference(
+    inputs: Sequence[Tensors], plan: Plan, grad_outputs: Gradients, used: Sequence[int]
+) -> Sequence[Tensors]:
+    """Return each input's gradients, by running the plan in torch's operations under autograd."""
     create_graph = torch.is_grad_enabled()
+    gradients_by_leaf = []
     for leaf in used:
-        wide = accumulator_dtype(inputs[0][leaf].dtype)
+        compute_dtype = accumulator_dtype(inputs[0][leaf].dtype)
         with torch.enable_grad():
-            # A new tensor for each term, since one that is listed twice has two gradients.
-            terms = [row[leaf].to(wide).view_as(row[leaf]).requires_grad_() for row in inputs]
-            outputs = formula(terms, plan, leaf)
-        given = {i: g.to(wide) for i, row in enumerate(upstream) if (g := row[leaf]) is not None}
-        reached = [outputs[index] for index in given]
-        columns.append(
-            torch.autograd.grad(reached, terms, list(given.values()), create_graph=create_graph)
+            # Each input becomes a new tensor, since one that is listed twice has two gradients.
+            leaf_inputs = [
+                tensors[leaf].to(compute_dtype).view_as(tensors[leaf]).requires_grad_()
+                for tensors in inputs
+            ]
+            leaf_outputs = formula(leaf_inputs, plan, leaf)
+        used_outputs = []
+        used_gradients = []
+        for output, gradients in zip(leaf_outputs, grad_outputs, strict=True):
+            gradient = gradients[leaf]
+            if gradient is not None:
+                used_outputs.append(output)
+                used_gradients.append(gradient.to(compute_dtype))
+        gradients_by_leaf.append(
+            torch.autograd.grad(
+                used_outputs, leaf_inputs, used_gradients, create_graph=create_graph
+            )
         )
-    return list(zip(*columns, strict=True))
+    return list(zip(*gradients_by_leaf, strict=True))
 
 
-def _terms_of_all_ranks(tensors: Tensors, plan: Plan, transport: RankTransport) -> list[Tensors]:
+def _inputs_of_all_ranks(tensors: Tensors, plan: Plan, transport: RankTransport) -> list[Tensors]:
     """Return the inputs of a reduction between ranks, given this rank's."""
     assert plan.ranks is not None
     senders = plan.ranks.senders
-    rows = [tensor.unsqueeze(0) for tensor in tensors]
+    unsqueezed = [tensor.unsqueeze(0) for tensor in tensors]
     ranks = Ranks(
         own=plan.ranks.own,
         senders=senders,
         receivers=senders,
-        shapes=[memory.shapes(rows)] * len(senders),
+        shapes=[memory.shapes(unsqueezed)] * len(senders),
         requires_grad=plan.ranks.requires_grad,
     )
     all_gather = Plan(plan.sources, plan.sources, join=0, ranks=ranks)
-    stacks = exchange_between_ranks(rows, all_gather, transport)
+    stacks = exchange_between_ranks(unsqueezed, all_gather, transport)
     return list(zip(*[stack.unbind() for stack in stacks], strict=True))
 
 
-def _nonlinear_backward(ctx: Any, upstream: Gradients, used: Sequence[int]) -> Sequence[Tensors]:
-    """The gradient of a maximum, minimum or product depends on every term."""
-    plan: Plan = ctx.plan
-    inputs = rows_of(ctx.saved_tensors, len(upstream[0]))
+def _nonlinear_backward(
+    ctx: _Context, grad_outputs: Gradients, used: Sequence[int]
+) -> Sequence[Tensors]:
+    """Return each input's gradients for a maximum, minimum or product, which take all inputs."""
+    plan = ctx.plan
+    leaf_count = len(grad_outputs[0])
+    inputs = rows_of(ctx.saved_tensors, leaf_count)
     if plan.ranks is None:
-        return _differentiate_formula(inputs, plan, upstream, used)
-    # Each rank gets the gradient of the whole result and all the terms, and then needs no other.
-    totals = _linear_backward(ctx, upstream, used)
-    part = plan.only(used)
-    terms = _terms_of_all_ranks(pick(inputs[0], used), part, ctx.transport.for_backward())
-    reduce = Plan(part.sources, part.sources[:1], op=plan.op)
-    gradients = _differentiate_formula(terms, reduce, totals, range(len(used)))
-    return [gradients[plan.ranks.own]]
+        return _differentiate_reference(inputs, plan, grad_outputs, used)
+
+    # Each rank fetches the gradient of the whole result and every rank's input. It can then
+    # differentiate the reduction by itself.
+    grad_result = _linear_backward(ctx, grad_outputs, used)
+    used_plan = plan.only(used)
+    own_input = pick(inputs[0], used)
+    all_inputs = _inputs_of_all_ranks(own_input, used_plan, ctx.transport.for_backward())
+    reduce = Plan(used_plan.sources, used_plan.sources[:1], op=plan.op)
+    grad_inputs = _differentiate_reference(all_inputs, reduce, grad_result, range(len(used)))
+    return [grad_inputs[plan.ranks.own]]
 
 
 class _Exchange(torch.autograd.Function):
-    """The inputs and outputs are flat: all leaves of the first, then all of the second.
+    """Runs a plan. Its inputs and outputs are flat: all leaves of the first, then of the second.
 
-    An empty anchor on the first input's device comes before the outputs. Autograd gives a node the
-    stream of its first output on an accelerator, and torch 2.11 warns if a parameter gets its
-    gradient from a node with another stream than its own.
+    An *anchor*, an empty tensor on the first input's device, comes before the outputs. Autograd
+    gives a node the stream of its first output on an accelerator, and torch 2.11 warns if a
+    parameter gets its gradient from a node with another stream than its own.
 
     Between ranks an anchor also comes before the inputs. It keeps a rank in the graph although its
     own tensors need no gradient.
@@ -151,13 +210,17 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, plan: Plan, transport: RankTransport, _anchor: Tensor | None, *flat: Tensor
+        ctx: _Context,
+        plan: Plan,
+        transport: RankTransport,
+        _anchor: Tensor | None,
+        *flat_inputs: Tensor,
     ) -> tuple[Tensor, ...]:
-        width = len(plan.sources[0])
-        inputs = list(map(memory.TensorList, rows_of(flat, width)))
+        leaf_count = len(plan.sources[0])
+        inputs = list(map(memory.TensorList, rows_of(flat_inputs, leaf_count)))
         ctx.plan = plan
         ctx.transport = transport
-        ctx.input_count = len(flat)
+        ctx.input_count = len(flat_inputs)
         ctx.input_dtypes = memory.dtypes(inputs[0])
         ctx.input_shapes = [memory.shapes(inputs[0])]
         outputs: Sequence[Tensors]
@@ -167,12 +230,16 @@ class _Exchange(torch.autograd.Function):
             outputs = execute(inputs, plan)
         else:
             outputs = [transport.execute(inputs[0], plan)]
-            pairs = zip(outputs[0], plan.ranks.requires_grad, strict=True)
-            ctx.mark_non_differentiable(*[output for output, needed in pairs if not needed])
+            constants = [
+                output
+                for output, requires_grad in zip(outputs[0], plan.ranks.requires_grad, strict=True)
+                if not requires_grad
+            ]
+            ctx.mark_non_differentiable(*constants)
         ctx.output_shapes = list(map(memory.shapes, outputs))
         if plan.op not in _LINEAR_OPS:
-            ctx.save_for_backward(*flat)
-        anchor = torch.empty(0, dtype=torch.float32, device=flat[0].device)
+            ctx.save_for_backward(*flat_inputs)
+        anchor = torch.empty(0, dtype=torch.float32, device=flat_inputs[0].device)
         ctx.streams = current_streams(
             itertools.chain([anchor.device], *plan.targets, *plan.sources)
         )
@@ -180,73 +247,94 @@ class _Exchange(torch.autograd.Function):
         return anchor, *itertools.chain(*outputs)
 
     @staticmethod
-    def backward(ctx: Any, _anchor: None, *flat: Tensor | None) -> tuple[Tensor | None, ...]:
-        plan: Plan = ctx.plan
-        width = len(plan.sources[0])
+    def backward(
+        ctx: _Context, _anchor: None, *flat_grad_outputs: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        plan = ctx.plan
+        leaf_count = len(plan.sources[0])
         if plan.ranks is None:
-            used = sorted({index % width for index, given in enumerate(flat) if given is not None})
+            used_leaves = {
+                index % leaf_count
+                for index, gradient in enumerate(flat_grad_outputs)
+                if gradient is not None
+            }
+            used = sorted(used_leaves)
         else:
-            used = ctx.transport.agree_on_gradients(flat, plan)
-        results: list[Tensor | None] = [None] * ctx.input_count
+            used = ctx.transport.agree_on_gradients(flat_grad_outputs, plan)
+
+        flat_grad_inputs: list[Tensor | None] = [None] * ctx.input_count
         if used:
             differentiate = _linear_backward if plan.op in _LINEAR_OPS else _nonlinear_backward
             with backward_on(ctx.streams):
-                rows = differentiate(ctx, rows_of(flat, width), used)
-            for start, row in zip(range(0, len(results), width), rows, strict=True):
-                for leaf, gradient in zip(used, row, strict=True):
-                    results[start + leaf] = gradient
-        return None, None, None, *results
+                grad_inputs = differentiate(ctx, rows_of(flat_grad_outputs, leaf_count), used)
+            starts = range(0, ctx.input_count, leaf_count)
+            for start, gradients in zip(starts, grad_inputs, strict=True):
+                for leaf, gradient in zip(used, gradients, strict=True):
+                    flat_grad_inputs[start + leaf] = gradient
+        return None, None, None, *flat_grad_inputs
 
 
-def _with_node(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
-    _anchor, *outputs = _Exchange.apply(plan, None, None, *itertools.chain(*inputs))
+def _run_with_autograd(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
+    transport = None
+    input_anchor = None
+    _anchor, *outputs = _Exchange.apply(plan, transport, input_anchor, *itertools.chain(*inputs))
     return rows_of(outputs, len(inputs[0]))
 
 
-def _by_formula(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
-    columns = [formula(terms, plan, leaf) for leaf, terms in enumerate(zip(*inputs, strict=True))]
-    return list(zip(*columns, strict=True))
-
-
-def _without_node(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
+def _run_without_autograd(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
     with _torch_private.without_function_modes():
         return execute(inputs, plan)
 
 
-def _in_groups(
-    inputs: Sequence[Tensors], plan: Plan, groups: Iterable[tuple[Any, list[int]]]
+def _run_reference(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
+    """Run a plan in torch's operations, one leaf at a time."""
+    inputs_by_leaf = zip(*inputs, strict=True)
+    outputs_by_leaf = [formula(tensors, plan, leaf) for leaf, tensors in enumerate(inputs_by_leaf)]
+    return list(zip(*outputs_by_leaf, strict=True))
+
+
+def _run_in_groups(
+    inputs: Sequence[Tensors], plan: Plan, groups: Iterable[tuple[Runner, list[int]]]
 ) -> Sequence[Tensors]:
-    """Each group is a function like ``exchange``, and the leaves that it is to take."""
-    outputs: list[list[Any]] = [[None] * len(inputs[0]) for _ in plan.targets]
+    """Run each group of leaves with its own runner. Every leaf is in exactly one group."""
+    # The first input's tensors only hold the places, and each is replaced.
+    outputs = [list(inputs[0]) for _ in plan.targets]
     for run, leaves in groups:
-        parts = run([pick(row, leaves) for row in inputs], plan.only(leaves))
-        for row, part in zip(outputs, parts, strict=True):
-            for leaf, tensor in zip(leaves, part, strict=True):
-                row[leaf] = tensor
+        group_outputs = run([pick(tensors, leaves) for tensors in inputs], plan.only(leaves))
+        for output, group_output in zip(outputs, group_outputs, strict=True):
+            for leaf, tensor in zip(leaves, group_output, strict=True):
+                output[leaf] = tensor
     return outputs
 
 
 def exchange(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
-    """The outputs, which share no memory with the inputs or each other. All is checked already."""
+    """Return the outputs of a plan between devices, whose inputs have been checked already.
+
+    The outputs share no memory with the inputs or each other.
+    """
     if not inputs[0]:
         return [[] for _ in plan.targets]
     if _torch_private.is_traced():
-        return _by_formula(inputs, plan)
-    ordinary = all(map(memory.are_materialized, inputs))
-    learning = torch.is_grad_enabled() and any(map(memory.any_requires_grad, inputs))
-    if ordinary and not learning:
-        return _without_node(inputs, plan)
+        return _run_reference(inputs, plan)
+    all_materialized = all(map(memory.are_materialized, inputs))
+    needs_grad = torch.is_grad_enabled() and any(map(memory.any_requires_grad, inputs))
+    if all_materialized and not needs_grad:
+        return _run_without_autograd(inputs, plan)
 
-    groups: dict[Any, list[int]] = {}
-    for leaf, column in enumerate(zip(*inputs, strict=True)):
-        if not (ordinary or memory.are_materialized(column)):
-            groups.setdefault(_by_formula, []).append(leaf)
+    leaves_by_runner: dict[Runner, list[int]] = {}
+    run: Runner
+    for leaf, tensors in enumerate(zip(*inputs, strict=True)):
+        if not (all_materialized or memory.are_materialized(tensors)):
+            run = _run_reference
+        elif needs_grad and memory.any_requires_grad(tensors):
+            run = _run_with_autograd
         else:
-            learns = learning and memory.any_requires_grad(column)
-            groups.setdefault(_with_node if learns else _without_node, []).append(leaf)
-    if len(groups) == 1:
-        return next(iter(groups))(inputs, plan)
-    return _in_groups(inputs, plan, groups.items())
+            run = _run_without_autograd
+        leaves_by_runner.setdefault(run, []).append(leaf)
+    if len(leaves_by_runner) == 1:
+        (run,) = leaves_by_runner
+        return run(inputs, plan)
+    return _run_in_groups(inputs, plan, leaves_by_runner.items())
 
 
 def exchange_between_ranks(tensors: Tensors, plan: Plan, transport: RankTransport) -> Tensors:
@@ -260,7 +348,7 @@ def exchange_between_ranks(tensors: Tensors, plan: Plan, transport: RankTranspor
     if not (any(plan.ranks.requires_grad) and torch.is_grad_enabled()):
         return transport.execute(tensors, plan)
     if plan.op not in _LINEAR_OPS:
-        # A later write to an input would end the backward pass on that rank alone.
+        # These are saved. A later write to an input would end the backward pass on one rank alone.
         tensors = [tensor.clone() for tensor in tensors]
     anchor = torch.empty(0, device="cpu", requires_grad=True)
     _anchor, *outputs = _Exchange.apply(plan, transport, anchor, *tensors)
@@ -268,13 +356,15 @@ def exchange_between_ranks(tensors: Tensors, plan: Plan, transport: RankTranspor
 
 
 def copy_apart(tensors: Tensors, plan: Plan) -> Sequence[Tensors]:
-    """``exchange`` of one input, in which a tensor that has a graph behind it gets its own node.
+    """Run a plan with one input, and give each tensor that has a graph behind it its own node.
 
     With one node for two graphs, a backward pass through either would run, and free, both.
     """
-    learning = torch.is_grad_enabled() and memory.any_requires_grad(tensors)
-    inner = [i for i, tensor in enumerate(tensors) if not tensor.is_leaf] if learning else []
-    if not inner:
+    with_graph = []
+    if torch.is_grad_enabled() and memory.any_requires_grad(tensors):
+        with_graph = [index for index, tensor in enumerate(tensors) if not tensor.is_leaf]
+    if not with_graph:
         return exchange([tensors], plan)
-    leaves = sorted(set(range(len(tensors))).difference(inner))
-    return _in_groups([tensors], plan, [(exchange, g) for g in (leaves, *([i] for i in inner))])
+    without_graph = sorted(set(range(len(tensors))).difference(with_graph))
+    groups = [without_graph] + [[index] for index in with_graph]
+    return _run_in_groups([tensors], plan, [(exchange, group) for group in groups])

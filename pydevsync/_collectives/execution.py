@@ -1,4 +1,7 @@
-"""Carries out a plan on ordinary tensors, with the kernels and without autograd."""
+"""Carries out a plan on materialized tensors, with the kernels and without autograd.
+
+As in a plan, lists of tensors are indexed by the input or output, and then by the leaf.
+"""
 
 from collections.abc import Sequence
 
@@ -13,32 +16,43 @@ from pydevsync._transport.copies import Route, broadcast_all, by_devices, routes
 from pydevsync._transport.links import refuse_capture
 from pydevsync._transport.reductions import Reduction, reduce_all
 
+_CHANNELS_LAST_BY_DIMS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
-def empty_joined(model: Tensor, dim: int, length: int, device: torch.device) -> Tensor:
-    """Like ``model``, channels-last or not, but with ``length`` along ``dim``."""
-    shape = list(model.shape)
+
+def _empty_for_cat(piece: Tensor, dim: int, length: int, device: torch.device) -> Tensor:
+    """Allocate a tensor like ``piece``, channels-last or not, with ``length`` along ``dim``."""
+    shape = list(piece.shape)
     shape[dim] = length
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape))
-    if layout is None or model.is_contiguous() or not model.is_contiguous(memory_format=layout):
-        layout = torch.contiguous_format
-    return torch.empty(shape, dtype=model.dtype, device=device, memory_format=layout)
+    memory_format = _CHANNELS_LAST_BY_DIMS.get(len(shape))
+    if (
+        memory_format is None
+        or piece.is_contiguous()
+        or not piece.is_contiguous(memory_format=memory_format)
+    ):
+        memory_format = torch.contiguous_format
+    return torch.empty(shape, dtype=piece.dtype, device=device, memory_format=memory_format)
 
 
-def _new_outputs(pieces: Sequence[Tensors], targets: Devices, plan: Plan) -> list[list[Tensor]]:
-    if plan.join is None:
+def _allocate_outputs(
+    pieces: Sequence[Tensors], targets: Devices, plan: Plan
+) -> list[list[Tensor]]:
+    """Return an empty output for each target, with room for the result of these pieces."""
+    cat_dim = plan.join
+    if cat_dim is None:
         return [memory.empty_like(pieces[0], devices, plan.dtypes) for devices in targets]
-    columns = zip(*pieces, strict=True)
-    lengths = [sum(piece.shape[plan.join] for piece in column) for column in columns]
+    pieces_by_leaf = zip(*pieces, strict=True)
+    lengths = [sum(piece.shape[cat_dim] for piece in of_leaf) for of_leaf in pieces_by_leaf]
     return [
         [
-            empty_joined(model, plan.join, length, device)
-            for model, length, device in zip(pieces[0], lengths, devices, strict=True)
+            _empty_for_cat(piece, cat_dim, length, device)
+            for piece, length, device in zip(pieces[0], lengths, devices, strict=True)
         ]
         for devices in targets
     ]
 
 
-def _gathers_by_nccl(outputs: Tensors, pieces: Tensors) -> bool:
+def _can_gather_by_nccl(outputs: Tensors, pieces: Tensors) -> bool:
+    """Return whether one leaf is an all-gather of large, equal pieces that NCCL can take."""
     if len(outputs) != len(pieces) or pieces[0].nbytes <= nccl.LARGE_BYTES:
         return False
     devices = memory.devices(pieces)
@@ -47,19 +61,25 @@ def _gathers_by_nccl(outputs: Tensors, pieces: Tensors) -> bool:
 
 
 def _gather_by_nccl(outputs: Tensors, pieces: Tensors, dim: int) -> None:
-    """NCCL lays the pieces end to end, by device. Any other order takes a copy on each device."""
+    """Concatenate the pieces of one leaf into each of its outputs.
+
+    NCCL lays the pieces end to end, by device index. Any other order takes a copy on each device.
+    """
     refuse_capture()
-    memory.addresses(pieces)  # NCCL would read a freed tensor
-    indices = [piece.device.index for piece in pieces]
-    slots = [output.chunk(len(pieces), dim) for output in outputs]
-    if indices == sorted(indices) and memory.lie_alike(slots[0][0], slots[0][0]):
-        nccl.all_gather(outputs, [memory.laid_like(slots[0][0], piece) for piece in pieces])
+    memory.addresses(pieces)  # This raises for a freed tensor, which NCCL would read.
+    device_indices = [piece.device.index for piece in pieces]
+    nccl_order = sorted(device_indices)
+    slots_by_output = [output.chunk(len(pieces), dim) for output in outputs]
+    first_slot = slots_by_output[0][0]
+    slots_have_no_gaps = memory.lie_alike(first_slot, first_slot)
+    if device_indices == nccl_order and slots_have_no_gaps:
+        nccl.all_gather(outputs, [memory.laid_like(first_slot, piece) for piece in pieces])
         return
     stacks = [piece.new_empty(len(pieces), *piece.shape) for piece in pieces]
     nccl.all_gather(stacks, [piece.contiguous() for piece in pieces])
-    for stack, targets in zip(stacks, slots, strict=True):
-        arrived = [stack[sorted(indices).index(index)] for index in indices]
-        backend_for(stack.device).copy_many(targets, arrived)
+    for stack, slots in zip(stacks, slots_by_output, strict=True):
+        received = [stack[nccl_order.index(index)] for index in device_indices]
+        backend_for(stack.device).copy_many(slots, received)
 
 
 class _Work:
@@ -71,30 +91,35 @@ class _Work:
         self._reductions: list[Reduction] = []
 
     def add(self, outputs: Sequence[Tensors], pieces: Sequence[Tensors]) -> None:
-        """Every output is to get the result of all the pieces."""
+        """Add the work that gives each of these outputs the result of all the pieces."""
         if self._plan.join is not None:
-            self._add_join(outputs, pieces, self._plan.join)
+            self._add_cat(outputs, pieces, self._plan.join)
             return
-        rows = [*outputs, *pieces]
-        for part in by_devices(rows, list(map(memory.devices, rows))):
+        # A route or reduction needs each of its lists on one device, so the leaves are grouped.
+        tensor_lists = [*outputs, *pieces]
+        for group in by_devices(tensor_lists, list(map(memory.devices, tensor_lists))):
+            group_outputs = group[: len(outputs)]
+            group_pieces = group[len(outputs) :]
             if len(pieces) == 1:
-                self._routes.append(Route(part[:-1], part[-1]))
+                self._routes.append(Route(group_outputs, group_pieces[0]))
             else:
-                self._reductions.append(Reduction(part[: len(outputs)], part[len(outputs) :]))
+                self._reductions.append(Reduction(group_outputs, group_pieces))
 
-    def _add_join(self, outputs: Sequence[Tensors], pieces: Sequence[Tensors], dim: int) -> None:
-        slots: list[list[Tensor]] = [[] for _ in outputs]
+    def _add_cat(self, outputs: Sequence[Tensors], pieces: Sequence[Tensors], dim: int) -> None:
+        """Add a copy of each piece to its slot, which is a view, in each output."""
+        slots_by_output: list[list[Tensor]] = [[] for _ in outputs]
         sources: list[Tensor] = []
-        leaves = zip(zip(*outputs, strict=True), zip(*pieces, strict=True), strict=True)
-        for wholes, column in leaves:
-            if _gathers_by_nccl(wholes, column):
-                _gather_by_nccl(wholes, column, dim)
+        outputs_by_leaf = zip(*outputs, strict=True)
+        pieces_by_leaf = zip(*pieces, strict=True)
+        for leaf_outputs, leaf_pieces in zip(outputs_by_leaf, pieces_by_leaf, strict=True):
+            if _can_gather_by_nccl(leaf_outputs, leaf_pieces):
+                _gather_by_nccl(leaf_outputs, leaf_pieces, dim)
                 continue
-            sources += column
-            lengths = [piece.shape[dim] for piece in column]
-            for row, whole in zip(slots, wholes, strict=True):
-                row += whole.split_with_sizes(lengths, dim)
-        self._routes += routes_of(slots, sources)
+            sources += leaf_pieces
+            lengths = [piece.shape[dim] for piece in leaf_pieces]
+            for slots, output in zip(slots_by_output, leaf_outputs, strict=True):
+                slots += output.split_with_sizes(lengths, dim)
+        self._routes += routes_of(slots_by_output, sources)
 
     def run(self) -> None:
         if self._routes:
@@ -106,25 +131,30 @@ class _Work:
 def execute(inputs: Sequence[Tensors], plan: Plan) -> list[list[Tensor]]:
     """Return new outputs. Grad mode must be off if an input requires a gradient."""
     work = _Work(plan)
-    if plan.cut is None:
-        outputs = _new_outputs(inputs, plan.targets, plan)
+    if plan.split_dim is None:
+        outputs = _allocate_outputs(inputs, plan.targets, plan)
         work.add(outputs, inputs)
     else:
-        cuts = [
-            [leaf.split_with_sizes(lengths, plan.cut) for leaf, lengths in zip(*row, strict=True)]
-            for row in zip(inputs, plan.sizes, strict=True)
+        # This is indexed as [input][leaf][output].
+        splits = [
+            [
+                tensor.split_with_sizes(lengths, plan.split_dim)
+                for tensor, lengths in zip(tensors, sizes, strict=True)
+            ]
+            for tensors, sizes in zip(inputs, plan.split_sizes, strict=True)
         ]
         outputs = []
-        for output, devices in enumerate(plan.targets):
-            pieces = [[parts[output] for parts in row] for row in cuts]
-            outputs += _new_outputs(pieces, [devices], plan)
-            work.add(outputs[-1:], pieces)
+        for index, devices in enumerate(plan.targets):
+            pieces = [[of_leaf[index] for of_leaf in of_input] for of_input in splits]
+            (output,) = _allocate_outputs(pieces, [devices], plan)
+            work.add([output], pieces)
+            outputs.append(output)
     work.run()
     return outputs
 
 
 def execute_into(outputs: Sequence[Tensors], inputs: Sequence[Tensors], plan: Plan) -> None:
-    """Fill the outputs of a plan that cuts nothing. They have no gaps, and overlap no tensor."""
+    """Fill the outputs of a plan that splits nothing. They have no gaps, and overlap no tensor."""
     work = _Work(plan)
     work.add(outputs, inputs)
     work.run()

@@ -1,6 +1,6 @@
 """Ends processes and all that they started, even those whose parent has died.
 
-An orphan is known by a mark, which is a path. A new program inherits it as the value of an
+An orphan is known by a *mark*, which is a path. A new program inherits it as the value of an
 environment variable. A forked process shows only the environment that its program started with,
 so it inherits a later mark as an open file.
 
@@ -18,10 +18,11 @@ from typing import NoReturn
 
 import psutil
 
-# These remove the shared memory and semaphores of dead processes, and then end by themselves.
-_CLEANERS = (".resource_tracker import main", "torch_shm_manager")
+# A cleaner removes the shared memory and semaphores of dead processes, and then ends by itself.
+_CLEANER_COMMANDS = (".resource_tracker import main", "torch_shm_manager")
 _SECONDS_FOR_CLEANERS = 3
 _SECONDS_IN_ALL = 6
+_POLL_SECONDS = 0.02
 
 
 def mark_this_process(variable: str, mark: str) -> None:
@@ -30,43 +31,53 @@ def mark_this_process(variable: str, mark: str) -> None:
     os.open(mark, os.O_CREAT | os.O_RDONLY, 0o600)  # it stays open for the life of the process
 
 
-def _bears_mark(process: psutil.Process, marks: Collection[str], files: Collection[str]) -> bool:
+def _bears_mark(
+    process: psutil.Process, marks: Collection[str], mark_files: Collection[str]
+) -> bool:
+    """Return whether a process has a mark in its environment, or has one open as a file."""
     with contextlib.suppress(psutil.Error, OSError):
         if any(value in marks for value in process.environ().values()):
             return True
         # Open files are slow to list, and a process that is older than this one has none of ours.
-        if files and process.create_time() >= psutil.Process().create_time():
-            return any(file.path in files for file in process.open_files())
+        if mark_files and process.create_time() >= psutil.Process().create_time():
+            return any(file.path in mark_files for file in process.open_files())
     return False
 
 
 def _is_cleaner(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         command = " ".join(process.cmdline())
-        return any(name in command for name in _CLEANERS)
+        return any(name in command for name in _CLEANER_COMMANDS)
     return False
 
 
-def _find(known: Collection[psutil.Process], marks: Collection[str]) -> list[psutil.Process]:
+def _is_dead(process: psutil.Process) -> bool:
+    # A process also shows as a zombie if its main thread has ended, while other threads still run.
+    return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+
+
+def _find_living(known: Collection[psutil.Process], marks: Collection[str]) -> list[psutil.Process]:
     """Return the living processes that are known or marked, and their descendants, oldest first."""
-    files = {os.path.realpath(mark) for mark in marks if os.path.exists(mark)}
-    children = collections.defaultdict(list)
+    mark_files = {os.path.realpath(mark) for mark in marks if os.path.exists(mark)}
+    children_by_parent = collections.defaultdict(list)
     pending = []
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1:
+            if _is_dead(process):
                 continue
-            children[process.ppid()].append(process)
-            if process in known or _bears_mark(process, marks, files):
+            children_by_parent[process.ppid()].append(process)
+            if process in known or _bears_mark(process, marks, mark_files):
                 pending.append(process)
-    found = {}
+
+    sort_keys = {}
     while pending:
         process = pending.pop()
-        pending += children.pop(process.pid, [])
-        with contextlib.suppress(psutil.Error):
-            found[process] = (process.create_time(), process.pid)
-    return sorted((each for each in found if each.pid != os.getpid()), key=found.__getitem__)
+        pending += children_by_parent.pop(process.pid, [])
+        if process.pid != os.getpid():
+            with contextlib.suppress(psutil.Error):
+                sort_keys[process] = (process.create_time(), process.pid)
+    return sorted(sort_keys, key=lambda process: sort_keys[process])
 
 
 def end(pids: Iterable[int], marks: Collection[str]) -> None:
@@ -79,7 +90,7 @@ def end(pids: Iterable[int], marks: Collection[str]) -> None:
         with contextlib.suppress(psutil.Error):
             known.add(psutil.Process(pid))
     start = time.monotonic()
-    while living := _find(known, marks):
+    while living := _find_living(known, marks):
         known.update(living)
         seconds = time.monotonic() - start
         if seconds < _SECONDS_FOR_CLEANERS:
@@ -89,11 +100,13 @@ def end(pids: Iterable[int], marks: Collection[str]) -> None:
                 process.kill()
         if seconds > _SECONDS_IN_ALL:
             return  # what is left belongs to another user, or is stuck in a driver
-        time.sleep(0.02)
+        time.sleep(_POLL_SECONDS)
 
 
 def _end_job(mark: str) -> NoReturn:
+    """Kill all other processes of the job, remove its files, and exit with status 1."""
     end([os.getpid()], [mark])
+    # Collect the dead children, which would otherwise stay as zombies.
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG) != (0, 0):
             pass

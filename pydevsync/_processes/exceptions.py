@@ -5,25 +5,30 @@ It does so before it cleans up, since waiting for its queues and its own childre
 
 import functools
 import os
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from .job import Job
 
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
 
-def patch_process(job: Job, module: Any) -> None:
+
+def patch_process(job: Job, module: ModuleType) -> None:
     """Report what escapes from ``Process.run``, which any subclass may have replaced."""
     bootstrap = module.BaseProcess._bootstrap
 
     @functools.wraps(bootstrap)
-    def bootstrap_and_watch(process: Any, *args: object, **kwargs: object) -> int:
+    def bootstrap_and_watch(process: "BaseProcess", *args: object, **kwargs: object) -> int:
+        # An attribute of the instance comes before the method of whichever class it has.
         attributes = vars(process)
-        own_run = attributes.get("run")
+        instance_run = attributes.get("run")
 
         def run_and_watch() -> None:
             # The program gets its object back as it was, and may pickle it.
             del attributes["run"]
-            if own_run is not None:
-                attributes["run"] = own_run
+            if instance_run is not None:
+                attributes["run"] = instance_run
             pid = os.getpid()
             try:
                 process.run()
@@ -53,14 +58,15 @@ def patch_spawn(job: Job, module: Any) -> None:
     module._main = main_and_watch
 
 
-def _failure_behind(job: Job, error: BaseException) -> BaseException | None:
+def _failure_to_report(job: Job, error: BaseException) -> BaseException | None:
     """Return the exception to report, or None if the child ends as it or its parent wished."""
     import traceback
 
     if isinstance(error, SystemExit):
         # torch.multiprocessing.spawn catches what its function raises, and exits.
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if frames[-1].f_globals.get("__name__") == "torch.multiprocessing.spawn":
+        frames = [frame for frame, _line in traceback.walk_tb(error.__traceback__)]
+        raising_frame = frames[-1]
+        if raising_frame.f_globals.get("__name__") == "torch.multiprocessing.spawn":
             return error.__context__
         return None
     if isinstance(error, KeyboardInterrupt) and os.path.exists(job.interruption_path(os.getpid())):
@@ -69,9 +75,10 @@ def _failure_behind(job: Job, error: BaseException) -> BaseException | None:
 
 
 def _report(job: Job, error: BaseException, description: str) -> None:
+    """Report this process's uncaught exception. ``description`` follows its pid in the report."""
     import traceback
 
-    failure = _failure_behind(job, error)
+    failure = _failure_to_report(job, error)
     if failure is None:
         return
     if job.fails_fast:

@@ -1,6 +1,6 @@
 """Says that a child has failed, and under ``--fail-fast`` ends the job.
 
-The job is the program's own process, which is its root, and all that descends from it. Whichever
+The *job* is the program's own process, called its *root*, and all that descends from it. Whichever
 process notices the failure leaves its report in a file. The root looks for that file, prints it,
 and replaces itself with descendants.py, which ends the others and exits with status 1.
 """
@@ -11,7 +11,7 @@ import os
 import sys
 import time
 from _thread import RLock
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from .. import _settings
 from .poller import Poller
@@ -19,10 +19,20 @@ from .poller import Poller
 _ENDING_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "descendants.py")
 _STDERR = 2
 _SECONDS_FOR_THE_ROOT = 3
+# It ends the report in the file, so that the root never reads half of one.
+_END_OF_REPORT = b"\0"
 
 
-def _write(descriptor: int, data: bytes) -> None:
-    with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as file:
+class _SavedFile(NamedTuple):
+    """A duplicate of a descriptor, and the status that tells its file from any other."""
+
+    descriptor: int
+    status: os.stat_result
+
+
+def _write_to_stderr(data: bytes) -> None:
+    """Write to the descriptor itself, whatever the program has done to ``sys.stderr``."""
+    with contextlib.suppress(OSError), open(_STDERR, "wb", closefd=False) as file:
         file.write(data)
 
 
@@ -35,7 +45,7 @@ def flush_output() -> None:
 
 
 class Job:
-    """Is one process's view of the job.
+    """One process's view of the job.
 
     Args:
         mark: A path that no other job uses. The names of the job's files start with it.
@@ -49,10 +59,10 @@ class Job:
         self._report_path = f"{mark}.failed"
         self._environment = dict(os.environ)
         self._python = sys.executable
-        self._first_stderr: tuple[int, os.stat_result] | None = None
-        self._ending = RLock()
+        self._saved_stderr: _SavedFile | None = None
+        self._ending_lock = RLock()
         if os.getpid() == root:
-            self._keep_stderr()
+            self._save_stderr()
             poller.add(self._end_if_failed)
             atexit.register(self._end_if_failed)
 
@@ -67,13 +77,14 @@ class Job:
             text += "pydevsync: ending the job, because of --fail-fast.\n"
         data = text.encode(errors="backslashreplace")
         if not self.fails_fast:
-            _write(_STDERR, data)
+            _write_to_stderr(data)
             return
         if os.getpid() == self._root:
             self._end(data)
         flush_output()
         is_first = self._tell_root(data)
-        # This process must not exit meanwhile, or its parent would go on.
+        # Wait to be killed. This process must not exit meanwhile, or its parent would go on. A
+        # later reporter waits longer, so that only the first one steps in for the root.
         time.sleep(_SECONDS_FOR_THE_ROOT if is_first else 2 * _SECONDS_FOR_THE_ROOT)
         # The root is gone, or is stuck in native code that holds the GIL.
         self._end(data)
@@ -83,7 +94,7 @@ class Job:
         try:
             with open(self._report_path, "xb") as file:
                 os.fchmod(file.fileno(), 0o600)
-                file.write(report + b"\0")
+                file.write(report + _END_OF_REPORT)
         except FileExistsError:
             return False
         except OSError:
@@ -91,34 +102,35 @@ class Job:
         return True
 
     def _end_if_failed(self) -> None:
+        """In the root, end the job if another process has left a report."""
         if os.getpid() != self._root:
             return
-        with self._ending, contextlib.suppress(OSError), open(self._report_path, "rb") as file:
+        with self._ending_lock, contextlib.suppress(OSError), open(self._report_path, "rb") as file:
             report = file.read()
-            if report.endswith(b"\0"):  # otherwise it is still being written
-                self._end(report[:-1])
+            if report.endswith(_END_OF_REPORT):
+                self._end(report.removesuffix(_END_OF_REPORT))
 
     def _end(self, report: bytes) -> NoReturn:
         """Become the process that ends the job. That stops all of the program's threads at once."""
         if os.getpid() == self._root:
-            self._ending.acquire()
+            self._ending_lock.acquire()  # Only one thread may print a report.
         flush_output()
         self._restore_stderr()
-        _write(_STDERR, report)
+        _write_to_stderr(report)
         self._environment.pop(_settings.FAIL_FAST, None)
         command = [self._python, _ENDING_SCRIPT, self._mark]
         os.execve(self._python, command, self._environment)
 
-    def _keep_stderr(self) -> None:
+    def _save_stderr(self) -> None:
         """Keep the job's own stderr, since a report that pytest had captured would be lost."""
         with contextlib.suppress(OSError):
-            self._first_stderr = (os.dup(_STDERR), os.fstat(_STDERR))
+            self._saved_stderr = _SavedFile(os.dup(_STDERR), os.fstat(_STDERR))
 
     def _restore_stderr(self) -> None:
-        if self._first_stderr is None:
+        if self._saved_stderr is None:
             return
-        descriptor, identity = self._first_stderr
+        descriptor, status = self._saved_stderr
         with contextlib.suppress(OSError):
             # The program may have closed the descriptor, and opened a file in its place.
-            if os.path.samestat(os.fstat(descriptor), identity):
+            if os.path.samestat(os.fstat(descriptor), status):
                 os.dup2(descriptor, _STDERR)

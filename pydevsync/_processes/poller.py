@@ -16,7 +16,12 @@ _INTERVAL_SECONDS = 0.1
 
 
 class _Thread:
-    """Holds the two locks by which a thread is asked to stop, and says that it has."""
+    """The handle of one background thread. Its locks start out held, and serve as events.
+
+    Attributes:
+        stop: It is released to ask the thread to stop.
+        stopped: The thread releases it as it ends.
+    """
 
     def __init__(self) -> None:
         self.stop = allocate_lock()
@@ -38,13 +43,14 @@ class Poller:
 
     def add(self, check: Callable[[], None]) -> None:
         self._checks.add(check)
-        self._start()
+        self._start_if_needed()
 
     def discard(self, check: Callable[[], None]) -> None:
         self._checks.discard(check)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Stop the thread for the time of a block."""
         self._pause()
         try:
             yield
@@ -58,6 +64,7 @@ class Poller:
         self._thread: _Thread | None = None
 
     def _pause(self) -> None:
+        """Stop the thread and wait for it. None starts until each pause has been resumed."""
         with self._lock:
             self._pauses += 1
             thread = self._thread
@@ -69,27 +76,28 @@ class Poller:
     def _resume(self) -> None:
         with self._lock:
             self._pauses -= 1
-        self._start()
+        self._start_if_needed()
 
-    def _start(self) -> None:
+    def _start_if_needed(self) -> None:
         # A process that is ending, or is at its limit of threads, goes on without the checks.
         with self._lock, contextlib.suppress(RuntimeError):
             if self._checks and not self._pauses and self._thread is None:
                 thread = _Thread()
-                start_new_thread(self._repeat, (thread,))
+                start_new_thread(self._run_checks, (thread,))
                 self._thread = thread
 
-    def _repeat(self, thread: _Thread) -> None:
+    def _run_checks(self, thread: _Thread) -> None:
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            while self._is_needed(thread):
+            while self._should_continue(thread):
                 for check in self._checks.copy():
                     check()
-                thread.stop.acquire(timeout=_INTERVAL_SECONDS)
+                thread.stop.acquire(timeout=_INTERVAL_SECONDS)  # a sleep that _pause can end
         finally:
             thread.stopped.release()
 
-    def _is_needed(self, thread: _Thread) -> bool:
+    def _should_continue(self, thread: _Thread) -> bool:
+        """Return whether this is still the poller's thread. With no checks left, retire it."""
         with self._lock:
             if self._thread is thread and not self._checks:
                 self._thread = None

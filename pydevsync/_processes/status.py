@@ -19,7 +19,7 @@ def peek_exit_code(pid: int) -> int | None:
     Raises:
         ChildProcessError: The child has been collected already.
     """
-    cause, status = _wait(pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    cause, status = _waitid(pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     if cause == os.CLD_EXITED:
         return status
     if cause in (os.CLD_KILLED, os.CLD_DUMPED):
@@ -29,19 +29,19 @@ def peek_exit_code(pid: int) -> int | None:
 
 if sys.platform == "darwin" and sys.version_info < (3, 13):
 
-    def _wait(pid: int, options: int) -> tuple[int, int]:
+    def _waitid(pid: int, options: int) -> tuple[int, int]:
         """Call the C library's ``waitid``, which Python offers on macOS only from 3.13."""
         import ctypes
 
-        fields = (ctypes.c_int * 32)()
-        if ctypes.CDLL(None).waitid(os.P_PID, pid, fields, options) != 0:
+        siginfo = (ctypes.c_int * 32)()  # more room than the 104 bytes of a siginfo_t
+        if ctypes.CDLL(None).waitid(os.P_PID, pid, siginfo, options) != 0:
             raise ChildProcessError(pid)
-        _signal, _errno, cause, _pid, _uid, status = fields[:6]  # the start of a siginfo_t
+        _signal, _errno, cause, _pid, _uid, status = siginfo[:6]
         return cause, status
 
 else:
 
-    def _wait(pid: int, options: int) -> tuple[int, int]:
+    def _waitid(pid: int, options: int) -> tuple[int, int]:
         """Return the cause and the status that ``waitid`` gives, or zeros for a live child."""
         result = os.waitid(os.P_PID, pid, options)
         if result is None:

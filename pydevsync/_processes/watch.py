@@ -1,6 +1,7 @@
 """Sets up the reports of failed children in one process of ``pydevsync run``."""
 
 import functools
+from types import ModuleType
 
 from .. import _settings
 from .._import_hook import AfterImport
@@ -23,11 +24,12 @@ def start() -> None:
     watcher = SignalWatcher(job, poller)
     watcher.patch_os()
 
-    def patch_package(name: str) -> None:
+    def patch_package(package: ModuleType) -> None:
+        name = package.__name__
         AfterImport(f"{name}.process", functools.partial(exceptions.patch_process, job))
         AfterImport(f"{name}.spawn", functools.partial(exceptions.patch_spawn, job))
         AfterImport(f"{name}.popen_fork", watcher.patch_popen_fork)
         AfterImport(f"{name}.popen_forkserver", watcher.patch_popen_forkserver)
 
     for name in _PACKAGES:
-        AfterImport(name, lambda package: patch_package(package.__name__))
+        AfterImport(name, patch_package)

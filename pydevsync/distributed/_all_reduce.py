@@ -1,4 +1,4 @@
-"""The all-reduce between ranks, which has faster ways than to send every term to every rank.
+"""The all-reduce between ranks, which has faster ways than to send every input to every rank.
 
 Only sums in float32 and float64 are left to the back end; others are made here, in rank order.
 """
@@ -14,93 +14,100 @@ from pydevsync._collectives.plan import Plan, Ranks
 from pydevsync._transport.copies import batches, layout, pick
 from pydevsync.distributed._transfer import Transfer, bytes_of, fits_one_step
 
-# Tensors are summed in buckets of about this size.
+# Tensors of one dtype are reduced together, in buckets of about this size.
 _BUCKET_BYTES = 16 << 20
-_BACK_END_DTYPES = (torch.float32, torch.float64)
+_BACKEND_DTYPES = (torch.float32, torch.float64)
 
 
 class AllReduce(Transfer):
-    """The transfers of one all-reduce."""
+    """The transfers of one all-reduce. A *buffer* is a contiguous tensor on ``comm_device``."""
 
-    def _reduce_in_one_step(self, tensor: Tensor, op: str) -> Tensor:
-        """Each rank gets all the terms. The tensor is contiguous, and on the buffers' device."""
+    def _reduce_in_one_step(self, buffer: Tensor, op: str) -> Tensor:
+        """Gather every rank's buffer, and reduce them all here."""
         group = self._group
-        terms = tensor.new_empty((group.size, *tensor.shape))
-        if tensor.is_cpu and tensor.dtype in _BACK_END_DTYPES:
-            group.all_to_all_on_host(terms, tensor.expand_as(terms).contiguous())
+        gathered = buffer.new_empty((group.size, *buffer.shape))
+        if buffer.is_cpu and buffer.dtype in _BACKEND_DTYPES:
+            group.all_to_all_on_host(gathered, buffer.expand_as(gathered).contiguous())
         else:
-            self._all_gather(bytes_of(terms), bytes_of(tensor))
-        return reference_bulk.combine(terms.unbind(), op)
+            self._all_gather(bytes_of(gathered), bytes_of(buffer))
+        return reference_bulk.combine(gathered.unbind(), op)
 
-    def _reduce_in_two_steps(self, tensor: Tensor, op: str) -> Tensor:
-        """Each rank reduces one piece, and then they all gather the pieces."""
-        members = range(self._group.size)
-        places = [[self._comm_device]] * len(members)
-        sizes = even_sizes(tensor.numel(), len(members))
-        whole = Ranks(
+    def _reduce_in_two_steps(self, buffer: Tensor, op: str) -> Tensor:
+        """Reduce one piece on each rank, and then gather the pieces."""
+        size = self._group.size
+        devices = [[self._comm_device]] * size
+        ranks = Ranks(
             own=self._group.rank,
-            senders=members,
-            receivers=members,
-            shapes=[[(tensor.numel(),)]] * len(members),
+            senders=range(size),
+            receivers=range(size),
+            shapes=[[(buffer.numel(),)]] * size,
             requires_grad=[False],
         )
         reduce_scatter = Plan(
-            places, places, cut=0, sizes=[[sizes]] * len(members), op=op, ranks=whole
+            sources=devices,
+            targets=devices,
+            split_dim=0,
+            split_sizes=[[even_sizes(buffer.numel(), size)]] * size,
+            op=op,
+            ranks=ranks,
         )
-        piece = self.deliver([tensor.view(-1)], reduce_scatter)
-        all_gather = reduce_scatter.adjoint(whole.shapes, [tensor.dtype])
-        return self.deliver(piece, all_gather)[0].resize_(tensor.shape)
+        all_gather = reduce_scatter.adjoint(ranks.shapes, [buffer.dtype])
+        (piece,) = self.run_plan([buffer.view(-1)], reduce_scatter)
+        (result,) = self.run_plan([piece], all_gather)
+        # This must be no view, since autograd would refuse a write to it.
+        return result.resize_(buffer.shape)
 
     def _reduce(self, tensor: Tensor, op: str, *, may_overwrite: bool) -> Tensor:
-        """Return the reduction of one tensor, contiguous and on the buffers' device."""
+        """Return the reduction of one tensor as a buffer.
+
+        Args:
+            may_overwrite: The tensor is a buffer, and may itself become the result.
+        """
         group = self._group
         if group.size == 1:
-            return self._copy(tensor)
+            return self._copy_to_buffer(tensor)
         is_small = fits_one_step(tensor.nbytes * group.size)
-        back_end_serves = op in ("sum", "mean") and tensor.dtype in _BACK_END_DTYPES
+        backend_can_reduce = op in ("sum", "mean") and tensor.dtype in _BACKEND_DTYPES
         # gloo's all-reduce takes several steps, however few the bytes are.
-        if back_end_serves and not (is_small and self._comm_device == CPU):
-            total = tensor if may_overwrite else self._copy(tensor)
+        backend_is_slower = is_small and self._comm_device == CPU
+        if backend_can_reduce and not backend_is_slower:
+            total = tensor if may_overwrite else self._copy_to_buffer(tensor)
             group.communicate(group.sum_, total)
             return total.div_(group.size) if op == "mean" else total
         if is_small:
-            return self._reduce_in_one_step(self._readable(tensor), op)
-        return self._reduce_in_two_steps(self._readable(tensor), op)
+            return self._reduce_in_one_step(self._as_buffer(tensor), op)
+        return self._reduce_in_two_steps(self._as_buffer(tensor), op)
 
     def _reduce_alone(self, tensor: Tensor, op: str) -> Tensor:
+        """Return the reduction of a tensor that needs no packing, laid out as the tensor is."""
         if not tensor.numel():
             return torch.empty_like(tensor)
-        total = self._to_own_device(self._reduce(tensor, op, may_overwrite=False), tensor.device)
-        return total if tensor.is_contiguous() else torch.empty_like(tensor).copy_(total)
-
-    def run_in_place(self, tensor: Tensor, op: str) -> None:
-        """Write the result over one ordinary tensor, with no copy if the back end can take it."""
-        if tensor.numel():
-            fits = tensor.device == self._comm_device and tensor.is_contiguous()
-            total = self._reduce(tensor, op, may_overwrite=fits)
-            if total is not tensor:
-                tensor.copy_(total)
+        buffer = self._reduce(tensor, op, may_overwrite=False)
+        result = self._from_comm_device(buffer, tensor.device)
+        return result if tensor.is_contiguous() else torch.empty_like(tensor).copy_(result)
 
     def _reduce_bucket(self, tensors: Tensors, op: str) -> Tensors:
         """Reduce tensors of one dtype in one buffer."""
         if len(tensors) == 1:
             return [self._reduce_alone(tensors[0], op)]
         dtypes = memory.dtypes(tensors)
-        offsets, size = layout(memory.counts(tensors), dtypes)
-        if not size:
+        offsets, packed_bytes = layout(memory.counts(tensors), dtypes)
+        if not packed_bytes:
             return list(map(torch.empty_like, tensors))
         backend = backend_for(self._comm_device)
-        terms = self._to_buffer_device(tensors)
-        packet = Packet(self._empty([size]), offsets, dtypes)
-        if size > sum(memory.counts(tensors)) * dtypes[0].itemsize:
-            packet.buffer.zero_()  # the gaps between the tensors are summed too
-        backend.pack(packet, terms)
-        total = self._reduce(packet.buffer.view(dtypes[0]), op, may_overwrite=True)
-        outputs = memory.empty_like(terms, memory.devices(terms), None)
-        backend.unpack(outputs, packet._replace(buffer=total.view(torch.uint8)))
-        if terms is tensors:
+        inputs = self._to_comm_device(tensors)
+        packet = Packet(self._new_buffer([packed_bytes]), offsets, dtypes)
+        if packed_bytes > sum(memory.counts(tensors)) * dtypes[0].itemsize:
+            packet.buffer.zero_()  # The gaps between the tensors are reduced too.
+        backend.pack(packet, inputs)
+        result = self._reduce(packet.buffer.view(dtypes[0]), op, may_overwrite=True)
+        outputs = memory.empty_like(inputs, memory.devices(inputs), None)
+        backend.unpack(outputs, packet._replace(buffer=result.view(torch.uint8)))
+        if inputs is tensors:
             return outputs
-        return execute([outputs], Plan([memory.devices(outputs)], [memory.devices(tensors)]))[0]
+        move_back = Plan([memory.devices(outputs)], [memory.devices(tensors)])
+        (moved,) = execute([outputs], move_back)
+        return moved
 
     def run(self, tensors: Tensors, op: str) -> Tensors:
         """Return the reduction of each tensor over all ranks, laid out as that tensor is."""
@@ -110,14 +117,26 @@ class AllReduce(Transfer):
         dtypes = memory.dtypes(tensors)
         if sum(sizes) <= _BUCKET_BYTES and dtypes.count(dtypes[0]) == len(dtypes):
             return self._reduce_bucket(tensors, op)
-        groups: dict[object, list[int]] = {}
-        for index, dtype in enumerate(dtypes):
-            groups.setdefault(index if sizes[index] >= _BUCKET_BYTES else dtype, []).append(index)
+
+        # Small tensors are grouped by their dtype, and a large one is alone under its index.
+        leaves_by_key: dict[torch.dtype | int, list[int]] = {}
+        for leaf, dtype in enumerate(dtypes):
+            key = leaf if sizes[leaf] >= _BUCKET_BYTES else dtype
+            leaves_by_key.setdefault(key, []).append(leaf)
         results = list(tensors)
-        for indices in groups.values():
-            for batch in batches(pick(sizes, indices), _BUCKET_BYTES):
-                chosen = pick(indices, batch)
-                outputs = self._reduce_bucket(pick(tensors, chosen), op)
-                for index, output in zip(chosen, outputs, strict=True):
-                    results[index] = output
+        for leaves in leaves_by_key.values():
+            for bucket in batches(pick(sizes, leaves), _BUCKET_BYTES):
+                bucket_leaves = pick(leaves, bucket)
+                outputs = self._reduce_bucket(pick(tensors, bucket_leaves), op)
+                for leaf, output in zip(bucket_leaves, outputs, strict=True):
+                    results[leaf] = output
         return results
+
+    def run_in_place(self, tensor: Tensor, op: str) -> None:
+        """Write the result over a materialized tensor, with no copy if the back end can take it."""
+        if not tensor.numel():
+            return
+        is_buffer = tensor.device == self._comm_device and tensor.is_contiguous()
+        result = self._reduce(tensor, op, may_overwrite=is_buffer)
+        if result is not tensor:
+            tensor.copy_(result)

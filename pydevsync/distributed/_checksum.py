@@ -1,6 +1,4 @@
-"""A checksum of a tensor's values that is taken where they are, and is the same on any device."""
-
-import math
+"""Takes a checksum of a tensor where its values are. The result is the same on any device."""
 
 import torch
 from torch import Tensor
@@ -23,16 +21,20 @@ def _mix(values: Tensor) -> Tensor:
 
 
 def _weights(count: int, device: torch.device) -> Tensor:
+    """Return a factor for each position. They are odd, so that no product loses a bit."""
     return _mix(torch.arange(1, count + 1, device=device)) | 1
 
 
 def _bits_of(values: Tensor) -> Tensor:
+    """Return an int64 for each value."""
     if not values.is_floating_point():
         return values.long()
     # Adding zero turns -0.0 into 0.0.
     bits = (values + 0).view(_INTEGERS_BY_SIZE[values.itemsize]).long()
-    # A round float64 has no low bits, and a product would push its high ones out.
-    return bits ^ (bits >> 32) if values.itemsize == 8 else bits
+    if values.dtype == torch.float64:
+        # A round float64 has no low bits, and a product would push its high ones out.
+        return bits ^ (bits >> 32)
+    return bits
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -40,14 +42,15 @@ def checksum(tensor: Tensor) -> Tensor:
 
     It is made of integer sums, so neither the device nor the number of threads changes it.
     """
-    if tensor.numel() == 1:
-        return _bits_of(tensor.detach().reshape(()))
-    if tensor.numel() <= _FLAT_ELEMENTS:
-        return (_bits_of(tensor.detach().flatten()) * _weights(tensor.numel(), tensor.device)).sum()
-    values = torch.atleast_2d(tensor.detach())
-    row_shape = values.shape[:-1]
+    values = tensor.detach()
+    if values.numel() == 1:
+        return _bits_of(values.reshape(()))
+    if values.numel() <= _FLAT_ELEMENTS:
+        return (_bits_of(values.flatten()) * _weights(values.numel(), values.device)).sum()
+    # A large tensor is taken a few rows at a time, which bounds the memory for its int64 form.
+    values = torch.atleast_2d(values)
     column_weights = _weights(values.shape[-1], values.device)
-    of_rows = values.new_empty(row_shape, dtype=torch.int64)
-    for index in row_slices(values):
-        of_rows[index] = (_bits_of(values[index]) * column_weights).sum(-1)
-    return (_mix(of_rows.flatten()) * _weights(math.prod(row_shape), values.device)).sum()
+    row_sums = values.new_empty(values.shape[:-1], dtype=torch.int64)
+    for rows in row_slices(values):
+        row_sums[rows] = (_bits_of(values[rows]) * column_weights).sum(-1)
+    return (_mix(row_sums.flatten()) * _weights(row_sums.numel(), values.device)).sum()

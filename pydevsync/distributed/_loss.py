@@ -1,8 +1,7 @@
-"""``sharded_cross_entropy`` with one shard a rank."""
-
-from typing import Any
+"""The public ``sharded_cross_entropy``, with one shard a rank."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from pydevsync._backends import memory
@@ -20,11 +19,12 @@ from pydevsync.distributed._rank_group import RankGroup, run_on_ranks
 _CALLER = "distributed.sharded_cross_entropy"
 
 
-def _check_operands(shard: object, others: list[object], dim: int | None) -> None:
+def _check_operands(shard: object, target: object, weight: object, dim: int | None) -> None:
     """Refuse what only the loss within one process can do. The pipeline checks the rest."""
     is_lazy = isinstance(shard, LazyTensor)
     is_subclass = isinstance(shard, Tensor) and not is_lazy and not memory.is_dense(shard)
-    if is_subclass or requires_grad([other for other in others if isinstance(other, Tensor)]):
+    other_tensors = [operand for operand in (target, weight) if isinstance(operand, Tensor)]
+    if is_subclass or requires_grad(other_tensors):
         raise TypeError(
             f"{_CALLER}: shard must be a plain tensor, and the only one to need a gradient."
         )
@@ -50,9 +50,9 @@ def sharded_cross_entropy(
     normalizer: Tensor | float | None = None,
     output_dtype: torch.dtype | None = None,
     output_device: DeviceLike | None = None,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """``pydevsync.sharded_cross_entropy`` of all ranks' shards, in rank order.
+    """Return ``pydevsync.sharded_cross_entropy`` of all ranks' shards, in rank order.
 
     Every rank gets the same loss, and its shard gets the gradient of that one loss. Forward takes
     a header on the host and one small all-gather where the shards are; backward takes nothing.
@@ -70,7 +70,8 @@ def sharded_cross_entropy(
             on an accelerator, the loss is NaN instead, since checking would make the host wait.
     """
 
-    def compute(ranks: RankGroup) -> Tensor:
+    def compute(rank_group: RankGroup) -> Tensor:
+        # The checks are in here, so that every rank learns of an error on one of them.
         options = loss_options(
             _CALLER,
             ignore_index=ignore_index,
@@ -86,11 +87,11 @@ def sharded_cross_entropy(
             output_dtype=output_dtype,
             output_device=output_device,
         )
-        _check_operands(shard, [target, weight], dim)
+        _check_operands(shard, target, weight, dim)
         (loss,) = pipeline.run(
             CROSS_ENTROPY,
             [Logits(shard, "shard")],
-            ranks,
+            rank_group,
             target=target,
             weight=weight,
             normalizer=normalizer,

@@ -1,11 +1,11 @@
-"""What the ranks tell each other before any data moves, and how that fits a header.
+"""Shares a message from each rank before any data moves, in most calls by its header alone.
 
 A header has the same size whatever the call, so ranks that disagree find out from it. Sent straight
 to the back end, their data would be misread, or abort the process.
 
-A header holds a digest of the message, and its numbers: those parts that often change from call to
-call, such as lengths. The message itself is sent, as a pickle, only if the digests differ and one
-of them is new to the group.
+A header holds a digest of the message, and its *numbers*: those parts that often change from call
+to call, such as lengths. The message itself is sent, as a pickle, only if the digests differ and
+one of them is new to the group.
 """
 
 import collections
@@ -50,13 +50,18 @@ class Message(NamedTuple):
 
 def make_message(call: str, content: object, numbers: Sequence[int] = ()) -> Message:
     """Return a message with its header."""
-    fits = len(numbers) <= _MAX_NUMBERS
-    in_header = numbers if fits else ()
-    in_digest = () if fits else numbers
+    in_header: Sequence[int] = ()
+    in_digest: Sequence[int] = ()
+    if len(numbers) <= _MAX_NUMBERS:
+        in_header = numbers
+        count = len(numbers)
+    else:
+        in_digest = numbers
+        count = _TOO_MANY
     text = repr((call, content, in_digest)).encode()
     digest = hashlib.sha256(text).digest()[:_DIGEST_BYTES]
     padding = [0] * (_MAX_NUMBERS - len(in_header))
-    header = _HEADER.pack(digest, len(numbers) if fits else _TOO_MANY, *in_header, *padding)
+    header = _HEADER.pack(digest, count, *in_header, *padding)
     return Message(call, content, numbers, header)
 
 
@@ -64,19 +69,26 @@ def _with_header(message: Message, header: bytes) -> Message:
     """Return the message that a header stands for, given one with the same digest."""
     if header == message.header:
         return message
-    _, count, *numbers = _HEADER.unpack(header)
+    _digest, count, *numbers = _HEADER.unpack(header)
     return Message(message.call, message.content, numbers[:count], header)
 
 
 def _gather_uneven(data: bytes, gather: Gather) -> list[bytes]:
     """Return each rank's bytes, whose lengths may differ."""
-    frames = gather(_LENGTH.pack(len(data)) + data[:_FRAME_BYTES].ljust(_FRAME_BYTES))
+    # A frame is the length, and as much of the data as fits.
+    own_frame = _LENGTH.pack(len(data)) + data[:_FRAME_BYTES].ljust(_FRAME_BYTES)
+    frames = gather(own_frame)
     lengths = [_LENGTH.unpack_from(frame)[0] for frame in frames]
     if max(lengths) <= _FRAME_BYTES:
         padded = [frame[_LENGTH.size :] for frame in frames]
     else:
         padded = gather(data.ljust(max(lengths)))
     return [item[:length] for item, length in zip(padded, lengths, strict=True)]
+
+
+class _KnownMessage(NamedTuple):
+    message: Message
+    pickle_bytes: int
 
 
 class KnownMessages:
@@ -87,8 +99,8 @@ class KnownMessages:
     """
 
     def __init__(self) -> None:
-        # By digest, each message and the size of its pickle. The least recently used comes first.
-        self._known: collections.OrderedDict[bytes, tuple[Message, int]] = collections.OrderedDict()
+        # The key is the digest. The least recently used comes first.
+        self._known: collections.OrderedDict[bytes, _KnownMessage] = collections.OrderedDict()
         self._bytes = 0
 
     def share(self, own: Message, gather: Gather) -> list[Message]:
@@ -104,20 +116,20 @@ class KnownMessages:
         messages = []
         for digest, header in zip(digests, headers, strict=True):
             self._known.move_to_end(digest)
-            message, _ = self._known[digest]
-            messages.append(_with_header(message, header))
+            messages.append(_with_header(self._known[digest].message, header))
         self._forget_oldest()
         return messages
 
     def _learn(self, own: Message, digests: Sequence[bytes], gather: Gather) -> None:
+        """Have each rank whose message is new send it in full, and remember those."""
         is_known = own.header[:_DIGEST_BYTES] in self._known
         pickles = _gather_uneven(b"" if is_known else pickle.dumps(own), gather)
         for digest, data in zip(digests, pickles, strict=True):
             if digest not in self._known:
-                self._known[digest] = pickle.loads(data), len(data)
+                self._known[digest] = _KnownMessage(pickle.loads(data), len(data))
                 self._bytes += len(data)
 
     def _forget_oldest(self) -> None:
         while len(self._known) > _MAX_KNOWN_MESSAGES or self._bytes > _MAX_KNOWN_BYTES:
-            _, (_, size) = self._known.popitem(last=False)
-            self._bytes -= size
+            _digest, oldest = self._known.popitem(last=False)
+            self._bytes -= oldest.pickle_bytes

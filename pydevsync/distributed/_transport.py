@@ -1,4 +1,8 @@
-"""The transport between ranks, on which ``_collectives/exchange.py`` runs plans and adjoints."""
+"""The transport between ranks, on which ``_collectives/exchange.py`` runs plans and adjoints.
+
+It chooses between ``AllReduce`` and the general ``Transfer``, and lets the ranks agree on a
+backward pass.
+"""
 
 from collections.abc import Sequence
 
@@ -15,34 +19,52 @@ from pydevsync.distributed._group import Group, unobserved
 from pydevsync.distributed._messages import make_message
 from pydevsync.distributed._transfer import Transfer
 
+# A set of leaves travels as a mask with one bit for each. A message's numbers have a sign bit.
 _BITS_PER_NUMBER = 63
 
 
-def _nothing(tensor: Tensor, join: int | None) -> Tensor:
-    """Return what a rank gets that is not the receiver."""
-    return tensor.new_empty((0,) if join is None else with_length(tensor.shape, join, 0))
+def _leaves_to_mask(leaves: Sequence[int], leaf_count: int) -> list[int]:
+    mask = [0] * (leaf_count // _BITS_PER_NUMBER + 1)
+    for leaf in leaves:
+        mask[leaf // _BITS_PER_NUMBER] |= 1 << (leaf % _BITS_PER_NUMBER)
+    return mask
+
+
+def _mask_to_leaves(mask: Sequence[int], leaf_count: int) -> list[int]:
+    return [
+        leaf
+        for leaf in range(leaf_count)
+        if mask[leaf // _BITS_PER_NUMBER] & (1 << (leaf % _BITS_PER_NUMBER))
+    ]
+
+
+def _empty_output(tensor: Tensor, cat_dim: int | None) -> Tensor:
+    """Return what a rank gets for one of its tensors if it is not the receiver."""
+    shape = (0,) if cat_dim is None else with_length(tensor.shape, cat_dim, 0)
+    return tensor.new_empty(shape)
 
 
 class GroupTransport:
-    """The ``RankTransport`` of one call, whose buffers are on ``device``."""
+    """The ``RankTransport`` of one call, whose buffers are on ``comm_device``."""
 
-    def __init__(self, group: Group, device: torch.device) -> None:
+    def __init__(self, group: Group, comm_device: torch.device) -> None:
         self._group = group
-        self._comm_device = device
+        self._comm_device = comm_device
 
     def execute(self, tensors: Tensors, plan: Plan) -> Tensors:
         ranks = plan.ranks
         assert ranks is not None
+        keeps_shapes = plan.split_dim is None and plan.join is None
+        is_all_reduce = keeps_shapes and len(ranks.senders) == len(ranks.receivers)
         with unobserved():
             if not memory.are_materialized(tensors):
                 tensors = list(map(memory.in_memory, tensors))
-            all_take_part = len(ranks.senders) == len(ranks.receivers)
-            if all_take_part and plan.cut is None and plan.join is None:
+            if is_all_reduce:
                 return AllReduce(self._group, self._comm_device).run(tensors, plan.op)
-            outputs = Transfer(self._group, self._comm_device).deliver(tensors, plan)
+            outputs = Transfer(self._group, self._comm_device).run_plan(tensors, plan)
         if ranks.own in ranks.receivers:
             return outputs
-        return [_nothing(tensor, plan.join) for tensor in tensors]
+        return [_empty_output(tensor, plan.join) for tensor in tensors]
 
     def all_reduce_(self, tensors: Tensors, plan: Plan) -> None:
         """Write the result of an all-reduce over its inputs, which are known to be writable."""
@@ -54,11 +76,15 @@ class GroupTransport:
             write_back(tensors, self.execute(tensors, plan))
 
     def agree_on_gradients(self, gradients: Sequence[Tensor | None], plan: Plan) -> list[int]:
-        """This is never skipped, since a leaf that no rank has used must get no gradient."""
+        """Return the leaves that have a gradient on any rank, or raise if the ranks disagree.
+
+        Not even an unchecked call skips this, since a leaf that no rank has used must get no
+        gradient.
+        """
         assert plan.ranks is not None
         requires_grad = plan.ranks.requires_grad
-        masks = [0] * (len(requires_grad) // _BITS_PER_NUMBER + 1)
         group = self._backward_group()
+        own_leaves = []
         for leaf, gradient in enumerate(gradients):
             if gradient is None:
                 continue
@@ -66,26 +92,33 @@ class GroupTransport:
                 error = TypeError(
                     f"{group.caller} takes no batch of gradients. Pass one at a time."
                 )
-                group.report(error)
+                group.report_error(error)
                 raise error
-            masks[leaf // _BITS_PER_NUMBER] |= 1 << leaf % _BITS_PER_NUMBER
-        messages = group.agree(
-            make_message(group.caller, bytes(requires_grad), [self._group.number, *masks])
-        )
+            own_leaves.append(leaf)
+
+        mask = _leaves_to_mask(own_leaves, len(requires_grad))
+        numbers = [self._group.call_number, *mask]
+        messages = group.agree(make_message(group.caller, bytes(requires_grad), numbers))
         first = messages[0]
-        for index, message in enumerate(messages):
-            if message.numbers[0] != first.numbers[0]:
-                shown = [f"call {each.numbers[0]} of the group" for each in (first, message)]
-                raise group.disagreement("the call to differentiate", index, *shown)
-            if message.content != first.content:  # only after an unchecked call
-                shown = [str(list(map(bool, each.content))) for each in (first, message)]
-                raise group.disagreement("which tensors require a gradient", index, *shown)
-            masks = [a | b for a, b in zip(masks, message.numbers[1:], strict=True)]
-        return [
-            leaf
-            for leaf in range(len(requires_grad))
-            if masks[leaf // _BITS_PER_NUMBER] >> leaf % _BITS_PER_NUMBER & 1
-        ]
+        first_call_number, *_ = first.numbers
+        for member, message in enumerate(messages):
+            call_number, *their_mask = message.numbers
+            if call_number != first_call_number:
+                raise group.disagreement(
+                    "the call to differentiate",
+                    member,
+                    of_first=f"call {first_call_number} of the group",
+                    of_member=f"call {call_number} of the group",
+                )
+            if message.content != first.content:  # This can happen only after an unchecked call.
+                raise group.disagreement(
+                    "which tensors require a gradient",
+                    member,
+                    of_first=list(map(bool, first.content)),
+                    of_member=list(map(bool, message.content)),
+                )
+            mask = [ours | theirs for ours, theirs in zip(mask, their_mask, strict=True)]
+        return _mask_to_leaves(mask, len(requires_grad))
 
     def _backward_group(self) -> Group:
         return Group(f"the backward pass of {self._group.caller}", self._group.process_group)
