@@ -26,11 +26,12 @@ class DeviceFutureWarning(DeviceWarning, FutureWarning):
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name without ``torch.``, such as ``float32``."""
     return str(dtype).removeprefix("torch.")
 
 
 def describe(value: object) -> str:
-    """For example ``float32 (4, 7) on cuda:1``, or ``a list``."""
+    """Return how a message names a value, such as ``float32 (4, 7) on cuda:1`` or ``a list``."""
     if isinstance(value, torch.Tensor):
         shape = "nested" if value.is_nested else tuple(value.shape)
         return f"{dtype_name(value.dtype)} {shape} on {value.device}"

@@ -1,4 +1,4 @@
-"""``migrate``: a whole tree to one device."""
+"""``migrate``, which moves all the tensors of a tree to one device."""
 
 import operator
 from typing import Any
@@ -17,7 +17,11 @@ from pydevsync._tree.parts import LEAF_TYPES, tensors_held_by
 
 
 def migrate(
-    tree: Any, device: DeviceLike, *, dtype: torch.dtype | None = None, non_blocking: bool = False
+    tree: Any,
+    device: DeviceLike,
+    *,
+    dtype: torch.dtype | None = None,
+    non_blocking: bool = False,
 ) -> Any:
     """Return ``tree`` with every tensor on ``device``. Small tensors travel together.
 
@@ -44,12 +48,16 @@ def migrate(
 
 
 def migrate_tensors(
-    tree: Any, device: DeviceLike, *, dtype: torch.dtype | None = None, non_blocking: bool = False
+    tree: object,
+    device: DeviceLike,
+    *,
+    dtype: torch.dtype | None = None,
+    non_blocking: bool = False,
 ) -> Any:
     """Move the tensors of a tree as ``migrate`` does, and pass every other leaf on in silence.
 
-    The package calls this one. DataParallel gives one unknown object to all its replicas, as
-    torch's does, so it must not call a ``to`` that may work in place.
+    The rest of the package calls this, and not ``migrate``. DataParallel gives one unknown object
+    to all its replicas, as torch's does, so it must not call a ``to`` that may work in place.
     """
     device = resolve_device(device, "migrate")
     operands = Operands("migrate", [tree], single=True)
@@ -59,59 +67,65 @@ def migrate_tensors(
 def _move_tensors(
     operands: Operands, device: torch.device, dtype: torch.dtype | None, non_blocking: bool
 ) -> Tensors:
+    """Return the tree's tensors on ``device``. Those that need no change are not copied."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"migrate: dtype is {dtype!r}, but must be a floating dtype, or None.")
     (tensors,) = operands.rows
-    (sources,) = operands.devices
+    (old_devices,) = operands.devices
     old_dtypes = memory.dtypes(tensors)
     new_dtypes = old_dtypes
     if dtype is not None:
         casts = {old: dtype if old.is_floating_point else old for old in set(old_dtypes)}
         new_dtypes = list(map(casts.__getitem__, old_dtypes))
     plan = Plan(
-        [sources],
+        [old_devices],
         operands.to([device], new_dtypes),
         dtypes=None if dtype is None else new_dtypes,
         non_blocking=non_blocking,
     )
 
-    all_change = device not in sources or all(map(operator.is_not, old_dtypes, new_dtypes))
+    # In the usual case every tensor changes and none is listed twice. It needs no Python loop.
+    all_change = device not in old_devices or all(map(operator.is_not, old_dtypes, new_dtypes))
     if all_change and len(set(map(id, tensors))) == len(tensors):
-        return copy_apart(tensors, plan)[0]
-    distinct = {id(tensor): index for index, tensor in enumerate(tensors)}
-    moving = [
+        (copies,) = copy_apart(tensors, plan)
+        return copies
+
+    index_by_id = {id(tensor): index for index, tensor in enumerate(tensors)}
+    changing = [
         index
-        for index in sorted(distinct.values())
-        if sources[index] != device or new_dtypes[index] != old_dtypes[index]
+        for index in sorted(index_by_id.values())
+        if old_devices[index] != device or new_dtypes[index] != old_dtypes[index]
     ]
-    (moved,) = copy_apart(pick(tensors, moving), plan.only(moving))
-    results = dict(zip(map(id, pick(tensors, moving)), moved, strict=True))
-    return [results.get(id(tensor), tensor) for tensor in tensors]
+    originals = pick(tensors, changing)
+    (copies,) = copy_apart(originals, plan.only(changing))
+    copy_by_id = dict(zip(map(id, originals), copies, strict=True))
+    return [copy_by_id.get(id(tensor), tensor) for tensor in tensors]
 
 
 def _move_objects(
     operands: Operands, device: torch.device, dtype: torch.dtype | None
 ) -> list[tuple[int, object]]:
     """Return the leaves that are no tensors, moved where they can be, with their positions."""
-    moved: dict[int, object] = {}
+    moved_by_id: dict[int, object] = {}
     results = []
     for position, leaf in operands.others():
         if type(leaf) in LEAF_TYPES:
             continue
-        if id(leaf) not in moved:
-            moved[id(leaf)] = _call_to(leaf, device) if _has_to(leaf) else leaf
+        if id(leaf) not in moved_by_id:
+            moved_by_id[id(leaf)] = _call_to_method(leaf, device) if _has_to_method(leaf) else leaf
             if not torch.compiler.is_compiling():
-                _warn_if_left(operands, position, moved[id(leaf)], device, dtype)
-        results.append((position, moved[id(leaf)]))
+                _warn_if_unchanged(operands, position, moved_by_id[id(leaf)], device, dtype)
+        results.append((position, moved_by_id[id(leaf)]))
     return results
 
 
-def _has_to(leaf: object) -> bool:
+def _has_to_method(leaf: object) -> bool:
     """Return whether a leaf moves itself. A module is left out, since the program shares it."""
     return not isinstance(leaf, torch.nn.Module) and callable(getattr(type(leaf), "to", None))
 
 
-def _call_to(leaf: Any, device: torch.device) -> object:
+def _call_to_method(leaf: Any, device: torch.device) -> object:
+    """Return what ``leaf.to(device)`` does, or the leaf itself if that works in place."""
     try:
         result = leaf.to(device)
     except (TypeError, ValueError, AttributeError, LookupError):
@@ -122,15 +136,15 @@ def _call_to(leaf: Any, device: torch.device) -> object:
     return leaf if result is None else result
 
 
-def _warn_if_left(
+def _warn_if_unchanged(
     operands: Operands, position: int, leaf: object, device: torch.device, dtype: torch.dtype | None
 ) -> None:
     """Warn of a tensor that has not changed. An object's own ``to`` may leave some on purpose."""
-    has_moved = _has_to(leaf)
-    if (has_moved and dtype is None) or opaque.has_warned("migrate", leaf):
+    moves_itself = _has_to_method(leaf)
+    if (moves_itself and dtype is None) or opaque.has_warned("migrate", leaf):
         return
     for tensor in tensors_held_by(leaf):
-        if not has_moved and tensor.device != device:
+        if not moves_itself and tensor.device != device:
             outcome = f"was not moved to {device}"
         elif dtype is not None and tensor.is_floating_point() and tensor.dtype != dtype:
             outcome = "was not cast"

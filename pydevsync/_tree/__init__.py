@@ -1,4 +1,12 @@
-"""Trees: a tensor, or any nest of containers, as a list of leaves and a shape to put them in."""
+"""Trees: a tensor, or any nest of containers, as a list of leaves and a spec to put them back in.
+
+It does the job of torch's pytree, but also opens containers that nobody has registered, such as
+dataclasses and subclasses of dict. docs/trees.md describes the result for users.
+
+This file walks trees; start at ``flatten``. kinds.py says how each class of container is opened,
+with the help of subclasses.py and tensordicts.py, and parts.py has what those three share.
+opaque.py warns of tensors in an object that is not opened.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,191 +21,245 @@ from pydevsync._tree.parts import equal as equal
 
 MAX_DEPTH = 100
 MAX_ITEMS = 10_000_000
+# An error shows at most this many steps of a path, and this many keys of a container.
+_MAX_STEPS_SHOWN = 8
+_MAX_KEYS_SHOWN = 12
 
 
 class Node(NamedTuple):
-    """The shape of a container. That of a leaf is None."""
+    """The spec of a container. That of a leaf is None.
+
+    Attributes:
+        value: The container that was flattened. A new one takes its class and settings from it.
+        kind: How it is taken apart and put together.
+        keys: The key of each child, or None if the children are only numbered.
+        children: The spec of each child.
+        flat: Whether every child is of a type in ``LEAF_TYPES``, so that none needs a visit.
+        leaves: The number of leaves, at any depth.
+        items: The number of leaves and containers, at any depth.
+    """
 
     value: Any
     kind: NodeType
     keys: Keys
     children: "list[Node | None]"
-    flat: bool  # every child is a leaf
+    flat: bool
     leaves: int
-    items: int  # leaves and containers, at any depth
+    items: int
 
 
 TreeSpec = Node | None
 
 
 def step_of(keys: Keys, index: int) -> str:
+    """Return the part of a path that leads to a container's child: ``[0]``, ``['a']`` or ``.a``."""
     key = index if keys is None else keys[index]
     return f".{key}" if isinstance(key, Attribute) else f"[{key!r}]"
 
 
-class _Flattening:
-    def __init__(self, caller: str, name: str, batched: bool) -> None:
-        self.caller = caller
-        self.name = name
-        self.batched = batched
+class _Flattener:
+    """One walk through a tree that collects its leaves. The arguments are those of ``flatten``."""
+
+    def __init__(self, caller: str, name: str, *, batched: bool) -> None:
+        self._caller = caller
+        self._name = name
+        self._batched = batched
         self.leaves: list[Any] = []
-        self.trail: list[tuple[Any, Keys, int]] = []
-        # Containers that were met before, and their first leaf. With it a nest that doubles at
-        # each level reaches the limit without being walked.
-        self.seen: dict[int, tuple[Node, int]] = {}
+        # Each container above the current value, with its keys and the index of the child taken.
+        self._ancestors: list[tuple[object, Keys, int]] = []
+        # By its id, each container that has been walked, with the index of its first leaf. So a
+        # nest that doubles at each level reaches MAX_ITEMS without being walked.
+        self._seen: dict[int, tuple[Node, int]] = {}
 
-    def refuse(self, problem: str) -> ValueError:
-        steps = [step_of(keys, index) for _, keys, index in self.trail]
-        path = "".join(steps[:8]) + "..." * (len(steps) > 8)
-        return ValueError(f"{self.caller}: {self.name}{path} {problem}.")
+    def _error(self, problem: str) -> ValueError:
+        steps = [step_of(keys, index) for _, keys, index in self._ancestors]
+        path = "".join(steps[:_MAX_STEPS_SHOWN])
+        if len(steps) > _MAX_STEPS_SHOWN:
+            path += "..."
+        return ValueError(f"{self._caller}: {self._name}{path} {problem}.")
 
-    def visit(self, value: Any) -> TreeSpec:
-        kind = node_type_of(type(value))
-        if kind is None:
+    def visit(self, value: object) -> TreeSpec:
+        """Add a value's leaves to ``self.leaves``, and return its spec."""
+        node_type = node_type_of(type(value))
+        if node_type is None:
             self.leaves.append(value)
             return None
-        if id(value) in self.seen:
-            node, first = self.seen[id(value)]
-            self.leaves += self.leaves[first : first + node.leaves]
+        if id(value) in self._seen:
+            node, first_leaf = self._seen[id(value)]
+            self.leaves += self.leaves[first_leaf : first_leaf + node.leaves]
             return node
-        if any(value is outer for outer, _, _ in self.trail):
-            raise self.refuse("is a container that holds itself")
-        if len(self.trail) == MAX_DEPTH:
-            raise self.refuse(f"is nested more than {MAX_DEPTH} deep")
-        if kind.as_stored is not None and not self.batched:
-            kind = kind.as_stored
-        children, keys = kind.flatten(value)
-        first = len(self.leaves)
-        items = 1 + len(children)
-        shapes: list[TreeSpec] = [None] * len(children)
-        flat = LEAF_TYPES.issuperset(map(type, children))
-        if flat:
+        if any(value is ancestor for ancestor, _, _ in self._ancestors):
+            raise self._error("is a container that holds itself")
+        if len(self._ancestors) == MAX_DEPTH:
+            raise self._error(f"is nested more than {MAX_DEPTH} deep")
+
+        if node_type.as_stored is not None and not self._batched:
+            node_type = node_type.as_stored
+        children, keys = node_type.flatten(value)
+        first_leaf = len(self.leaves)
+        item_count = 1 + len(children)
+        child_specs: list[TreeSpec] = [None] * len(children)
+        is_flat = LEAF_TYPES.issuperset(map(type, children))
+        if is_flat:
             self.leaves += children
         else:
             for index, child in enumerate(children):
-                if items > MAX_ITEMS:
+                if item_count > MAX_ITEMS:
                     break
-                self.trail.append((value, keys, index))
-                shape = shapes[index] = self.visit(child)
-                self.trail.pop()
-                if shape is not None:
-                    items += shape.items
-        if items > MAX_ITEMS:
-            raise self.refuse(f"holds more than {MAX_ITEMS:,} items")
-        node = Node(value, kind, keys, shapes, flat, len(self.leaves) - first, items)
-        self.seen[id(value)] = node, first
+                self._ancestors.append((value, keys, index))
+                child_spec = self.visit(child)
+                self._ancestors.pop()
+                if child_spec is not None:
+                    child_specs[index] = child_spec
+                    item_count += child_spec.items
+        if item_count > MAX_ITEMS:
+            raise self._error(f"holds more than {MAX_ITEMS:,} items")
+
+        leaf_count = len(self.leaves) - first_leaf
+        node = Node(value, node_type, keys, child_specs, is_flat, leaf_count, item_count)
+        self._seen[id(value)] = (node, first_leaf)
         return node
 
 
 def flatten(
-    tree: Any, caller: str, name: str, *, batched: bool = False
+    tree: object, caller: str, name: str, *, batched: bool = False
 ) -> tuple[list[Any], TreeSpec]:
-    """Return the leaves of a tree, and its shape.
+    """Return the leaves of a tree, and its spec.
 
     Args:
-        caller: The function that errors name, and ``name`` its argument.
-        batched: The leaves will be cut or joined, so each must show its batch dimensions.
+        caller: The public function that errors name.
+        name: What errors call the tree.
+        batched: The leaves will be split or concatenated, so each must show its batch dimensions.
+
+    Raises:
+        ValueError: The tree holds itself, or exceeds ``MAX_DEPTH`` or ``MAX_ITEMS``.
     """
     if isinstance(tree, Tensor):
         return [tree], None
-    flattening = _Flattening(caller, name, batched)
-    shape = flattening.visit(tree)
-    return flattening.leaves, shape
+    flattener = _Flattener(caller, name, batched=batched)
+    spec = flattener.visit(tree)
+    return flattener.leaves, spec
 
 
-def _build(shape: TreeSpec, leaves: Iterator[Any]) -> Any:
-    if shape is None:
+def _build(spec: TreeSpec, leaves: Iterator[object]) -> object:
+    if spec is None:
         return next(leaves)
-    if shape.flat:
-        children = list(itertools.islice(leaves, shape.leaves))
+    if spec.flat:
+        children = list(itertools.islice(leaves, spec.leaves))
     else:
-        children = [_build(child, leaves) for child in shape.children]
-    return shape.kind.unflatten(shape.value, shape.keys, children)
+        children = [_build(child, leaves) for child in spec.children]
+    return spec.kind.unflatten(spec.value, spec.keys, children)
 
 
-def unflatten(shape: TreeSpec, leaves: Sequence[Any]) -> Any:
-    """Return a tree of this shape with these leaves, in new containers."""
-    return _build(shape, iter(leaves))
+def unflatten(spec: TreeSpec, leaves: Sequence[object]) -> Any:
+    """Return a tree with this spec and these leaves, in new containers."""
+    return _build(spec, iter(leaves))
 
 
-def path_of(shape: TreeSpec, leaf: int) -> str:
+def path_of(spec: TreeSpec, leaf: int) -> str:
     """Return the path of the leaf with this index, such as ``['inputs'][0].mask``."""
     path = ""
-    while shape is not None:
-        for index, child in enumerate(shape.children):
-            count = child.leaves if child else 1
-            if leaf < count:
-                path, shape = path + step_of(shape.keys, index), child
+    while spec is not None:
+        for index, child in enumerate(spec.children):
+            leaf_count = 1 if child is None else child.leaves
+            if leaf < leaf_count:
+                path += step_of(spec.keys, index)
+                spec = child
                 break
-            leaf -= count
+            leaf -= leaf_count
     return path
 
 
-def nodes_of(shape: TreeSpec) -> Iterator[Node]:
-    if shape is not None:
-        yield shape
-        if not shape.flat:
-            for child in shape.children:
+def nodes_of(spec: TreeSpec) -> Iterator[Node]:
+    """Yield the spec of every container in a tree, each before those inside it."""
+    if spec is not None:
+        yield spec
+        if not spec.flat:
+            for child in spec.children:
                 yield from nodes_of(child)
 
 
-class Mismatch(Exception):
-    """Two trees differ at ``path``."""
+class _Mismatch(Exception):
+    """A tree differs from a spec. ``path`` grows as the error passes up through the containers."""
 
-    def __init__(self, found: str, wanted: str) -> None:
-        self.path, self.found, self.wanted = "", found, wanted
-
-
-def _contents(value: Any, count: int, keys: Keys) -> str:
-    inside = f"of {count}" if keys is None else f"with the keys {list(keys[:12])}"
-    return f"{describe(value)} {inside}"
+    def __init__(self, actual: str, expected: str) -> None:
+        self.path = ""
+        self.actual = actual
+        self.expected = expected
 
 
-def _gather_like(shape: TreeSpec, value: Any, leaves: list[Any]) -> None:
-    if shape is None:
-        if node_type_of(type(value)):
-            raise Mismatch(describe(value), "no container")
-        return leaves.append(value)
-    if type(value) is not type(shape.value):
-        raise Mismatch(describe(value), describe(shape.value))
-    children, keys = shape.kind.flatten(value)
-    if keys != shape.keys and set(keys or ()) == set(shape.keys or ()):
+def _describe_container(container: object, child_count: int, keys: Keys) -> str:
+    if keys is None:
+        return f"{describe(container)} of {child_count}"
+    return f"{describe(container)} with the keys {list(keys[:_MAX_KEYS_SHOWN])}"
+
+
+def _children_like(node: Node, value: object) -> Sequence[object]:
+    """Return a container's children in the order of a node's, or raise if it does not match."""
+    if type(value) is not type(node.value):
+        raise _Mismatch(describe(value), describe(node.value))
+    children, keys = node.kind.flatten(value)
+    if keys != node.keys and set(keys or ()) == set(node.keys or ()):
+        # The keys differ only in their order.
         by_key = dict(zip(keys or (), children, strict=True))
-        children, keys = [by_key[key] for key in shape.keys or ()], shape.keys
-    if keys != shape.keys or len(children) != len(shape.children):
-        wanted = _contents(shape.value, len(shape.children), shape.keys)
-        raise Mismatch(_contents(value, len(children), keys), wanted)
-    if (context := shape.kind.context) and not equal(context(value), context(shape.value)):
-        raise Mismatch(f"described by {context(value)!r}", f"by {context(shape.value)!r}")
-    if shape.flat and LEAF_TYPES.issuperset(map(type, children)):
-        return leaves.extend(children)
+        children = [by_key[key] for key in node.keys or ()]
+        keys = node.keys
+    if keys != node.keys or len(children) != len(node.children):
+        raise _Mismatch(
+            _describe_container(value, len(children), keys),
+            _describe_container(node.value, len(node.children), node.keys),
+        )
+    context_of = node.kind.context
+    if context_of is not None and not equal(context_of(value), context_of(node.value)):
+        raise _Mismatch(f"described by {context_of(value)!r}", f"by {context_of(node.value)!r}")
+    return children
+
+
+def _collect_leaves_like(spec: TreeSpec, value: object, leaves: list[object]) -> None:
+    """Add the leaves of a value that must match ``spec`` to ``leaves``."""
+    if spec is None:
+        if node_type_of(type(value)) is not None:
+            raise _Mismatch(describe(value), "no container")
+        leaves.append(value)
+        return
+    children = _children_like(spec, value)
+    if spec.flat and LEAF_TYPES.issuperset(map(type, children)):
+        leaves.extend(children)
+        return
     for index, child in enumerate(children):
         try:
-            _gather_like(shape.children[index], child, leaves)
-        except Mismatch as mismatch:
-            mismatch.path = step_of(keys, index) + mismatch.path
+            _collect_leaves_like(spec.children[index], child, leaves)
+        except _Mismatch as mismatch:
+            mismatch.path = step_of(spec.keys, index) + mismatch.path
             raise
 
 
-def flatten_like(shape: TreeSpec, tree: Any, caller: str, name: str, model_name: str) -> list[Any]:
-    """Return the leaves of a tree that must have this shape, in the order of the shape's."""
-    leaves: list[Any] = []
+def flatten_like(spec: TreeSpec, tree: object, caller: str, name: str, spec_name: str) -> list[Any]:
+    """Return the leaves of a tree that must match ``spec``, in the order of the spec's leaves.
+
+    Args:
+        caller: The public function that errors name.
+        name: What errors call the tree.
+        spec_name: What errors call the tree from which the spec was made.
+    """
+    leaves: list[object] = []
     try:
-        _gather_like(shape, tree, leaves)
-    except Mismatch as at:
+        _collect_leaves_like(spec, tree, leaves)
+    except _Mismatch as mismatch:
         raise ValueError(
-            f"{caller}: {name}{at.path} is {at.found}, but {model_name}{at.path} is {at.wanted}. All "
-            "must have one structure."
+            f"{caller}: {name}{mismatch.path} is {mismatch.actual}, but "
+            f"{spec_name}{mismatch.path} is {mismatch.expected}. All must have one structure."
         ) from None
     return leaves
 
 
 def flatten_alike(
-    trees: Sequence[Any], caller: str, name: str, *, batched: bool = False
+    trees: Sequence[object], caller: str, name: str, *, batched: bool = False
 ) -> tuple[list[list[Any]], TreeSpec]:
-    """Return the leaves of each tree, in the order of the first, whose shape all must have."""
-    first, shape = flatten(trees[0], caller, f"{name}[0]", batched=batched)
-    rows = [first]
+    """Return the leaves of each tree, and the spec of the first, which all must match."""
+    first_leaves, spec = flatten(trees[0], caller, f"{name}[0]", batched=batched)
+    all_leaves = [first_leaves]
     for index in range(1, len(trees)):
-        rows.append(flatten_like(shape, trees[index], caller, f"{name}[{index}]", f"{name}[0]"))
-    return rows, shape
+        leaves = flatten_like(spec, trees[index], caller, f"{name}[{index}]", f"{name}[0]")
+        all_leaves.append(leaves)
+    return all_leaves, spec

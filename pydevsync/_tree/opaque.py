@@ -1,4 +1,4 @@
-"""Warns of a leaf that holds tensors, which no function on trees can reach."""
+"""Warns of an opaque leaf: an object that holds tensors, but is not opened as a container."""
 
 import sys
 import types
@@ -19,6 +19,7 @@ def has_warned(caller: str, leaf: object) -> bool:
 
 
 def _stacklevel_of_user() -> int:
+    """Return the ``stacklevel`` at which the caller's warning names code outside the package."""
     frame: types.FrameType | None = sys._getframe(1)
     level = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("pydevsync."):
@@ -28,7 +29,13 @@ def _stacklevel_of_user() -> int:
 
 
 def warn(caller: str, path: str, leaf: object, tensor: torch.Tensor, outcome: str) -> None:
-    """Say that a leaf holds a tensor, what became of it, and how to have it handled."""
+    """Say that a leaf holds a tensor, what became of it, and how to have it handled.
+
+    Args:
+        caller: The public function that the warning names.
+        path: Where the leaf is in its tree.
+        outcome: What became of the leaf, such as ``"was not cast"``.
+    """
     name = type(leaf).__name__
     if isinstance(leaf, torch.nn.Module):
         fix = "Call the module's own to(), or pass its state_dict()."

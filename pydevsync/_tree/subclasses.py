@@ -1,14 +1,28 @@
-"""Subclasses of Python's containers. Their attributes are children too, after their items."""
+"""The node types of subclasses of dict, UserDict, list, deque and tuple.
+
+Such a container has *items*, as its base class does, and may also have attributes. Its children are
+its items, followed by those attributes that are data. It is rebuilt through its base class, so that
+none of its own constructors runs.
+"""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from pydevsync._tree.parts import Attribute, Keys, NodeType, attributes_of, reachable_from
+from pydevsync._tree.parts import (
+    Attribute,
+    ChildrenAndKeys,
+    Keys,
+    NodeType,
+    attributes_of,
+    reachable_from,
+)
 
-_VALUES = (bool, int, float, str)
+_SCALAR_TYPES = (bool, int, float, str)
+
+_Dict = dict[object, object] | collections.UserDict[object, object]
 
 
 class _ShadowingAttribute(Attribute):
@@ -33,84 +47,106 @@ def _is_data(container: object, name: str, value: object) -> bool:
         return True
     if value is None or isinstance(value, torch.nn.Module):
         return False
-    if type(value) not in _VALUES:
-        held = list(reachable_from(value))
-        if any(item is container for item in held):
+    if type(value) not in _SCALAR_TYPES:
+        reachable = list(reachable_from(value))
+        if any(item is container for item in reachable):
             return False
-        if any(isinstance(item, torch.Tensor) for item in held):
+        if any(isinstance(item, torch.Tensor) for item in reachable):
             return True
     return not name.startswith("_") and type(value).__eq__ is not object.__eq__
 
 
-def _with_attributes(container: Any, items: list[Any], keys: Keys) -> tuple[list[Any], Keys]:
-    """Return the items and keys of a container, followed by its attributes and their names."""
+def _with_attributes(container: object, items: list[object], keys: Keys) -> ChildrenAndKeys:
+    """Return the items and keys of a container, followed by its data attributes and their names."""
     attributes = attributes_of(container)
+    # After ``self.__dict__ = self``, the attributes of a dict are its items.
     if not attributes or getattr(container, "__dict__", None) is container:
         return items, keys
     if isinstance(container, collections.UserDict):
-        attributes.pop("data", None)
-    by_key = dict(zip(range(len(items)) if keys is None else keys, items, strict=True))
-    item_ids = {id(item) for item in items if type(item) not in _VALUES}
+        attributes.pop("data", None)  # it holds the items
+    item_keys = range(len(items)) if keys is None else keys
+    children: dict[object, object] = dict(zip(item_keys, items, strict=True))
+    item_ids = {id(item) for item in items if type(item) not in _SCALAR_TYPES}
     for name, value in attributes.items():
         # Another name for an item, as in a ModelOutput, follows that item.
-        is_alias = id(value) in item_ids or (name in by_key and by_key[name] is value)
+        is_alias = id(value) in item_ids or (name in children and children[name] is value)
         if not is_alias and _is_data(container, name, value):
-            by_key[_ShadowingAttribute(name) if name in by_key else Attribute(name)] = value
-    if len(by_key) == len(items):
+            key = _ShadowingAttribute(name) if name in children else Attribute(name)
+            children[key] = value
+    if len(children) == len(items):
         return items, keys
-    return list(by_key.values()), list(by_key)
+    return list(children.values()), list(children)
 
 
-def _set_attributes(new: Any, old: Any, items: Sequence[Any], keys: Keys, children: Any) -> None:
-    """Give ``new`` the attributes of ``old``, whose ``items`` the first children replace."""
+def _set_attributes(
+    new: object, old: object, old_items: Sequence[object], keys: Keys, children: list[object]
+) -> None:
+    """Give a rebuilt container its attributes.
+
+    Bookkeeping is taken from ``old``, an alias of an old item becomes one of the new item, and data
+    comes from the children that follow the items.
+    """
     if getattr(old, "__dict__", None) is old:
         object.__setattr__(new, "__dict__", new)
         return
     attributes = attributes_of(old)
     if not attributes:
         return
-    renewed = {id(a): b for a, b in zip(items, children, strict=False) if a is not None}
+    replacements = {
+        id(old_item): new_item
+        for old_item, new_item in zip(old_items, children, strict=False)
+        if old_item is not None
+    }
     for name, value in attributes.items():
-        object.__setattr__(new, name, renewed.get(id(value), value))
+        object.__setattr__(new, name, replacements.get(id(value), value))
     if keys is not None:
-        for name, child in zip(keys[len(items) :], children[len(items) :], strict=True):
+        item_count = len(old_items)
+        for name, child in zip(keys[item_count:], children[item_count:], strict=True):
             object.__setattr__(new, str(name), child)
 
 
-def _stored_items(mapping: Any) -> tuple[list[Any], list[Any]]:
-    """Return the values and keys of a dict or UserDict, whatever its class makes of them."""
+def _stored_items(mapping: _Dict) -> tuple[list[object], list[object]]:
+    """Return the values and keys that a mapping stores, without its own ``__getitem__``."""
     stored = mapping.data if isinstance(mapping, collections.UserDict) else mapping
     keys = list(stored.keys())
-    read = dict.__getitem__ if isinstance(stored, dict) else type(stored).__getitem__
-    return [read(stored, key) for key in keys], keys
+    # The data of a UserDict may be any mapping.
+    get_item = dict.__getitem__ if isinstance(stored, dict) else type(stored).__getitem__
+    return [get_item(stored, key) for key in keys], keys
 
 
-def _open_dict(value: Any) -> tuple[Sequence[Any], Keys]:
-    return _with_attributes(value, *_stored_items(value))
+def _flatten_dict(mapping: _Dict) -> ChildrenAndKeys:
+    items, keys = _stored_items(mapping)
+    return _with_attributes(mapping, items, keys)
 
 
-def _close_dict(old: Any, keys: Keys, children: list[Any]) -> Any:
+def _unflatten_dict(old: _Dict, keys: Keys, children: list[object]) -> object:
+    assert keys is not None
     old_items, _ = _stored_items(old)
-    items = list(zip(keys or (), children, strict=True))[: len(old_items)]
-    bases = collections.OrderedDict, dict, object
-    base: Any = next(base for base in bases if isinstance(old, base))
+    new_items = list(zip(keys, children, strict=True))[: len(old_items)]
+    base: Any
+    if isinstance(old, collections.OrderedDict):
+        base = collections.OrderedDict
+    elif isinstance(old, dict):
+        base = dict
+    else:
+        base = object
     new = base.__new__(type(old))
     _set_attributes(new, old, old_items, keys, children)
     if isinstance(old, collections.UserDict):
-        vars(new)["data"] = dict(items)
+        vars(new)["data"] = dict(new_items)
         return new
-    for key, child in items:
-        base.__setitem__(new, key, child)
+    for key, item in new_items:
+        base.__setitem__(new, key, item)
     if isinstance(old, collections.defaultdict):
         new.default_factory = old.default_factory
     return new
 
 
-def _open_sequence(value: Any) -> tuple[Sequence[Any], Keys]:
-    return _with_attributes(value, list(value), None)
+def _flatten_sequence(sequence: Iterable[object]) -> ChildrenAndKeys:
+    return _with_attributes(sequence, list(sequence), keys=None)
 
 
-def _close_list(old: Any, keys: Keys, children: list[Any]) -> Any:
+def _unflatten_list(old: list[object], keys: Keys, children: list[object]) -> object:
     old_items = list(old)
     new = list.__new__(type(old))
     list.extend(new, children[: len(old_items)])
@@ -118,7 +154,7 @@ def _close_list(old: Any, keys: Keys, children: list[Any]) -> Any:
     return new
 
 
-def _close_deque(old: Any, keys: Keys, children: list[Any]) -> Any:
+def _unflatten_deque(old: collections.deque[object], keys: Keys, children: list[object]) -> object:
     old_items = list(old)
     new = collections.deque.__new__(type(old))
     collections.deque.__init__(new, children[: len(old_items)], old.maxlen)
@@ -126,13 +162,13 @@ def _close_deque(old: Any, keys: Keys, children: list[Any]) -> Any:
     return new
 
 
-def _open_tuple(value: Any) -> tuple[Sequence[Any], Keys]:
-    fields = getattr(value, "_fields", None)
+def _flatten_tuple(value: tuple[object, ...]) -> ChildrenAndKeys:
+    fields = getattr(value, "_fields", None)  # of a named tuple
     keys = [Attribute(field) for field in fields] if fields else None
     return _with_attributes(value, list(value), keys)
 
 
-def _close_tuple(old: Any, keys: Keys, children: list[Any]) -> Any:
+def _unflatten_tuple(old: tuple[object, ...], keys: Keys, children: list[object]) -> object:
     if hasattr(old, "n_sequence_fields"):  # defined in C, as the result of torch.max is
         return type(old)(children)
     old_items = list(old)
@@ -141,7 +177,7 @@ def _close_tuple(old: Any, keys: Keys, children: list[Any]) -> Any:
     return new
 
 
-DICT = NodeType(_open_dict, _close_dict)
-LIST = NodeType(_open_sequence, _close_list)
-DEQUE = NodeType(_open_sequence, _close_deque)
-TUPLE = NodeType(_open_tuple, _close_tuple)
+DICT = NodeType(_flatten_dict, _unflatten_dict)
+LIST = NodeType(_flatten_sequence, _unflatten_list)
+DEQUE = NodeType(_flatten_sequence, _unflatten_deque)
+TUPLE = NodeType(_flatten_tuple, _unflatten_tuple)
