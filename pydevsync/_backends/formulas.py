@@ -2,6 +2,11 @@
 
 They can be differentiated any number of times, so together they are the loss for double backward,
 ``torch.func``, tracers and tensor subclasses. None of them makes the host wait.
+
+The names are those of the header. ``z`` is the logits after the scale and the soft cap, and
+``below`` is z less its row's maximum. The *mass* that a target puts on a class is its probability
+there, after label smoothing, times the class's weight. A row's loss is then
+``mass * log1p(rest) + spread``, in the fields of ``RowStats``.
 """
 
 import math
@@ -15,16 +20,16 @@ from pydevsync import _torch_private
 from pydevsync._backends.interface import LossOptions, Rows, compute_dtype_for
 
 # torch sums fewer than 32,768 values on one thread, and so in one order.
-_ORDERED_SUM = 1 << 14
+_MAX_ORDERED_SUM = 1 << 14
 
 
 class RowStats(NamedTuple):
     """The statistics of csrc/common/loss.h. Each has one value for each row."""
 
     max: Tensor
-    rest: Tensor
-    spread: Tensor
-    mass: Tensor
+    rest: Tensor  # the sum of exp(below), without the maximum's own 1
+    spread: Tensor  # the sum of -below, with each class weighted by its mass
+    mass: Tensor  # the sum of the masses
 
 
 class Label(NamedTuple):
@@ -42,7 +47,7 @@ def pivot_of(maximum: Tensor) -> Tensor:
 
 
 def transform(logits: Tensor, options: LossOptions) -> Tensor:
-    """Apply the scale and the soft cap, in the wide dtype."""
+    """Apply the scale and the soft cap, in the compute dtype."""
     z = logits.to(compute_dtype_for(logits.dtype))
     if options.softcap:
         return torch.tanh(z * (options.logit_scale / options.softcap)) * options.softcap
@@ -51,14 +56,14 @@ def transform(logits: Tensor, options: LossOptions) -> Tensor:
     return z
 
 
-def dense_mass(rows: Rows, options: LossOptions) -> Tensor | None:
+def mass_of_each_class(rows: Rows, options: LossOptions) -> Tensor | None:
     """Return the target's mass on each class, without a label's own, or None if there is none."""
     dtype = compute_dtype_for(rows.logits.dtype)
-    floor = options.label_smoothing / max(rows.total_classes, 1)
+    smoothing_mass = options.label_smoothing / max(rows.total_classes, 1)
     if rows.target.is_floating_point():
-        mass = rows.target.to(dtype) * (1 - options.label_smoothing) + floor
+        mass = rows.target.to(dtype) * (1 - options.label_smoothing) + smoothing_mass
     elif options.label_smoothing:
-        mass = rows.logits.new_ones(rows.logits.shape[-1:], dtype=dtype) * floor
+        mass = rows.logits.new_ones(rows.logits.shape[-1:], dtype=dtype) * smoothing_mass
     else:
         return None
     return mass if rows.weight is None else mass * rows.weight
@@ -78,11 +83,14 @@ def find_label(rows: Rows, options: LossOptions) -> Label:
 
 
 def spread_and_mass(below: Tensor, rows: Rows, options: LossOptions) -> tuple[Tensor, Tensor]:
-    """Return the two statistics that depend on the target. ``below`` is z less its maximum."""
-    spread = mass = torch.zeros_like(below[..., 0])
-    if (dense := dense_mass(rows, options)) is not None:
-        spread = -sum_in_order(dense * below)
-        mass = mass + sum_in_order(dense)
+    """Return the two statistics that depend on the target."""
+    zeros = torch.zeros_like(below[..., 0])
+    spread = zeros
+    mass = zeros
+    class_mass = mass_of_each_class(rows, options)
+    if class_mass is not None:
+        spread = -sum_in_order(class_mass * below)
+        mass = mass + sum_in_order(class_mass)
     if not rows.target.is_floating_point():
         label = find_label(rows, options)
         label_below = below.gather(-1, label.position).where(label.is_present, 0)
@@ -95,10 +103,11 @@ def sum_in_order(values: Tensor) -> Tensor:
     """Sum along the last dimension, in an order that does not depend on the number of threads."""
     if torch.compiler.is_compiling() or _torch_private.is_jit_tracing() or not values.is_cpu:
         return values.sum(-1)
-    # torch gives each thread whole sums, unless there is only one.
-    while _ORDERED_SUM < values.shape[-1] == values.numel():
-        padded = torch.nn.functional.pad(values, (0, -values.numel() % _ORDERED_SUM))
-        values = padded.unflatten(-1, (-1, _ORDERED_SUM)).sum(-1)
+    # torch gives each thread whole rows, but shares a single long row among its threads. So such a
+    # row is summed as several short ones.
+    while _MAX_ORDERED_SUM < values.shape[-1] == values.numel():
+        padded = torch.nn.functional.pad(values, (0, -values.numel() % _MAX_ORDERED_SUM))
+        values = padded.unflatten(-1, (-1, _MAX_ORDERED_SUM)).sum(-1)
     return values.sum(-1)
 
 
@@ -123,10 +132,11 @@ def row_stats(rows: Rows, options: LossOptions) -> RowStats:
     z = transform(logits, options)
     if z.shape[-1] == 0:
         zero = z.sum(-1)
-        return RowStats(zero - math.inf, zero, zero, zero)
+        return RowStats(max=zero - math.inf, rest=zero, spread=zero, mass=zero)
     maximum, position, below = below_maximum(z)
     rest = sum_in_order(below.exp().scatter(-1, position, 0))
-    return RowStats(maximum, rest, *spread_and_mass(below, rows, options))
+    spread, mass = spread_and_mass(below, rows, options)
+    return RowStats(maximum, rest, spread, mass)
 
 
 def merge(parts: Sequence[RowStats]) -> RowStats:
@@ -135,14 +145,15 @@ def merge(parts: Sequence[RowStats]) -> RowStats:
         return parts[0]
     stacked = RowStats(*[torch.stack(column, -1) for column in zip(*parts, strict=True)])
     maximum, position, below = below_maximum(stacked.max)
-    shares = below.exp()
-    rest = stacked.rest * shares + shares.scatter(-1, position, 0)
+    # Each part's sums are relative to its own maximum, and must become relative to the row's.
+    scales = below.exp()
+    rest = stacked.rest * scales + scales.scatter(-1, position, 0)
     gaps = (pivot_of(maximum).unsqueeze(-1) - pivot_of(stacked.max)).scatter(-1, position, 0)
     spread = stacked.spread + stacked.mass * gaps.clamp(max=torch.finfo(gaps.dtype).max)
     return RowStats(maximum, rest.sum(-1), spread.sum(-1), stacked.mass.sum(-1))
 
 
-def poison(stats: RowStats, labels: Tensor | None, classes: int) -> Tensor:
+def one_or_nan(stats: RowStats, labels: Tensor | None, classes: int) -> Tensor:
     """Return 1 for each row, but NaN where it has no finite maximum or its label is no class."""
     ones = (stats.max - stats.max).detach() + 1
     if labels is None:
@@ -157,8 +168,8 @@ def mean_divisor(
     is_counted = labels != options.ignore_index
     if weight is None or not weight.shape[0]:
         return is_counted.sum().to(dtype)
-    shares = weight[labels.clamp(0, weight.shape[0] - 1)].where(is_counted, 0)
-    return sum_in_order(shares.flatten())
+    label_weights = weight[labels.clamp(0, weight.shape[0] - 1)].where(is_counted, 0)
+    return sum_in_order(label_weights.flatten())
 
 
 def reduce_losses(
@@ -172,7 +183,9 @@ def reduce_losses(
     if options.reduction == "none":
         return losses, divisor
     total = sum_in_order(losses.flatten())
-    return total / divisor if options.reduction == "mean" else total, divisor
+    if options.reduction == "mean":
+        return total / divisor, divisor
+    return total, divisor
 
 
 def finish(
@@ -190,10 +203,10 @@ def finish(
     losses = stats.mass * log_sum + stats.spread
     if options.z_loss:
         losses = losses + options.z_loss * (pivot_of(stats.max) + log_sum).square()
-    factors = poison(stats, labels, classes)
+    validity = one_or_nan(stats, labels, classes)
     if labels is None:
-        return reduce_losses(losses * factors, None, weight, options)
+        return reduce_losses(losses * validity, None, weight, options)
     # The first mask keeps an ignored row's NaN out of the gradient, and the second out of the loss.
     is_counted = labels != options.ignore_index
-    losses = (losses * factors.where(is_counted, 0)).where(is_counted, 0)
+    losses = (losses * validity.where(is_counted, 0)).where(is_counted, 0)
     return reduce_losses(losses, labels, weight, options)

@@ -1,4 +1,8 @@
-"""What a back end computes. reference.py, cpu.py and cuda.py each do it in their own way."""
+"""What a back end computes. reference.py, cpu.py and cuda.py each do it in their own way.
+
+A *row* is the logits of one sample or token, with a value for each class. Arithmetic on a row is
+done in its *compute dtype*, which is float64 for float64 logits and float32 for all others.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
@@ -8,27 +12,29 @@ from torch import Tensor
 
 Tensors = Sequence[Tensor]
 Inplace = bool | Literal["forward"]
+# The reductions, in the order of Op in csrc/common/bulk.h.
 OPS = ("sum", "mean", "max", "min", "prod")
-# The numbers in a RowStats and in a SavedRow of csrc/common/loss.h.
+# How many numbers there are in a RowStats and in a SavedRow of csrc/common/loss.h.
 STATS_WIDTH = 4
 SAVED_WIDTH = 3
-# A TokenRow of csrc/common/token_statistics.h begins with these. The first five have a gradient.
+# A TokenRow of csrc/common/token_statistics.h has TOKEN_WIDTH numbers, and begins with these
+# fields. The first TOKEN_FACTORS of them have a gradient.
 TOKEN_FIELDS = ("log_prob", "entropy", "logsumexp", "mean_logit", "log_sum_squares", "argmax")
 TOKEN_FACTORS = 5
 TOKEN_WIDTH = 10
-# A DivergenceRow of csrc/common/divergence.h begins with the divergence.
+# A DivergenceRow of csrc/common/divergence.h has this many numbers. The first is the divergence.
 DIVERGENCE_WIDTH = 7
-# A row's argmax is held in the wide dtype, where larger numbers would be rounded.
+# A row's argmax is held in the compute dtype, where larger numbers would be rounded.
 MOST_TOKEN_CLASSES = 1 << 24
 
 
 def compute_dtype_for(dtype: torch.dtype) -> torch.dtype:
-    """The type in which arithmetic on a floating ``dtype`` is done."""
+    """Return the dtype in which arithmetic on a floating ``dtype`` is done."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 class LossOptions(NamedTuple):
-    """The settings of one call of a loss, after they have been checked. None is a tensor."""
+    """The settings of one call of a loss, after they have been checked. It holds no tensor."""
 
     caller: str = "cross_entropy"  # the function that errors name
     ignore_index: int = -100
@@ -43,7 +49,7 @@ class LossOptions(NamedTuple):
     output_dtype: torch.dtype | None = None
     output_device: torch.device | None = None
     # For the token statistics and the divergences. Their scales and caps include the temperature.
-    all_statistics: bool = False  # whether mean_logit or log_sum_squares is wanted
+    all_statistics: bool = False  # whether mean_logit or log_sum_squares is needed
     beta: float = 0.0
     teacher_logit_scale: float = 1.0
     teacher_softcap: float = 0.0
@@ -52,9 +58,12 @@ class LossOptions(NamedTuple):
 class Rows(NamedTuple):
     """Logits whose last dimension holds some or all of the classes, with their target.
 
-    ``target`` is int64 labels, one for each row, or probabilities shaped like the logits.
-    ``weight`` has the wide dtype, and covers the classes of these logits only.
-    ``teacher`` is for a divergence, and is logits of the same shape.
+    Attributes:
+        target: int64 labels, one for each row, or probabilities shaped like the logits.
+        weight: The weights of the classes of these logits only, in the compute dtype.
+        first_class: The class to which the first logit of each row belongs.
+        total_classes: The number of classes in a whole row.
+        teacher: For a divergence, the teacher's logits, of the same shape.
     """
 
     logits: Tensor
@@ -71,7 +80,12 @@ def labels_in(target: Tensor) -> Tensor | None:
 
 
 class Packet(NamedTuple):
-    """Tensors side by side in one buffer of bytes, each in row-major order."""
+    """Tensors side by side in one buffer of bytes, each in row-major order.
+
+    Attributes:
+        offsets: The byte at which each tensor starts.
+        dtypes: The dtype that each tensor has in the buffer.
+    """
 
     buffer: Tensor
     offsets: list[int]
@@ -79,9 +93,10 @@ class Packet(NamedTuple):
 
 
 class Backend(Protocol):
-    """All tensors of one call are on one device. csrc/common/loss.h gives the mathematics.
+    """The operations of a back end. csrc/common/loss.h gives the mathematics of the first ones.
 
-    Every result but the gradient has the wide dtype. So has a ``factor``, which multiplies the
+    All tensors of one call are on one device, unless a method says otherwise. Every result of a
+    loss but the gradient has the compute dtype. So has a ``factor``, which multiplies the
     gradient of each row's loss, and is one value or one for each row.
     """
 
@@ -117,8 +132,8 @@ class Backend(Protocol):
     def scale(self, values: Tensor, factor: Tensor) -> None:
         """Multiply in place by one value. Zeros stay zeros, even if that value is not finite."""
 
-    # The next four take whole rows with labels, and at least one class. A teacher has the wide
-    # dtype of the logits, or shares it. So does ``out``, which may be the logits.
+    # The next four take whole rows with labels, and at least one class. A teacher must have the
+    # same compute dtype as the logits. So must ``out``, which may be the logits.
 
     def token_stats(self, rows: Rows, options: LossOptions) -> Tensor:
         """Return (rows, TOKEN_WIDTH) numbers, as in csrc/common/token_statistics.h."""
@@ -143,16 +158,16 @@ class Backend(Protocol):
         """Copy each source to its target, with a cast if their dtypes differ."""
 
     def copy_between(self, targets: Tensors, sources: Tensors) -> None:
-        """The same without a cast, from this back end's accelerator straight to another."""
+        """Copy from this back end's accelerator straight to another, without a cast."""
 
     def pack(self, packet: Packet, sources: Tensors) -> None:
-        """Fill the packet."""
+        """Copy each source into the packet, with a cast to its dtype there."""
 
     def unpack(self, targets: Tensors, packet: Packet) -> None:
-        """Fill the targets."""
+        """Copy each tensor of the packet to its target, with a cast to the target's dtype."""
 
-    def reduce_many(self, outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) -> None:
-        """Combine the lists in ``terms`` from first to last, into each list in ``outputs``."""
+    def reduce_many(self, outputs: Sequence[Tensors], inputs: Sequence[Tensors], op: str) -> None:
+        """Combine the lists in ``inputs`` from first to last, into each list in ``outputs``."""
 
     def fingerprint_many(self, tensors: Tensors) -> Tensor:
         """Return an int64 for each tensor, which sums up its bytes in row-major order.

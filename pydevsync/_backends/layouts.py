@@ -1,46 +1,49 @@
-"""Reads the layouts of a list of tensors, and allocates others like them, in native code.
+"""Reads the layouts of a list of tensors, and allocates others like them, in one native call each.
 
-Where that cannot serve, the caller asks torch about each tensor.
+The code is in the CPU module (csrc/cpu/tensors.cpp), but it serves tensors on any device. Where it
+cannot, or before that module has been loaded, the caller asks torch about each tensor.
 """
 
 import ctypes
 import functools
 from collections.abc import Sequence
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pydevsync import _torch_private
+from pydevsync._backends import torch_c_api
 
-_native: Any = None  # the Tensors of csrc/cpu/tensors.cpp
+if TYPE_CHECKING:
+    from pydevsync._cpu import Tensors
+
+_native: "Tensors | None" = None
 
 
-@functools.cache
-def _torch_library() -> ctypes.CDLL:
-    return ctypes.CDLL(_torch_private.library_path())
+def enable() -> None:
+    """Start to use the native code. The CPU module must be known to load."""
+    from pydevsync._cpu import Tensors
 
-
-def use(module: ModuleType) -> None:
-    """Start to use the CPU module, which serves tensors on any device."""
     global _native
-    library = _torch_library()
-    functions = library.aoti_torch_empty_strided, library.aoti_torch_delete_tensor_object
-    addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
-    table = Tensor.__dlpack_c_exchange_api__
-    _native = module.Tensors(table, Tensor, torch.nn.Parameter, *addresses)
+    _native = Tensors(
+        Tensor.__dlpack_c_exchange_api__,
+        Tensor,
+        torch.nn.Parameter,
+        torch_c_api.address_of("aoti_torch_empty_strided"),
+        torch_c_api.address_of("aoti_torch_delete_tensor_object"),
+    )
 
 
-def read(values: list[Any]) -> dict[str, Any]:
-    """Return facts about a list, by the names of the functions of memory.py that give them.
+def read(tensors: list[Tensor]) -> dict[str, Any]:
+    """Return a list's metadata, by the names of the functions of memory.py that would compute it.
 
-    There are none unless every value is a strided tensor of a plain type, with memory.
+    The result is empty unless every item is a strided tensor of no subclass, with memory.
     """
-    found = None if _native is None else _native.read(values)
-    if found is None:
+    metadata = None if _native is None else _native.read(tensors)
+    if metadata is None:
         return {}
-    devices, dtypes, counts, sizes, addresses, shape_key, are_contiguous = found
+    devices, dtypes, counts, sizes, addresses, shape_key, are_contiguous = metadata
     return {
         "devices": devices,
         "dtypes": dtypes,
@@ -55,40 +58,59 @@ def read(values: list[Any]) -> dict[str, Any]:
 
 
 class _Codes(NamedTuple):
+    """The numbers by which torch's C interface knows a dtype and a device."""
+
     dtype: int
     device_type: int
     device_index: int
 
 
+def _call_getter(name: str, handle: int) -> int:
+    """Call a function of torch's C interface that reads one number from a tensor's handle."""
+    number = ctypes.c_int32()
+    torch_c_api.library()[name](ctypes.c_void_p(handle), ctypes.byref(number))
+    return number.value
+
+
 @functools.cache
-def _codes(dtype: torch.dtype, device: torch.device) -> _Codes | None:
-    """Return the numbers by which torch's C interface knows a dtype and a device."""
+def _look_up_codes(dtype: torch.dtype, device: torch.device) -> _Codes | None:
+    """Read the codes from an empty tensor. Return None if this torch gives out no handles."""
     capsule = _torch_private.handle_of(torch.empty(0, dtype=dtype, device=device))
     if capsule is None:
         return None
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    handle = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
-    codes = []
-    for name in _Codes._fields:
-        code = ctypes.c_int32()
-        _torch_library()[f"aoti_torch_get_{name}"](ctypes.c_void_p(handle), ctypes.byref(code))
-        codes.append(code.value)
+    get_pointer = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+    handle = get_pointer(capsule, None)
+    codes = _Codes(
+        dtype=_call_getter("aoti_torch_get_dtype", handle),
+        device_type=_call_getter("aoti_torch_get_device_type", handle),
+        device_index=_call_getter("aoti_torch_get_device_index", handle),
+    )
+    # Giving the handle back frees the tensor.
     _torch_private.tensors_of([capsule])
-    return _Codes(*codes)
+    return codes
 
 
 def allocate_like(
-    models: list[Tensor], dtypes: Sequence[torch.dtype], device: torch.device
+    templates: list[Tensor], dtypes: Sequence[torch.dtype], device: torch.device
 ) -> list[Tensor] | None:
-    """Return a new tensor with the shape and strides of each model, which must have no gaps.
+    """Return a new tensor with the shape and strides of each template, or None if that fails.
 
-    Each has a storage of its own. Views of one buffer would take fewer allocations, but saving or
-    keeping one of them would save or keep all, and resizing one would overwrite the next.
+    The templates must have no gaps. Each result has a storage of its own. Views of one buffer would
+    take fewer allocations, but saving or keeping one of them would save or keep all, and resizing
+    one would overwrite the next.
     """
-    first = None if _native is None else _codes(dtypes[0], device)
-    if first is None:
+    if _native is None:
         return None
-    known = {dtype: codes.dtype for dtype in set(dtypes) if (codes := _codes(dtype, device))}
-    wanted = list(map(known.__getitem__, dtypes))
-    capsules = _native.allocate_like(models, wanted, first.device_type, first.device_index)
-    return None if capsules is None else _torch_private.tensors_of(capsules)
+    code_by_dtype = {}
+    for dtype in set(dtypes):
+        codes = _look_up_codes(dtype, device)
+        if codes is None:
+            return None
+        code_by_dtype[dtype] = codes.dtype
+    assert codes is not None
+    dtype_codes = list(map(code_by_dtype.__getitem__, dtypes))
+    capsules = _native.allocate_like(templates, dtype_codes, codes.device_type, codes.device_index)
+    if capsules is None:
+        return None
+    return _torch_private.tensors_of(capsules)

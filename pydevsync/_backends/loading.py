@@ -1,4 +1,4 @@
-"""Loads the native modules, or says why they cannot serve."""
+"""Loads the native modules, or says why their kernels cannot run and what the user can do."""
 
 import functools
 import importlib
@@ -29,7 +29,14 @@ _DEVICE_BUSY = (2, 46)
 
 
 class KernelsUnavailable(BackendUnavailable):
-    """Says why a native module cannot serve, and what to do. The caller ends the last sentence."""
+    """A native module cannot be used.
+
+    The message has no final full stop, since whoever catches this puts it into a longer one.
+
+    Attributes:
+        reason: A clause that says why.
+        fix: A sentence that says what to do.
+    """
 
     def __init__(self, reason: str, fix: str) -> None:
         super().__init__(reason, fix)
@@ -40,8 +47,8 @@ class KernelsUnavailable(BackendUnavailable):
         return f"{self.reason}. {self.fix.removesuffix('.')}"
 
 
-def _report_lines() -> dict[str, str]:
-    """Return the lines of the installation's report, by their first words."""
+def _read_build_report() -> dict[str, str]:
+    """Return the lines that the installation wrote, by their keys: cpu, cuda and perhaps fix."""
     path = _PACKAGE / "_build_report.txt"
     if not path.exists():
         report = f"not built, because {_PACKAGE} is a source tree"
@@ -49,63 +56,71 @@ def _report_lines() -> dict[str, str]:
     return dict(line.split(": ", 1) for line in path.read_text(encoding="utf-8").splitlines())
 
 
-def build_report(kind: str) -> str:
+def build_report(device_type: str) -> str:
     """Return what the installation did about the ``"cpu"`` or ``"cuda"`` module."""
-    return _report_lines()[kind]
+    return _read_build_report()[device_type]
 
 
 @functools.cache
-def _module(kind: str) -> ModuleType:
-    report = build_report(kind)
+def _module(device_type: str) -> ModuleType:
+    """Import the ``"cpu"`` or ``"cuda"`` module, and make it ready for use."""
+    report = build_report(device_type)
     if report.startswith("not built"):
-        raise KernelsUnavailable(f"they were {report}", _report_lines().get("fix", _REINSTALL))
+        raise KernelsUnavailable(f"they were {report}", _read_build_report().get("fix", _REINSTALL))
     try:
-        module = importlib.import_module(f"pydevsync._{kind}")
+        module = importlib.import_module(f"pydevsync._{device_type}")
     except ImportError as error:
         reason = f"they were {report}, but do not load: {error}"
         raise KernelsUnavailable(reason, _REINSTALL) from error
     sources = _PACKAGE.parent / "csrc"
-    if (sources / "common" / "loss.h").exists() and module.build_id != source_digest(sources, kind):
+    is_editable_install = (sources / "common" / "loss.h").exists()
+    if is_editable_install and module.build_id != source_digest(sources, device_type):
         raise KernelsUnavailable(
             "csrc/ has changed since they were built", "Run `pip install -e .`."
         )
-    if kind == "cpu":
-        use_torch_threads(module)
-        layouts.use(module)
+    if device_type == "cpu":
+        use_torch_threads()
+        layouts.enable()
     return module
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor has, fastest first."""
-    return _module("cpu").instruction_sets()
+    """Return the instruction sets whose kernels this processor can run, fastest first."""
+    _module("cpu")  # raises with the reason if the import below would fail
+    from pydevsync._cpu import instruction_sets as native_instruction_sets
+
+    return native_instruction_sets()
 
 
 def load_cpu(choice: str) -> CpuBackend:
-    offered = instruction_sets()
-    if choice not in ("auto", *offered):
+    """Return the CPU back end for an instruction set, or for the fastest one with ``"auto"``."""
+    available = instruction_sets()
+    if choice not in ("auto", *available):
         raise KernelsUnavailable(
-            f"PYDEVSYNC_KERNELS is {choice}, and this processor has only {', '.join(offered)}",
+            f"PYDEVSYNC_KERNELS is {choice}, and this processor has only {', '.join(available)}",
             "Unset PYDEVSYNC_KERNELS.",
         )
-    return CpuBackend(_module("cpu"), offered[0] if choice == "auto" else choice)
+    return CpuBackend(_module("cpu"), available[0] if choice == "auto" else choice)
 
 
 def load_cuda(device: torch.device) -> CudaBackend:
+    """Return the CUDA back end, after checking that its kernels can run on ``device``."""
     if torch.version.hip:
         raise KernelsUnavailable("this torch is built for ROCm", "There are no kernels for ROCm.")
-    module = _module("cuda")
+    backend = _cuda_backend(_module("cuda"))
     _module("cpu")  # it reads the layouts of tensors on any device
-    if reason := module.why_unusable(device.index):
+    reason = backend.why_unusable(device)
+    if reason:
         raise KernelsUnavailable(
             f"{reason}. They were {build_report('cuda')}", _fix_for_cuda_error(reason, device)
         )
-    return _cuda_backend(module)
+    return backend
 
 
 def _fix_for_cuda_error(message: str, device: torch.device) -> str:
     """Return advice for a message of ``check`` in csrc/cuda/runtime.cu, by the error's number."""
-    found = re.match(r"CUDA error (\d+)", message)
-    number = int(found[1]) if found else None
+    match = re.match(r"CUDA error (\d+)", message)
+    number = int(match[1]) if match else None
     if number in _NO_CODE_FOR_DEVICE or number in _PTX_NOT_COMPILED:
         major, minor = torch.cuda.get_device_capability(device)
         architecture = 10 * major + minor
@@ -125,4 +140,5 @@ def _fix_for_cuda_error(message: str, device: torch.device) -> str:
 
 @functools.cache
 def _cuda_backend(module: ModuleType) -> CudaBackend:
+    """Return the one back end that all GPUs share."""
     return CudaBackend(module, _torch_private.current_cuda_stream)

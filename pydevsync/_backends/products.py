@@ -1,4 +1,8 @@
-"""The matrix products of the fused head. They are torch's own."""
+"""The matrix products of the fused head, as calls of torch's ``mm`` and ``addmm``.
+
+The head computes ``logits = features @ matrix.T``. A result may have a wider dtype than the
+operands, so that a sum over many chunks of tokens is not rounded to 16 bits each time.
+"""
 
 import torch
 from torch import Tensor
@@ -9,51 +13,58 @@ from pydevsync import _torch_private
 _SLICE_ELEMENTS = 1 << 22
 # Products are fastest on aligned rows, and a vocabulary such as 50,257 is odd.
 CLASS_ALIGNMENT = 64
+# This many 16-bit values fill the 16 bytes that a GPU's fastest products load at once.
+_VALUES_PER_LOAD = 8
 
 
 def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """Where the CPU only emulates a 16-bit product, float32 is many times faster."""
+    """Return the dtype in which to multiply matrices of ``dtype``.
+
+    Where the CPU only emulates a 16-bit product, float32 is many times faster.
+    """
     if device.type != "cpu" or dtype.itemsize > 2:
         return dtype
-    native = dtype == torch.bfloat16 and _torch_private.cpu_multiplies_bfloat16()
-    return dtype if native else torch.float32
+    has_instructions = dtype == torch.bfloat16 and _torch_private.cpu_multiplies_bfloat16()
+    return dtype if has_instructions else torch.float32
 
 
 def class_ranges(classes: int, dtype: torch.dtype, device: torch.device) -> list[slice]:
-    """Cut the classes into the ranges that each get a product of their own.
+    """Split the classes into the ranges that each get a product of their own.
 
     A GPU's fastest 16-bit products need an extent that is a multiple of 16 bytes. So an odd
     vocabulary is one aligned product, and a small one for the last few classes.
     """
     aligned = classes - classes % CLASS_ALIGNMENT
-    if device.type == "cpu" or dtype.itemsize > 2 or classes % 8 == 0 or not aligned:
+    needs_alignment = device.type != "cpu" and dtype.itemsize <= 2
+    if not needs_alignment or classes % _VALUES_PER_LOAD == 0 or aligned == 0:
         return [slice(0, classes)]
     return [slice(0, aligned), slice(aligned, classes)]
 
 
 def _adds_into_float32(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether torch can add a product of 16-bit matrices to a float32 one."""
+    """Return whether torch can add a product of 16-bit matrices to a float32 one."""
     if device.type != "cuda":
         return False
     return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    """Add ``a @ b`` to ``total``, which may be wider, or set it if ``first``."""
-    beta = 0 if first else 1
-    if total.dtype == a.dtype:
-        total.addmm_(a, b, beta=beta)
-    elif _adds_into_float32(a.dtype, total.device):
-        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
+def add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
+    """Add ``left @ right`` to ``total``, which may be wider, or set that if ``is_first``."""
+    beta = 0 if is_first else 1
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=beta)
+    elif _adds_into_float32(left.dtype, total.device):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
     else:
-        rows = max(1, _SLICE_ELEMENTS // a.shape[1])
-        b = b.to(total.dtype)
-        for part, left in zip(total.split(rows), a.split(rows), strict=True):
-            part.addmm_(left.to(total.dtype), b, beta=beta)
+        # The operands must be widened. The left one may be large, so it is taken in slices.
+        rows = max(1, _SLICE_ELEMENTS // left.shape[1])
+        right = right.to(total.dtype)
+        for total_slice, left_slice in zip(total.split(rows), left.split(rows), strict=True):
+            total_slice.addmm_(left_slice.to(total.dtype), right, beta=beta)
 
 
 def new_logits(weight: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
-    """Return room for a head's logits beside its weight, with rows that are padded to align."""
+    """Allocate a head's logits on its weight's device, with each row padded to the alignment."""
     classes = weight.shape[0]
     padded = (classes + CLASS_ALIGNMENT - 1) // CLASS_ALIGNMENT * CLASS_ALIGNMENT
     return weight.new_empty((rows, padded), dtype=dtype)
@@ -62,8 +73,8 @@ def new_logits(weight: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
 def add_logits(logits: Tensor, features: Tensor, matrix: Tensor, *, is_first: bool = False) -> None:
     """Add ``features @ matrix.T`` to logits, which may be wider, or set them if ``is_first``."""
     for classes in class_ranges(len(matrix), matrix.dtype, matrix.device):
-        # Transposed, it is the large operand that is widened in slices, where that is needed.
-        add_product(logits[:, classes].t(), matrix[classes], features.t(), first=is_first)
+        # The product is transposed so that the large operand is on the left.
+        add_product(logits[:, classes].t(), matrix[classes], features.t(), is_first=is_first)
 
 
 def write_logits(logits: Tensor, features: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
@@ -94,4 +105,4 @@ def add_weight_gradient(
 ) -> None:
     """Add the gradient of a linear layer's weight to ``total``, or set that if ``is_first``."""
     for classes in class_ranges(len(total), features.dtype, features.device):
-        add_product(total[classes], logits_gradient[:, classes].t(), features, first=is_first)
+        add_product(total[classes], logits_gradient[:, classes].t(), features, is_first=is_first)

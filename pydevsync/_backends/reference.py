@@ -1,7 +1,10 @@
 """The back end in plain torch, for any device. It never makes the host wait.
 
-It takes the logits in slices of whole rows, which bounds its temporaries. exp2 is faster than exp
-on some processors, but its bits depend on where a thread's share of the values ends.
+It takes the logits in slices of whole rows, which bounds its temporaries, and works on those in
+place. formulas.py defines the names of the mathematics, such as z.
+
+It does not use exp2. That is faster than exp on some processors, but its bits depend on where a
+thread's share of the values ends.
 """
 
 import math
@@ -39,8 +42,8 @@ def _subtract(z: Tensor, pivot: Tensor) -> Tensor:
     return z - pivot
 
 
-def _sum_without_largest(exponentials: Tensor) -> Tensor:
-    """Sum values from 0 to 1 without one that is 1, and use them up."""
+def _sum_without_largest_(exponentials: Tensor) -> Tensor:
+    """Return the sum of each row without its largest value, which is 1. This overwrites them."""
     total = formulas.sum_in_order(exponentials)
     # A total below 2 holds a single 1, which is the only value that frac() changes.
     fractions = formulas.sum_in_order(exponentials.frac_())
@@ -48,14 +51,19 @@ def _sum_without_largest(exponentials: Tensor) -> Tensor:
 
 
 def _stats_of_slice(rows: Rows, options: LossOptions) -> Tensor:
+    """Return the fields of ``formulas.RowStats``, stacked along the last dimension."""
     z = _transform(rows.logits, options)
-    # On the CPU, finding the maximum's position takes longer than all the exponentials.
-    maximum, position = (z.amax(-1, keepdim=True), None) if z.is_cpu else z.max(-1, keepdim=True)
+    if z.is_cpu:
+        # Here, finding the maximum's position would take longer than all the exponentials.
+        maximum = z.amax(-1, keepdim=True)
+        position = None
+    else:
+        maximum, position = z.max(-1, keepdim=True)
     maximum = maximum.to(compute_dtype_for(z.dtype))
     below = _subtract(z, formulas.pivot_of(maximum))
     spread, mass = formulas.spread_and_mass(below, rows, options)
     if position is None:
-        rest = _sum_without_largest(below.exp_())
+        rest = _sum_without_largest_(below.exp_())
     else:
         rest = below.exp_().scatter_(-1, position, 0).sum(-1)
     return torch.stack([maximum.squeeze(-1), rest, spread, mass], -1)
@@ -64,6 +72,7 @@ def _stats_of_slice(rows: Rows, options: LossOptions) -> Tensor:
 def _saved_rows(
     stats: formulas.RowStats, labels: Tensor | None, classes: int, options: LossOptions
 ) -> Tensor:
+    """Return the maximum, gain and correction of each row, as SavedRow in csrc/common/loss.h."""
     total = 1 + stats.rest
     is_confident = stats.rest < 1
     gain = stats.mass
@@ -72,30 +81,33 @@ def _saved_rows(
         from_z_loss = 2 * options.z_loss * (stats.max + stats.rest.log1p())
         gain = gain + from_z_loss
         correction = correction + from_z_loss
-    gain = stats.mass.where(is_confident, gain / total) * formulas.poison(stats, labels, classes)
-    return torch.stack([stats.max, gain, (correction / total).where(is_confident, 0)], -1)
+    gain = stats.mass.where(is_confident, gain / total)
+    gain = gain * formulas.one_or_nan(stats, labels, classes)
+    correction = (correction / total).where(is_confident, 0)
+    return torch.stack([stats.max, gain, correction], -1)
 
 
 def _gradient_of_slice(rows: Rows, saved: Tensor, factor: Tensor, options: LossOptions) -> Tensor:
-    """Return the gradient in the wide dtype. ``factor`` has a last dimension of 1."""
+    """Return the gradient in the compute dtype. ``factor`` has a last dimension of 1."""
     maximum, gain, correction = saved.split(1, -1)
     z = _transform(rows.logits, options)
     exponentials = _subtract(z, maximum).exp_()
-    dense = formulas.dense_mass(rows, options)
+    class_mass = formulas.mass_of_each_class(rows, options)
     if rows.target.is_floating_point():
-        assert dense is not None
-        gradient = (exponentials * gain).sub_(dense).addcmul_(exponentials, correction)
+        assert class_mass is not None
+        gradient = (exponentials * gain).sub_(class_mass).addcmul_(exponentials, correction)
         gradient *= factor
     else:
         label = formulas.find_label(rows, options)
         at_label = exponentials.gather(-1, label.position)
-        label_mass = label.mass if dense is None else label.mass + dense[label.position]
+        label_mass = label.mass if class_mass is None else label.mass + class_mass[label.position]
         label_gradient = (gain * at_label - label_mass + correction * at_label) * factor
         gradient = exponentials.mul_((gain + correction) * factor)
-        if dense is not None:
-            gradient.addcmul_(dense, factor, value=-1)
+        if class_mass is not None:
+            gradient.addcmul_(class_mass, factor, value=-1)
         gradient.scatter_(-1, label.position, label_gradient)
     if options.softcap:
+        # The derivative of the cap is 1 - (z / softcap)^2.
         gradient *= z.div_(options.softcap).square_().neg_().add_(1)
     return gradient
 
@@ -121,6 +133,8 @@ def stats_then_gradient(
 
 
 class ReferenceBackend(ReferenceBulk, ReferenceTokens):
+    """The ``Backend`` for a device that has no native kernels."""
+
     name = "reference"
 
     def row_stats(self, rows: Rows, options: LossOptions) -> Tensor:
@@ -129,7 +143,7 @@ class ReferenceBackend(ReferenceBulk, ReferenceTokens):
             (*logits.shape[:-1], STATS_WIDTH), dtype=compute_dtype_for(logits.dtype)
         )
         if logits.shape[-1] == 0:
-            stats[..., 0] = -math.inf
+            stats[..., 0] = -math.inf  # the maximum of no values
         else:
             for index, part in slices_of(rows, slice_elements(rows.logits)):
                 stats[index] = _stats_of_slice(part, options)
@@ -144,7 +158,8 @@ class ReferenceBackend(ReferenceBulk, ReferenceTokens):
         options: LossOptions,
     ) -> tuple[Tensor, Tensor, Tensor]:
         merged = formulas.merge([formulas.RowStats(*part.unbind(-1)) for part in stats.unbind()])
-        labels = None if labels is None else labels.view(-1)
+        if labels is not None:
+            labels = labels.view(-1)
         loss, divisor = formulas.finish(merged, labels, weight, classes, options)
         return loss, divisor, _saved_rows(merged, labels, classes, options)
 

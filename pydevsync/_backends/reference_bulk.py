@@ -26,27 +26,37 @@ _SLICE_BYTES = 16 << 20
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which values of ``dtype`` are combined: floats get at least 32 bits."""
     if dtype.is_floating_point and dtype.itemsize < 4:
         return torch.float32
     return torch.complex64 if dtype == torch.complex32 else dtype
 
 
-def combine(terms: Tensors, op: str) -> Tensor:
-    """From first to last, in at least float32. With one term it may return that term."""
-    dtype = terms[0].dtype
-    wide = accumulator_dtype(dtype)
-    total = terms[0].to(wide)
-    for term in terms[1:]:
-        # torch adds a sparse tensor to a dense one only in that order.
-        pair = (term.to(wide), total) if total.is_sparse else (total, term.to(wide))
-        total = _PAIRWISE[op](*pair)
-    return (total / len(terms) if op == "mean" else total).to(dtype)
+def combine(inputs: Tensors, op: str) -> Tensor:
+    """Reduce tensors from first to last, in the accumulator's dtype, and round the result once.
+
+    The result for a single tensor may be that tensor.
+    """
+    dtype = inputs[0].dtype
+    total_dtype = accumulator_dtype(dtype)
+    total = inputs[0].to(total_dtype)
+    for tensor in inputs[1:]:
+        if total.is_sparse:
+            # torch adds a sparse tensor to a dense one only if the dense one comes first.
+            total = _PAIRWISE[op](tensor.to(total_dtype), total)
+        else:
+            total = _PAIRWISE[op](total, tensor.to(total_dtype))
+    if op == "mean":
+        total = total / len(inputs)
+    return total.to(dtype)
 
 
 def slot(packet: Packet, index: int, shape: Sequence[int]) -> Tensor:
-    """A view of the place in the packet for one tensor."""
-    start, dtype = packet.offsets[index], packet.dtypes[index]
-    return packet.buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+    """Return a view of the part of a packet that holds the tensor with this index."""
+    dtype = packet.dtypes[index]
+    start = packet.offsets[index]
+    stop = start + math.prod(shape) * dtype.itemsize
+    return packet.buffer[start:stop].view(dtype).view(shape)
 
 
 def _xor_shifted_(words: Tensor, bits: int) -> Tensor:
@@ -55,6 +65,7 @@ def _xor_shifted_(words: Tensor, bits: int) -> Tensor:
 
 
 def _fingerprint(tensor: Tensor) -> Tensor:
+    """Sum the tensor's 64-bit words, after mixing the bits of each with a key of its position."""
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     if tensor.numel() == 0:
         return total
@@ -63,8 +74,10 @@ def _fingerprint(tensor: Tensor) -> Tensor:
         piece = data[start : start + _SLICE_BYTES]
         words = total.new_zeros(math.ceil(len(piece) / _WORD_BYTES))
         words.view(torch.uint8)[: len(piece)] = piece
-        first = start // _WORD_BYTES + 1
-        words += torch.arange(first, first + len(words), device=tensor.device).mul_(_KEY_STEP)
+        first_word = start // _WORD_BYTES + 1
+        positions = torch.arange(first_word, first_word + len(words), device=tensor.device)
+        words += positions.mul_(_KEY_STEP)
+        del positions  # the next steps need a temporary of the same size
         _xor_shifted_(words, 30).mul_(_FIRST_MULTIPLIER)
         _xor_shifted_(words, 27).mul_(_SECOND_MULTIPLIER)
         total += _xor_shifted_(words, 31).sum()
@@ -72,6 +85,8 @@ def _fingerprint(tensor: Tensor) -> Tensor:
 
 
 class ReferenceBulk:
+    """The part of the reference back end that works on lists. The native ones fall back on it."""
+
     def fresh(self, output: Tensor) -> Tensor:
         return output
 
@@ -80,6 +95,7 @@ class ReferenceBulk:
             target.copy_(source)
 
     def copy_between(self, targets: Tensors, sources: Tensors) -> None:
+        # A subclass's own copy_many works within one device only.
         ReferenceBulk.copy_many(self, targets, sources)
 
     def pack(self, packet: Packet, sources: Tensors) -> None:
@@ -90,11 +106,11 @@ class ReferenceBulk:
         for index, target in enumerate(targets):
             target.copy_(slot(packet, index, target.shape))
 
-    def reduce_many(self, outputs: Sequence[Tensors], terms: Sequence[Tensors], op: str) -> None:
-        for index, column in enumerate(zip(*terms, strict=True)):
-            total = combine(column, op)
-            for row in outputs:
-                row[index].copy_(total)
+    def reduce_many(self, outputs: Sequence[Tensors], inputs: Sequence[Tensors], op: str) -> None:
+        for index, operands in enumerate(zip(*inputs, strict=True)):
+            total = combine(operands, op)
+            for targets in outputs:
+                targets[index].copy_(total)
 
     def fingerprint_many(self, tensors: Tensors) -> Tensor:
         return torch.stack([_fingerprint(tensor) for tensor in tensors])

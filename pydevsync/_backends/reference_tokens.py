@@ -27,6 +27,9 @@ from pydevsync._backends.token_formulas import Softmax
 # The formulas hold many more temporaries than those of cross-entropy do.
 _SLICE_DIVISOR = 8
 
+# Takes the student's softmax, the rows, their factors and the options.
+_GradientForZ = Callable[[Softmax, Rows, Tensor, LossOptions], Tensor]
+
 
 def _slices(rows: Rows) -> Iterator[tuple[Index, Rows]]:
     return slices_of(rows, slice_elements(rows.logits) // _SLICE_DIVISOR)
@@ -39,21 +42,27 @@ def _new_stats(rows: Rows, width: int) -> Tensor:
 
 def _token_gradient(softmax: Softmax, rows: Rows, factor: Tensor, options: LossOptions) -> Tensor:
     """Return the gradient for z. TokenGradient in csrc/common/token_statistics.h explains it."""
-    factor = factor * token_formulas.label_poison(rows, options)
-    for_label, for_entropy, for_logsumexp, for_mean, for_squares = factor.split(1, -1)
-    top_share = 1 / (1 + softmax.rest)
-    squares = token_formulas.squares_of(softmax)
-    from_others = for_logsumexp + for_entropy * token_formulas.depth_of(softmax) * top_share
-    per_share = 2 * for_squares / (1 + squares)
+    factor = factor * token_formulas.one_or_nan(rows, options)
+    # The incoming gradient of each statistic, in the order of TOKEN_FIELDS.
+    grad_label, grad_entropy, grad_logsumexp, grad_mean, grad_squares = factor.split(1, -1)
+    top_probability = 1 / (1 + softmax.rest)
+    squares = token_formulas.sum_of_squares(softmax)
+    from_others = (
+        grad_logsumexp + grad_entropy * token_formulas.weighted_depth(softmax) * top_probability
+    )
+    per_share = 2 * grad_squares / (1 + squares)
 
-    gradient = token_formulas.not_too_deep(softmax.below).mul_(-for_entropy * top_share)
-    gradient.add_((from_others - for_label - 2 * for_squares) * top_share)
+    # First every class but the top one, for which ``softmax.others`` is 0.
+    gradient = token_formulas.clamp_depth(softmax.below).mul_(-grad_entropy * top_probability)
+    gradient.add_((from_others - grad_label - 2 * grad_squares) * top_probability)
     gradient.addcmul_(softmax.others, per_share).mul_(softmax.others)
-    labels = token_formulas.label_places(rows)
-    gradient.scatter_(-1, labels, gradient.gather(-1, labels) + for_label)
-    from_label = for_label * softmax.rest.where(labels == softmax.top, -1)
-    at_top = (from_label + from_others + per_share * (softmax.rest - squares)) * top_share
-    return gradient.scatter_(-1, softmax.top, at_top).add_(for_mean / gradient.shape[-1])
+    labels = token_formulas.label_indices(rows)
+    gradient.scatter_(-1, labels, gradient.gather(-1, labels) + grad_label)
+
+    # The top class has a formula of its own, which subtracts no two numbers near 1.
+    from_label = grad_label * softmax.rest.where(labels == softmax.top, -1)
+    at_top = (from_label + from_others + per_share * (softmax.rest - squares)) * top_probability
+    return gradient.scatter_(-1, softmax.top, at_top).add_(grad_mean / gradient.shape[-1])
 
 
 def _divergence_gradient(
@@ -62,15 +71,15 @@ def _divergence_gradient(
     """Return the gradient for z. csrc/common/divergence.h gives the formulas."""
     teacher = token_formulas.teacher_softmax(rows, options)
     if options.beta == 0:
-        pair = token_formulas.pair_of(student, teacher)
+        pair = token_formulas.compare(student, teacher)
         difference = pair.larger * pair.log_smaller_ratio.expm1()
-        return torch.where(pair.student_leads, -difference, difference).mul_(factor)
+        return torch.where(pair.is_student_larger, -difference, difference).mul_(factor)
     if options.beta == 1:
-        p, log_ratios = token_formulas.kl_terms(student, teacher)
+        p, log_ratios = token_formulas.kl_factors(student, teacher)
     else:
-        mixed = token_formulas.mixed_of(token_formulas.pair_of(student, teacher), options.beta)
-        p = mixed.p
-        log_ratios = mixed.log_p_over_m
+        mixture = token_formulas.mix(token_formulas.compare(student, teacher), options.beta)
+        p = mixture.p
+        log_ratios = mixture.log_p_over_m
         factor = factor * (1 - options.beta)
     center = sum_in_order(p * log_ratios).unsqueeze(-1)
     return (p * (log_ratios - center)).where(p != 0, 0).mul_(factor)
@@ -80,10 +89,13 @@ def _write_gradient(
     out: Tensor,
     rows: Rows,
     factor: Tensor,
-    gradient_for_z: Callable[[Softmax, Rows, Tensor, LossOptions], Tensor],
+    gradient_for_z: _GradientForZ,
     options: LossOptions,
 ) -> None:
-    """``factor`` has the shape of the rows, and one more dimension."""
+    """Write the gradient for the logits to ``out``, by taking that for z back through the cap.
+
+    ``factor`` has the shape of the rows, and one more dimension.
+    """
     factor = factor * options.logit_scale
     for index, part in _slices(rows):
         softmax = token_formulas.student_softmax(part, options)
@@ -94,12 +106,14 @@ def _write_gradient(
 
 
 class ReferenceTokens:
+    """The part of the reference back end that computes the token statistics and divergences."""
+
     def token_stats(self, rows: Rows, options: LossOptions) -> Tensor:
         stats = _new_stats(rows, TOKEN_WIDTH)
         for index, part in _slices(rows):
             softmax = token_formulas.student_softmax(part, options)
-            found = token_formulas.token_statistics(softmax, part, TOKEN_FIELDS, options)
-            columns = [found[name].to(stats.dtype) for name in TOKEN_FIELDS]
+            statistics = token_formulas.token_statistics(softmax, part, TOKEN_FIELDS, options)
+            columns = [statistics[name].to(stats.dtype) for name in TOKEN_FIELDS]
             stats[index][..., : len(columns)] = torch.stack(columns, -1)
         return stats.view(-1, TOKEN_WIDTH)
 

@@ -1,4 +1,6 @@
-"""Whole tensors from one device to another: directly, or through the host."""
+"""Copies whole tensors from one device to another: directly, or through the host."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from pydevsync._transport.health import is_direct
 
 # Above this, copying to pinned memory first costs more than waiting for the upload does.
 _PINNED_UPLOAD_BYTES = 1 << 20
+# A copy through the host goes in pieces of this size, and has pinned memory for this many of them.
 _PIECE_BYTES = 4 << 20
 _PIECES_IN_FLIGHT = 3
 
@@ -23,75 +26,90 @@ def refuse_capture() -> None:
         )
 
 
-def flat(tensor: Tensor) -> Tensor:
-    """Return a view of a tensor without gaps, in the order of its memory."""
+def flat_view(tensor: Tensor) -> Tensor:
+    """Return a 1-D view of a tensor without gaps, in the order of its memory."""
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
-def bytes_of(tensor: Tensor) -> Tensor:
-    return flat(tensor).view(torch.uint8)
+def byte_view(tensor: Tensor) -> Tensor:
+    """Return a view of the bytes of a tensor without gaps, in the order of its memory."""
+    return flat_view(tensor).view(torch.uint8)
+
+
+class _PinnedPiece(NamedTuple):
+    """Pinned memory for one piece, and the event after which it may be written again."""
+
+    buffer: Tensor
+    uploaded: torch.Event
 
 
 def _stage(target: Tensor, source: Tensor) -> None:
-    """Through a ring of pinned pieces, so that one is downloaded while another is uploaded.
+    """Copy contiguous bytes between two accelerators, through a ring of pinned buffers.
 
-    Both are contiguous bytes. Events order the two streams, so the host does not wait. torch's
-    ``copy_`` keeps each pinned piece from being reused too early.
+    So one piece is downloaded while another is uploaded. Events order the two streams, and the host
+    does not wait. torch's ``copy_`` keeps its allocator from reusing a pinned buffer too early.
     """
-    sender, receiver = (torch.accelerator.current_stream(t.device.index) for t in (source, target))
-    ring: list[tuple[Tensor, torch.Event]] = []
-    for to, piece in zip(target.split(_PIECE_BYTES), source.split(_PIECE_BYTES), strict=True):
+    sender = torch.accelerator.current_stream(source.device.index)
+    receiver = torch.accelerator.current_stream(target.device.index)
+    ring: list[_PinnedPiece] = []
+    pieces = zip(target.split(_PIECE_BYTES), source.split(_PIECE_BYTES), strict=True)
+    for target_piece, source_piece in pieces:
         if len(ring) < _PIECES_IN_FLIGHT:
-            pinned = torch.empty_like(piece, device=CPU, pin_memory=True)
+            buffer = torch.empty_like(source_piece, device=CPU, pin_memory=True)
         else:
-            pinned, uploaded = ring.pop(0)
+            buffer, uploaded = ring.pop(0)
             sender.wait_event(uploaded)
-        part = pinned[: len(piece)]
-        part.copy_(piece, non_blocking=True)
+        on_host = buffer[: len(source_piece)]
+        on_host.copy_(source_piece, non_blocking=True)
         receiver.wait_stream(sender)
-        to.copy_(part, non_blocking=True)
-        ring.append((pinned, receiver.record_event()))
+        target_piece.copy_(on_host, non_blocking=True)
+        ring.append(_PinnedPiece(buffer, uploaded=receiver.record_event()))
 
 
-def through_host(target: Tensor, source: Tensor) -> None:
+def copy_through_host(target: Tensor, source: Tensor) -> None:
+    """Copy between two accelerators by way of the host's memory, without a cast."""
     if target.device.type != source.device.type or not takes_pinned_memory(source.device):
         target.copy_(source.to(CPU))
     elif memory.lie_alike(target, source):
-        _stage(bytes_of(target), bytes_of(source))
+        _stage(byte_view(target), byte_view(source))
     else:
         received = torch.empty(target.shape, dtype=target.dtype, device=target.device)
-        through_host(received, source.contiguous())
+        copy_through_host(received, source.contiguous())
         target.copy_(received)
 
 
 def send(targets: Tensors, sources: Tensors, non_blocking: bool) -> None:
-    """Copy ordinary tensors from one device to another, without a cast.
+    """Copy materialized tensors from one device to another, without a cast.
 
     ``non_blocking`` concerns uploads only. A result on the host is complete on return.
     """
-    to, source = targets[0].device, sources[0].device
-    if CPU in (to, source):
-        for target, tensor in zip(targets, sources, strict=True):
-            target.copy_(tensor, non_blocking=non_blocking and source == CPU)
-    elif is_direct(source, to):
-        backend_for(source).copy_between(targets, sources)
+    target_device = targets[0].device
+    source_device = sources[0].device
+    if CPU in (target_device, source_device):
+        is_upload = source_device == CPU
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source, non_blocking=non_blocking and is_upload)
+    elif is_direct(source_device, target_device):
+        backend_for(source_device).copy_between(targets, sources)
     else:
-        for target, tensor in zip(targets, sources, strict=True):
-            if tensor.numel():
-                through_host(target, tensor)
+        for target, source in zip(targets, sources, strict=True):
+            if source.numel():
+                copy_through_host(target, source)
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
-    """``tensor.to(device)`` for any kind of tensor, avoiding bad pairs in backward too."""
+    """Return ``tensor.to(device)`` for any tensor, by a route that is safe in both passes."""
     source = tensor.device
     if source == device:
         return tensor
     if not torch.compiler.is_compiling():
         refuse_capture()
     if not tensor.is_cpu:
-        returns = tensor.requires_grad and torch.is_grad_enabled()
-        stands_in = not torch.compiler.is_compiling() and _torch_private.is_fake(tensor)
-        if stands_in or (is_direct(source, device) and (not returns or is_direct(device, source))):
+        # A fake tensor has no bytes that could be lost, and must not start a probe.
+        if not torch.compiler.is_compiling() and _torch_private.is_fake(tensor):
+            return tensor.to(device)
+        gets_gradient = tensor.requires_grad and torch.is_grad_enabled()
+        if is_direct(source, device) and (not gets_gradient or is_direct(device, source)):
             return tensor.to(device)
         return tensor.to(CPU).to(device)
     if (
@@ -100,7 +118,7 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
         or tensor.nbytes > _PINNED_UPLOAD_BYTES
     ):
         return tensor.to(device)
-    # Through pinned memory of our own: the host does not wait, and the caller may change the
-    # tensor at once.
+    # From a pinned copy of our own the host need not wait for the upload, and the caller may still
+    # change the tensor at once.
     pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return pinned.to(device, non_blocking=True)

@@ -9,7 +9,7 @@ from pydevsync._backends import takes_pinned_memory
 
 
 def current_streams(devices: Iterable[torch.device]) -> list[torch.Stream]:
-    """Of each device that has streams, once, in order."""
+    """Return the current stream of each device that has streams, in order and without repeats."""
     return [
         torch.accelerator.current_stream(device.index)
         for device in dict.fromkeys(devices)

@@ -3,8 +3,9 @@
 import ctypes
 import math
 import mmap
-import types
+import platform
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -18,35 +19,42 @@ from support.numerics import FLOATS
 
 
 @pytest.fixture
-def afresh(monkeypatch):
+def nothing_loaded(monkeypatch):
+    """No back end has been chosen or loaded, and nothing has been warned of."""
     monkeypatch.setattr(_backends, "_chosen", {})
-    monkeypatch.setattr(_backends, "_warned", set())
+    monkeypatch.setattr(_backends, "_warned_reasons", set())
     loading._module.cache_clear()
     yield
     loading._module.cache_clear()
 
 
-def test_the_widest_instruction_set_is_the_default(afresh):
+def test_the_widest_instruction_set_is_the_default(nothing_loaded):
     capability = torch.backends.cpu.get_cpu_capability().lower()
-    expected = capability if capability in ("avx2", "avx512") else "portable"
+    if platform.machine() in ("arm64", "aarch64"):
+        expected = "neon"
+    elif capability in ("avx2", "avx512"):
+        expected = capability
+    else:
+        expected = "portable"
     assert _backends.backend_for(_backends.CPU).name == expected
 
 
 @pytest.mark.parametrize("choice", ["portable", "reference"])
-def test_the_setting_chooses(afresh, monkeypatch, choice):
+def test_the_setting_chooses(nothing_loaded, monkeypatch, choice):
     monkeypatch.setenv("PYDEVSYNC_KERNELS", choice)
     assert _backends.backend_for(_backends.CPU).name == choice
 
 
-def test_a_wrong_setting(afresh, monkeypatch):
+def test_a_wrong_setting(nothing_loaded, monkeypatch):
     monkeypatch.setenv("PYDEVSYNC_KERNELS", "fast")
     with pytest.raises(ValueError, match="PYDEVSYNC_KERNELS is 'fast'"):
         _backends.backend_for(_backends.CPU)
 
 
-def test_a_missing_module_warns_once_or_is_an_error(afresh, monkeypatch):
+def test_a_missing_module_warns_once_or_is_an_error(nothing_loaded, monkeypatch):
     monkeypatch.setattr(loading, "build_report", lambda _: "not built, because of a test")
-    logits, target = torch.zeros(400, 500), torch.zeros(400).long()
+    logits = torch.zeros(400, 500)
+    target = torch.zeros(400).long()
     with pytest.raises(pydevsync.BackendUnavailable, match=r"because of a test.*STRICT=1"):
         pydevsync.cross_entropy(logits, target)
     monkeypatch.delenv("PYDEVSYNC_STRICT")
@@ -54,10 +62,11 @@ def test_a_missing_module_warns_once_or_is_an_error(afresh, monkeypatch):
         warnings.simplefilter("always")
         for _ in range(2):
             assert pydevsync.cross_entropy(logits, target).item() == pytest.approx(math.log(500))
-    assert ["because of a test" in str(warning.message) for warning in caught] == [True]
+    (warning,) = caught
+    assert "because of a test" in str(warning.message)
 
 
-def test_a_stale_build_is_refused(afresh, monkeypatch, tmp_path):
+def test_a_stale_build_is_refused(nothing_loaded, monkeypatch, tmp_path):
     report = loading.build_report("cpu")
     for folder in ("common", "cpu"):
         (tmp_path / "csrc" / folder).mkdir(parents=True)
@@ -68,7 +77,7 @@ def test_a_stale_build_is_refused(afresh, monkeypatch, tmp_path):
         _backends.backend_for(_backends.CPU)
 
 
-def test_a_gpu_that_cannot_run_the_kernels_says_why(afresh):
+def test_a_gpu_that_cannot_run_the_kernels_says_why(nothing_loaded):
     with pytest.raises(
         pydevsync.BackendUnavailable, match=r"cuda:99: .*(driver|CUDA error|nvcc|BUILD)"
     ):
@@ -90,8 +99,8 @@ def test_a_gpu_that_cannot_run_the_kernels_says_why(afresh):
 )
 def test_the_advice_follows_the_number_of_the_cuda_error(monkeypatch, number, capability, advice):
     message = f"CUDA error {number} while loading the kernels"
-    module = types.SimpleNamespace(why_unusable=lambda index: message)
-    monkeypatch.setattr(loading, "_module", lambda kind: module)
+    module = mock.Mock(why_unusable=lambda index: message)
+    monkeypatch.setattr(loading, "_module", lambda device_type: module)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     with pytest.raises(pydevsync.BackendUnavailable, match=message) as caught:
         loading.load_cuda(torch.device("cuda:1"))
@@ -100,22 +109,25 @@ def test_the_advice_follows_the_number_of_the_cuda_error(monkeypatch, number, ca
 
 @pytest.mark.virtual
 def test_the_number_is_found_in_the_modules_own_message(emulated, monkeypatch):
-    monkeypatch.setattr(loading, "_module", lambda kind: emulator.backend()._module)
-    emulated.pds_fail_after(0, 35)
+    monkeypatch.setattr(loading, "_module", lambda device_type: emulator.module())
+    driver_too_old = 35
+    emulated.pds_fail_after(0, driver_too_old)
     with pytest.raises(pydevsync.BackendUnavailable, match="Update the driver"):
         loading.load_cuda(torch.device("cuda:0"))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("backend", ["portable", "avx2", "avx512"], indirect=True)
+@pytest.mark.parametrize("backend", ["portable", "avx2", "avx512", "neon"], indirect=True)
 def test_cpu_kernels_read_neither_an_ignored_row_nor_past_a_rows_end(backend, dtype):
     """The second row fills a page that cannot be read, and the first ends against it."""
-    page, classes = mmap.PAGESIZE, 333
+    page = mmap.PAGESIZE
+    classes = 333
     memory = torch.frombuffer(mmap.mmap(-1, 2 * page), dtype=dtype)
     first = page // dtype.itemsize - classes
     logits = memory[first : first + 2 * classes].view(2, classes).requires_grad_()
     second_page = ctypes.c_void_p(memory.data_ptr() + page)
-    assert ctypes.CDLL(None).mprotect(second_page, ctypes.c_size_t(page), 0) == 0
+    no_access = 0
+    assert ctypes.CDLL(None).mprotect(second_page, ctypes.c_size_t(page), no_access) == 0
     for options in ({}, {"softcap": 9.0, "label_smoothing": 0.1}):
         loss = pydevsync.cross_entropy(logits, torch.tensor([3, -100]), **options)
         (gradient,) = torch.autograd.grad(loss, logits)
@@ -123,6 +135,7 @@ def test_cpu_kernels_read_neither_an_ignored_row_nor_past_a_rows_end(backend, dt
         assert not gradient[1].any()
 
 
+@pytest.mark.slow
 def test_importing_loads_no_kernels_and_a_forked_child_works():
     done = run_python("""
         import os, sys, torch, pydevsync

@@ -53,10 +53,10 @@ def test_copy_between_orders_two_streams(device, late):
     targets = [torch.zeros_like(original) for original in originals]
     results = [torch.zeros_like(original) for original in originals]
     backend = backend_for(device)
-    places = []
+    native_streams = []
     for stream in streams.values():
         with on_streams([stream]):
-            places.append(backend.place(device))
+            native_streams.append(backend.stream_on(device))
 
     with exposing_races(streams[late]):
         with on_streams([streams["sender"]]):
@@ -65,7 +65,8 @@ def test_copy_between_orders_two_streams(device, late):
         with on_streams([streams["receiver"]]):
             for target in targets:
                 target.zero_()
-        with mock.patch.object(backend, "place", side_effect=places):
+        # copy_between asks for the target's stream first, and then for the source's.
+        with mock.patch.object(backend, "stream_on", side_effect=native_streams):
             backend.copy_between(targets, sources)
         with on_streams([streams["receiver"]]):
             for result, target in zip(results, targets, strict=True):
@@ -102,5 +103,5 @@ def test_ranks_with_tensors_on_an_accelerator(devices, library, size):
     command = [sys.executable, RANKS, devices[0].type, library, str(size)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    wire = "cuda" if library == "nccl" else "cpu"
-    assert done.stdout.splitlines()[-1] == str([[wire]] * size)
+    comm_device = "cuda" if library == "nccl" else "cpu"
+    assert done.stdout.splitlines()[-1] == str([[comm_device]] * size)

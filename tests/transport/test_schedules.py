@@ -26,22 +26,26 @@ pytestmark = pytest.mark.usefixtures("unprobed", "small_pieces")
 
 
 @pytest.fixture(params=["our copy", "torch's copy"])
-def copier(request, devices):
+def each_copy(request, devices):
+    """Runs a test with the native call that queues a schedule, and with torch's own copies."""
     with using(emulator.backend() if request.param == "our copy" else REFERENCE, devices):
         yield
 
 
-def race(name, devices, *, drop_wait=-1, length=2000):
-    """Inputs are written just before the call and just after it, when the outputs are read too."""
+def run_checked(name, devices, *, drop_wait=-1, length=2000):
+    """Check a collective for races, and return its traffic.
+
+    Inputs are written just before the call and just after it, when the outputs are read too.
+    """
     values = torch.arange(float(length))
-    terms = [values.to(device) for device in devices]
+    inputs = [values.to(device) for device in devices]
     with check_streams(drop_wait=drop_wait):
-        for index, term in enumerate(terms):
-            term.mul_(index + 1)
+        for index, tensor in enumerate(inputs):
+            tensor.mul_(index + 1)
         with traffic() as counts:
-            results = call(name, terms, devices)
-        for term in terms:
-            term.zero_()
+            results = call(name, inputs, devices)
+        for tensor in inputs:
+            tensor.zero_()
         results = [result + 0 for result in results]
     assert_same(results, meaning(name, [values * (index + 1) for index in range(len(devices))]))
     return counts
@@ -51,24 +55,27 @@ def race(name, devices, *, drop_wait=-1, length=2000):
 @pytest.mark.filterwarnings("ignore:pydevsync")
 @pytest.mark.parametrize("has_bad_pairs", [False, True])
 @pytest.mark.parametrize("name", NAMES)
-def test_nothing_races_and_each_wait_is_needed(copier, devices, monkeypatch, name, has_bad_pairs):
+def test_nothing_races_and_each_wait_is_needed(
+    each_copy, devices, monkeypatch, name, has_bad_pairs
+):
     """Four devices and 8,000 bytes take several stages, so that working memory is reused."""
     monkeypatch.setattr(links, "_PIECE_BYTES", 1 << 20)
     devices = devices[:4]
     length = 4000 if name == "reduce_scatter" else 2400
     with contextlib.ExitStack() as stack:
-        for source, target in [(0, 1), (2, 0), (2, 3)] if has_bad_pairs else []:
-            stack.enter_context(faulty_pair(devices[source], devices[target], "garbage"))
-        race(name, devices, length=length)
+        if has_bad_pairs:
+            for source, target in [(0, 1), (2, 0), (2, 3)]:
+                stack.enter_context(faulty_pair(devices[source], devices[target], "garbage"))
+        run_checked(name, devices, length=length)
         with on_streams([torch.Stream(device) for device in devices]):
-            counts = race(name, devices, length=length)
+            counts = run_checked(name, devices, length=length)
         assert counts.host_waits == 0 and counts.waits > 0
         for wait in range(counts.waits):
             with pytest.raises(AssertionError, match="check_streams"):
-                race(name, devices, drop_wait=wait, length=length)
+                run_checked(name, devices, drop_wait=wait, length=length)
 
 
-# In units of one input: what the busiest link must carry, and the most that we may take of that.
+# What the busiest link must carry, in units of one input, and by what factor we may exceed that.
 LEAST_AND_SLACK = {
     "all_reduce": (1.75, 1.01),
     "all_gather": (7, 1.01),
@@ -82,6 +89,7 @@ LEAST_AND_SLACK = {
 
 
 def span_of(work):
+    """Return how long a second call of ``work`` takes, if each link carries a byte per tick."""
     work()
     with timeline(peer_bandwidth=1) as line:
         work()
@@ -89,35 +97,36 @@ def span_of(work):
 
 
 @pytest.fixture
-def kilobytes_for_megabytes(monkeypatch):
+def smallest_piece(monkeypatch):
+    """Scales the sizes of pieces down, and gives the smallest."""
     monkeypatch.setattr(running, "PIECE_SIZES", PieceSizes(smallest=4 << 10, largest=32 << 10))
     return 4 << 10
 
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("name", NAMES)
-def test_eight_devices_keep_their_links_busy(copier, devices, kilobytes_for_megabytes, name):
+def test_eight_devices_keep_their_links_busy(each_copy, devices, smallest_piece, name):
     devices = devices[:8]
-    terms = [torch.ones(2 * kilobytes_for_megabytes).to(device) for device in devices]
+    inputs = [torch.ones(2 * smallest_piece).to(device) for device in devices]
     least, slack = LEAST_AND_SLACK[name]
-    assert span_of(lambda: call(name, terms, devices)) <= slack * least * terms[0].nbytes
+    assert span_of(lambda: call(name, inputs, devices)) <= slack * least * inputs[0].nbytes
 
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("name", ["broadcast", "reduce"])
 @pytest.mark.parametrize(("tensors", "slack"), [(1, 1.26), (37, 1.45)])
 def test_a_long_relay_is_nearly_as_fast_as_one_link(
-    copier, devices, kilobytes_for_megabytes, name, tensors, slack
+    each_copy, devices, smallest_piece, name, tensors, slack
 ):
     """Our copy orders only the sender, so copies of unequal sizes may meet at a receiver."""
-    length = 16 * kilobytes_for_megabytes // tensors
+    length = 16 * smallest_piece // tensors
     trees = [[torch.ones(length).to(device) for _ in range(tensors)] for device in devices[:8]]
     assert span_of(lambda: call(name, trees, devices[:8])) <= slack * tensors * 4 * length
 
 
 @pytest.mark.virtual
-def test_one_long_piece_of_an_all_gather_is_relayed(copier, devices, kilobytes_for_megabytes):
-    pieces = [torch.rand(9 if index else 16 * kilobytes_for_megabytes) for index in range(8)]
+def test_one_long_piece_of_an_all_gather_is_relayed(each_copy, devices, smallest_piece):
+    pieces = [torch.rand(length) for length in [16 * smallest_piece] + [9] * 7]
     placed = [piece.to(device) for piece, device in zip(pieces, devices, strict=False)]
     assert span_of(lambda: pydevsync.all_gather(placed)) <= 1.33 * pieces[0].nbytes
     with check_streams():
@@ -126,7 +135,7 @@ def test_one_long_piece_of_an_all_gather_is_relayed(copier, devices, kilobytes_f
 
 
 @pytest.mark.virtual
-def test_many_small_tensors_keep_the_links_busy_too(copier, devices, monkeypatch):
+def test_many_small_tensors_keep_the_links_busy_too(each_copy, devices, monkeypatch):
     monkeypatch.setattr("pydevsync._transport.copies.PACKET_BYTES", 1 << 20)
     trees = [[torch.ones(64).to(device) for _ in range(64)] for device in devices[:8]]
     assert span_of(lambda: pydevsync.all_reduce(trees)) <= 1.01 * 1.75 * 64 * 256
@@ -134,9 +143,9 @@ def test_many_small_tensors_keep_the_links_busy_too(copier, devices, monkeypatch
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("name", NAMES)
-def test_a_tiny_collective_uses_no_side_stream(copier, devices, monkeypatch, name):
+def test_a_tiny_collective_uses_no_side_stream(each_copy, devices, monkeypatch, name):
     monkeypatch.delattr(running, "run")
-    race(name, devices[:4], length=8)
+    run_checked(name, devices[:4], length=8)
 
 
 @pytest.mark.virtual
@@ -162,59 +171,69 @@ def test_pinned_memory_feeds_all_devices_at_once(devices, name):
             assert_same(work(), result)
 
 
-def in_order(terms, op):
-    wide = torch.float32 if terms[0].dtype in (torch.bfloat16, torch.float16) else terms[0].dtype
+def reduce_in_order(inputs, op):
+    """Reduce from first to last, with 16-bit floats widened to float32."""
+    dtype = inputs[0].dtype
+    compute_dtype = torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
     combine = {"sum": torch.add, "max": torch.maximum}[op]
-    return functools.reduce(combine, [term.cpu().to(wide) for term in terms]).to(terms[0].dtype)
+    return functools.reduce(combine, [tensor.cpu().to(compute_dtype) for tensor in inputs]).to(
+        dtype
+    )
 
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("name", NAMES)
-def test_random_trees_have_the_bits_of_a_loop(copier, devices, name, seed):
+def test_random_trees_have_the_bits_of_a_loop(each_copy, devices, name, seed):
     """Devices repeat and come in any order, and the leaves of one tree are on several."""
     rng = random.Random(f"{name} {seed}")
+    repeats_devices = seed % 2 == 1
+    has_integers = seed % 2 == 1
+    spreads_each_tree = seed > 3
     count = rng.randint(2, 5)
-    places = rng.choices(devices[:5], k=count) if seed % 2 else rng.sample(devices, count)
+    chosen = rng.choices(devices[:5], k=count) if repeats_devices else rng.sample(devices, count)
     op = rng.choice(["sum", "max"])
     dim = rng.randrange(2)
-    dtypes = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int16]
+    dtypes = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+    if has_integers:
+        dtypes.append(torch.int16)
     columns = []
     for _ in range(5):
         shape = rng.choice([(3, 5), (0, 4), (37, 41), (64, 9)])
-        dtype = rng.choice(dtypes[: 4 + seed % 2])
-        homes = rng.sample(places, count) if seed > 3 else places
-        values = [(torch.randn(shape) * 50).to(home, dtype) for home in homes]
+        dtype = rng.choice(dtypes)
+        leaf_devices = rng.sample(chosen, count) if spreads_each_tree else chosen
+        values = [(torch.randn(shape) * 50).to(device, dtype) for device in leaf_devices]
         columns.append([strided(value, rng.choice(STRIDES)) for value in values])
     trees = [list(tree) for tree in zip(*columns, strict=True)]
 
     with check_streams():
-        results = call(name, trees, places, dim=dim, op=op)
-    for terms, outputs in zip(columns, zip(*results, strict=True), strict=True):
+        results = call(name, trees, chosen, dim=dim, op=op)
+    for inputs, outputs in zip(columns, zip(*results, strict=True), strict=True):
         if name in REDUCING:
-            expected = meaning(name, [in_order(terms, op)] * count, dim=dim, op="max")
+            # The maximum of equal tensors is that tensor, so this only hands out the result.
+            expected = meaning(name, [reduce_in_order(inputs, op)] * count, dim=dim, op="max")
         else:
-            expected = meaning(name, [term.cpu() for term in terms], dim=dim)
+            expected = meaning(name, [tensor.cpu() for tensor in inputs], dim=dim)
         assert_same(list(outputs), list(expected))
 
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("name", ["all_reduce", "reduce"])
 def test_working_memory_does_not_grow_with_the_tensor(devices, name):
-    terms = [torch.ones(20_000).to(device) for device in devices[:4]]
-    call(name, terms, devices[:4])
+    inputs = [torch.ones(20_000).to(device) for device in devices[:4]]
+    call(name, inputs, devices[:4])
     torch.accelerator.reset_peak_memory_stats(1)
-    results = call(name, terms, devices[:4])
+    results = call(name, inputs, devices[:4])
     peak = torch.accelerator.max_memory_allocated(1) - torch.accelerator.memory_allocated(1)
     assert results and 0 < peak <= 2 * 4 * running.PIECE_SIZES.largest
 
 
 @pytest.mark.virtual
-def test_threads_share_the_side_streams(copier, devices):
+def test_threads_share_the_side_streams(each_copy, devices):
     def work(value):
         with on_streams([torch.Stream(device) for device in devices[:3]]):
-            terms = [torch.full((900,), value, device=device) for device in devices[:3]]
-            return [total.cpu() for total in pydevsync.all_reduce(terms)]
+            inputs = [torch.full((900,), value, device=device) for device in devices[:3]]
+            return [total.cpu() for total in pydevsync.all_reduce(inputs)]
 
     work(0.0)
     with check_streams(), ThreadPoolExecutor(4) as pool:
@@ -224,26 +243,26 @@ def test_threads_share_the_side_streams(copier, devices):
 
 @pytest.mark.virtual
 def test_a_failed_runtime_call_leaves_no_copy_behind(emulated, devices):
-    terms = [torch.ones(400, device=device) for device in devices[:3]]
-    pydevsync.all_reduce(terms)
+    inputs = [torch.ones(400, device=device) for device in devices[:3]]
+    pydevsync.all_reduce(inputs)
     for calls in itertools.count(step=3):
         emulated.pds_fail_after(calls, 700)
         with check_streams():
             try:
-                pydevsync.all_reduce(terms)
+                pydevsync.all_reduce(inputs)
                 break
             except RuntimeError as error:
                 assert "CUDA error 700" in str(error)
-            for term in terms:
-                term.mul_(1)
+            for tensor in inputs:
+                tensor.mul_(1)
     assert calls > 30 and not emulated.pds_fail_after(-1, 0)
 
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("failing", [0, 4, 9])
 def test_a_failed_copy_of_torch_restores_the_streams(devices, monkeypatch, failing):
-    terms = [torch.ones(400, device=device) for device in devices[:3]]
-    pydevsync.all_reduce(terms)
+    inputs = [torch.ones(400, device=device) for device in devices[:3]]
+    pydevsync.all_reduce(inputs)
     calls = itertools.count()
 
     queue = running._TorchQueue._queue
@@ -257,9 +276,9 @@ def test_a_failed_copy_of_torch_restores_the_streams(devices, monkeypatch, faili
     streams = current_streams(devices[:3])
     with check_streams():
         with pytest.raises(KeyboardInterrupt):
-            pydevsync.all_reduce(terms)
-        for term in terms:
-            term.mul_(1)
+            pydevsync.all_reduce(inputs)
+        for tensor in inputs:
+            tensor.mul_(1)
     assert current_streams(devices[:3]) == streams
     assert torch.accelerator.current_device_index() == 0
 
@@ -281,9 +300,9 @@ def test_only_the_pairs_of_a_ring_are_probed(devices):
 def test_one_gpu_can_play_every_part_of_a_schedule(backend):
     """So a machine with one GPU runs the native copies, events and kernels of a schedule."""
     assert backend_for(backend.device).name == "cuda"
-    terms = [torch.randn(5000).to(backend.device, torch.bfloat16) for _ in range(3)]
-    outputs = list(map(torch.empty_like, terms))
-    leaf = reducing.Leaf(terms[0].nbytes, terms=(0, 1, 2), outputs=(0, 1, 2))
-    schedule = reducing.schedule_of((leaf,), 3, running.PIECE_SIZES)
-    running.run(schedule, [backend.device] * 3, [*terms, *outputs], [torch.bfloat16])
-    assert_same(outputs, [in_order(terms, "sum")] * 3)
+    inputs = [torch.randn(5000).to(backend.device, torch.bfloat16) for _ in range(3)]
+    outputs = list(map(torch.empty_like, inputs))
+    leaf = reducing.Leaf(inputs[0].nbytes, inputs=(0, 1, 2), outputs=(0, 1, 2))
+    schedule = reducing.make_schedule((leaf,), 3, running.PIECE_SIZES)
+    running.run(schedule, [backend.device] * 3, [*inputs, *outputs], [torch.bfloat16])
+    assert_same(outputs, [reduce_in_order(inputs, "sum")] * 3)

@@ -5,7 +5,8 @@ Two side streams send and receive. A step waits for the caller's earlier work on
 memory it touches, and at the end each current stream waits for the steps that touched its device.
 So the caching allocator, which knows the current streams alone, cannot reuse memory too early.
 
-A vector clock for each stream tells what it has waited for already, directly or not.
+Each stream has a *vector clock*, which says how much of every stream's work it has waited for,
+directly or not. A wait that would add nothing to the clock is left out.
 """
 
 import dataclasses
@@ -15,16 +16,26 @@ from typing import NamedTuple
 
 from pydevsync._transport.schedules.steps import Schedule, Step
 
-CURRENT, SENDING, RECEIVING = range(3)
+# The roles of a device's streams.
+CURRENT = 0
+SENDING = 1
+RECEIVING = 2
 STREAMS_PER_DEVICE = 3
+
+# The numbers of a stream and of an event. It is a plain tuple, which native code reads faster.
+StreamAndEvent = tuple[int, int]
+# The sources and targets of copies.
+Pairs = frozenset[tuple[int, int]]
+# For each stream, how many times it has had work.
+_Clock = tuple[int, ...]
 
 
 class Instruction(NamedTuple):
-    """Waits, then a step if there is one, then records. Each of those is a stream and an event."""
+    """A step, if any, with the events that are waited for before it and recorded after it."""
 
-    waits: list[tuple[int, int]]
+    waits: list[StreamAndEvent]
     step: Step | None
-    records: list[tuple[int, int]]
+    records: list[StreamAndEvent]
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,48 +43,55 @@ class _Point:
     """A place in a stream's queue. It gets an event when a stream is to wait for it."""
 
     stream: int
-    clock: tuple[int, ...]
+    clock: _Clock
     instruction: Instruction
     event: int | None = None
 
-    def is_reached_by(self, clock: tuple[int, ...]) -> bool:
+    def is_reached_by(self, clock: _Clock) -> bool:
+        """Return whether a stream with this clock has already waited for this point."""
         return clock[self.stream] >= self.clock[self.stream]
 
 
-def stream_of(device: int, kind: int) -> int:
-    return device * STREAMS_PER_DEVICE + kind
+def stream_of(device: int, role: int) -> int:
+    """Return the number of one of a device's streams."""
+    return device * STREAMS_PER_DEVICE + role
 
 
 class _Streams:
-    def __init__(self, devices: int) -> None:
-        count = devices * STREAMS_PER_DEVICE
+    """The clocks of all streams, and the instructions that have brought them there."""
+
+    def __init__(self, device_count: int) -> None:
+        stream_count = device_count * STREAMS_PER_DEVICE
         self.instructions: list[Instruction] = []
-        self._clocks = [(0,) * count] * count
-        self._events = 0
+        self._clocks: list[_Clock] = [(0,) * stream_count] * stream_count
+        self._event_count = 0
 
     def begin(self, step: Step | None) -> None:
-        self.instructions.append(Instruction([], step, []))
+        """Start a new instruction, to which the following waits and work belong."""
+        self.instructions.append(Instruction(waits=[], step=step, records=[]))
 
-    def follow(self, stream: int, other: int) -> None:
-        """Note a wait that is made inside a copy."""
+    def note_implicit_wait(self, stream: int, other: int) -> None:
+        """Note that a copy itself makes ``stream`` wait for all that ``other`` has queued."""
         self._merge(stream, self._clocks[other])
 
-    def _merge(self, stream: int, clock: tuple[int, ...]) -> None:
+    def _merge(self, stream: int, clock: _Clock) -> None:
         self._clocks[stream] = tuple(map(max, self._clocks[stream], clock))
 
     def wait(self, stream: int, points: Iterable[_Point]) -> None:
+        """Make a stream wait for those of the points that it has not yet waited for."""
         # A point that implies another has the greater clock, so it is met first.
         for point in sorted(points, key=lambda point: sum(point.clock), reverse=True):
             if point.is_reached_by(self._clocks[stream]):
                 continue
             if point.event is None:
-                point.event = self._events
+                point.event = self._event_count
                 point.instruction.records.append((point.stream, point.event))
-                self._events += 1
+                self._event_count += 1
             self.instructions[-1].waits.append((stream, point.event))
             self._merge(stream, point.clock)
 
     def work(self, stream: int) -> _Point:
+        """Note work on a stream, and return the point after it."""
         clock = list(self._clocks[stream])
         clock[stream] += 1
         self._clocks[stream] = tuple(clock)
@@ -82,9 +100,9 @@ class _Streams:
 
 @functools.lru_cache(maxsize=128)
 def instructions_for(
-    schedule: Schedule, devices: int, staged: frozenset[tuple[int, int]], *, has_barriers: bool
+    schedule: Schedule, device_count: int, staged: Pairs, *, has_barriers: bool
 ) -> list[Instruction]:
-    """Return the steps with their waits and records.
+    """Return the steps with their waits and records. The list is cached, and must not be changed.
 
     Args:
         staged: The pairs whose copies go through the host. The sending stream downloads, and the
@@ -92,34 +110,41 @@ def instructions_for(
         has_barriers: A direct copy is torch's kind, which makes the two streams wait for each
             other, before and after. Otherwise it involves the sending stream alone.
     """
-    streams = _Streams(devices)
-    streams.begin(None)
-    entries = [streams.work(stream_of(device, CURRENT)) for device in range(devices)]
+    streams = _Streams(device_count)
+    streams.begin(step=None)
+    # For each device, the end of the caller's earlier work.
+    starts = [streams.work(stream_of(device, CURRENT)) for device in range(device_count)]
     # For each step, the point at which it has finished with the memory of each of its devices.
     ends: list[dict[int, _Point]] = []
+
     for step in schedule.steps:
-        source, target = step.source, step.target
-        before_read = [entries[source], *(ends[number][source] for number in step.reads_after)]
-        before_write = [entries[target], *(ends[number][target] for number in step.writes_after)]
-        sender = stream_of(source, CURRENT if source == target else SENDING)
+        source = step.source
+        target = step.target
+        is_reduction = source == target
+        before_read = [starts[source], *(ends[number][source] for number in step.reads_after)]
+        before_write = [starts[target], *(ends[number][target] for number in step.writes_after)]
+        sender = stream_of(source, CURRENT if is_reduction else SENDING)
         receiver = stream_of(target, RECEIVING)
         streams.begin(step)
         if (source, target) in staged:
             streams.wait(sender, before_read)
             downloaded = streams.work(sender)
-            streams.follow(receiver, sender)
+            streams.note_implicit_wait(receiver, sender)
             streams.wait(receiver, before_write)
-            ends.append({source: downloaded, target: streams.work(receiver)})
-            continue
-        joins_streams = has_barriers and source != target
-        if joins_streams:
-            streams.follow(sender, receiver)
-        streams.wait(sender, [*before_read, *before_write])
-        ends.append(dict.fromkeys((source, target), streams.work(sender)))
-        if joins_streams:
-            streams.follow(receiver, sender)
+            uploaded = streams.work(receiver)
+            ends.append({source: downloaded, target: uploaded})
+        else:
+            joins_streams = has_barriers and not is_reduction
+            if joins_streams:
+                streams.note_implicit_wait(sender, receiver)
+            streams.wait(sender, [*before_read, *before_write])
+            done = streams.work(sender)
+            ends.append({source: done, target: done})
+            if joins_streams:
+                streams.note_implicit_wait(receiver, sender)
 
-    streams.begin(None)
-    for device in range(devices):
+    # The caller's later work waits for every step that touched its device.
+    streams.begin(step=None)
+    for device in range(device_count):
         streams.wait(stream_of(device, CURRENT), [end[device] for end in ends if device in end])
     return streams.instructions

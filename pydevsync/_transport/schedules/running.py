@@ -7,19 +7,24 @@ import torch
 from torch import Tensor
 
 from pydevsync._backends import backend_for, memory
+from pydevsync._backends.arguments import PlaceArgs
 from pydevsync._backends.cuda import CudaBackend
 from pydevsync._backends.interface import Tensors
 from pydevsync._transport import health
-from pydevsync._transport.links import bytes_of, through_host
+from pydevsync._transport.links import byte_view, copy_through_host
 from pydevsync._transport.schedules import ordering
-from pydevsync._transport.schedules.ordering import CURRENT, RECEIVING, SENDING, stream_of
-from pydevsync._transport.schedules.steps import Job, PieceSizes, Schedule, Step
+from pydevsync._transport.schedules.ordering import (
+    CURRENT,
+    RECEIVING,
+    SENDING,
+    STREAMS_PER_DEVICE,
+    Pairs,
+    stream_of,
+)
+from pydevsync._transport.schedules.steps import Job, Location, PieceSizes, Schedule, Step
 from pydevsync._transport.streams import on_streams, set_stream
 
 PIECE_SIZES = PieceSizes(smallest=1 << 20, largest=8 << 20)
-
-Devices = Sequence[torch.device]
-Pairs = frozenset[tuple[int, int]]
 
 
 def can_run_on(devices: Iterable[torch.device]) -> bool:
@@ -28,7 +33,7 @@ def can_run_on(devices: Iterable[torch.device]) -> bool:
     return accelerator is not None and all(device.type == accelerator.type for device in devices)
 
 
-def numbered(devices: Iterable[torch.device]) -> dict[torch.device, int]:
+def number_devices(devices: Iterable[torch.device]) -> dict[torch.device, int]:
     """Return the number that each device has in a schedule."""
     ordered = sorted(set(devices), key=lambda device: device.index)
     return {device: number for number, device in enumerate(ordered)}
@@ -41,64 +46,76 @@ def _side_streams(device: torch.device) -> tuple[torch.Stream, torch.Stream]:
 
 
 @functools.cache
-def _sending_place(backend: CudaBackend, device: torch.device) -> tuple[int, int]:
-    with on_streams(_side_streams(device)[:1]):
-        return backend.place(device)
+def _native_sending_stream(backend: CudaBackend, device: torch.device) -> PlaceArgs:
+    """Return a device's sending stream, in the form that the native module takes."""
+    sending, _ = _side_streams(device)
+    with on_streams([sending]):
+        return backend.stream_on(device)
 
 
 class _TorchQueue:
-    """Queues instructions with torch's streams, events and copies."""
+    """Queues a schedule with torch's streams, events and copies. Its arguments are ``run``'s."""
 
     def __init__(
-        self, devices: Devices, buffers: Tensors, dtypes: Sequence[torch.dtype], op: str
+        self,
+        devices: Sequence[torch.device],
+        buffers: Tensors,
+        dtypes: Sequence[torch.dtype],
+        op: str,
     ) -> None:
         self._devices = devices
-        self._buffers = list(map(bytes_of, buffers))
+        self._buffers = list(map(byte_view, buffers))
         self._dtypes = dtypes
         self._op = op
+        # In the order of stream_of.
         self._streams = [
             stream
             for device in devices
             for stream in (torch.accelerator.current_stream(device.index), *_side_streams(device))
         ]
-        self._kinds = [CURRENT] * len(devices)  # of the stream that is current on each device
+        # The role of the stream that is current on each device.
+        self._roles = [CURRENT] * len(devices)
 
-    def _use(self, device: int, kind: int) -> None:
-        if self._kinds[device] != kind:
-            self._kinds[device] = kind
-            set_stream(self._streams[stream_of(device, kind)])
+    def _switch_stream(self, device: int, role: int) -> None:
+        if self._roles[device] != role:
+            self._roles[device] = role
+            set_stream(self._streams[stream_of(device, role)])
 
-    def _part(self, place: tuple[int, int], job: Job) -> Tensor:
-        buffer, start = place
+    def _bytes_at(self, location: Location, job: Job) -> Tensor:
+        buffer, start = location
         return self._buffers[buffer][start : start + job.size]
 
-    def _rows(self, step: Step, places: Iterable[Sequence[tuple[int, int]]]) -> list[Tensors]:
-        columns = [
-            [self._part(place, job).view(self._dtypes[job.leaf]) for place in of_job]
-            for job, of_job in zip(step.jobs, places, strict=True)
-        ]
-        return list(zip(*columns, strict=True))
+    def _values_at(self, locations: Sequence[Location], job: Job) -> list[Tensor]:
+        dtype = self._dtypes[job.leaf]
+        return [self._bytes_at(location, job).view(dtype) for location in locations]
+
+    def _queue_reduction(self, step: Step) -> None:
+        self._switch_stream(step.source, CURRENT)
+        outputs_by_job = [self._values_at(job.writes, job) for job in step.jobs]
+        inputs_by_job = [self._values_at(job.reads, job) for job in step.jobs]
+        # The back end takes lists that each have one tensor of every job.
+        outputs = list(zip(*outputs_by_job, strict=True))
+        inputs = list(zip(*inputs_by_job, strict=True))
+        backend_for(self._devices[step.source]).reduce_many(outputs, inputs, self._op)
 
     def _queue(self, step: Step, staged: Pairs) -> None:
         if step.source == step.target:
-            self._use(step.source, CURRENT)
-            outputs = self._rows(step, (job.writes for job in step.jobs))
-            terms = self._rows(step, (job.reads for job in step.jobs))
-            backend_for(self._devices[step.source]).reduce_many(outputs, terms, self._op)
+            self._queue_reduction(step)
             return
-        self._use(step.source, SENDING)
-        self._use(step.target, RECEIVING)
+        self._switch_stream(step.source, SENDING)
+        self._switch_stream(step.target, RECEIVING)
         for job in step.jobs:
-            target = self._part(job.writes[0], job)
-            source = self._part(job.reads[0], job)
+            target = self._bytes_at(job.writes[0], job)
+            source = self._bytes_at(job.reads[0], job)
             if (step.source, step.target) in staged:
-                through_host(target, source)
+                copy_through_host(target, source)
             else:
                 target.copy_(source)
 
     def run(self, schedule: Schedule, staged: Pairs) -> None:
-        devices = len(self._devices)
-        instructions = ordering.instructions_for(schedule, devices, staged, has_barriers=True)
+        """Queue all steps. The copies between the pairs in ``staged`` go through the host."""
+        device_count = len(self._devices)
+        instructions = ordering.instructions_for(schedule, device_count, staged, has_barriers=True)
         events: dict[int, torch.Event] = {}
         try:
             for waits, step, records in instructions:
@@ -110,18 +127,18 @@ class _TorchQueue:
                     events[event] = self._streams[stream].record_event()
         except BaseException:
             # The buffers are about to be freed, while copies may still use them.
-            for current in self._streams[CURRENT :: ordering.STREAMS_PER_DEVICE]:
+            for current in self._streams[CURRENT::STREAMS_PER_DEVICE]:
                 for other in self._streams:
                     current.wait_stream(other)
             raise
         finally:
-            for device in range(devices):
-                self._use(device, CURRENT)
+            for device in range(device_count):
+                self._switch_stream(device, CURRENT)
 
 
 def run(
     schedule: Schedule,
-    devices: Devices,
+    devices: Sequence[torch.device],
     buffers: Tensors,
     dtypes: Sequence[torch.dtype],
     op: str = "sum",
@@ -129,15 +146,16 @@ def run(
     """Queue all steps. What they write is ordered on the caller's current streams.
 
     Args:
-        devices: By their numbers in the schedule.
-        buffers: Ordinary tensors without gaps.
-        dtypes: Of each leaf. Only reductions need them.
+        devices: The device for each number in the schedule.
+        buffers: The tensor for each of the leaves' buffers. Each is materialized and has no gaps.
+        dtypes: The dtype of each leaf. Only reductions need them.
     """
     scratch = [
         torch.empty(size, dtype=torch.uint8, device=device)
-        for size, device in zip(schedule.scratch, devices, strict=False)
+        for size, device in zip(schedule.scratch_sizes, devices, strict=False)
     ]
     buffers = memory.TensorList([*buffers, *scratch])
+    # The pairs whose copies must go through the host, which the native call cannot do.
     staged = frozenset(
         (source, target)
         for source, target in schedule.pairs
@@ -149,12 +167,12 @@ def run(
         and all(backend_for(device) is backend for device in devices)
         and not staged
         and memory.DTYPE_CODES.keys() >= set(dtypes)
-        and schedule.most_arrays <= backend.max_arrays
+        and schedule.max_arrays <= backend.max_arrays
     ):
         backend.run_schedule(
             ordering.instructions_for(schedule, len(devices), staged, has_barriers=False),
-            current=list(map(backend.place, devices)),
-            sending=[_sending_place(backend, device) for device in devices],
+            current_streams=list(map(backend.stream_on, devices)),
+            sending_streams=[_native_sending_stream(backend, device) for device in devices],
             buffers=buffers,
             dtypes=dtypes,
             op=op,

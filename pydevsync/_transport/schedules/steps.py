@@ -1,5 +1,9 @@
 """What a schedule is made of. Devices and buffers are numbers here, and sizes are in bytes.
 
+A *leaf* is one tensor of a transfer, with a *buffer* for it on each device that takes part. Leaves
+are laid end to end and split into *pieces* of equal length, so that one piece can be passed on
+while the next arrives.
+
 A device is taken to send one copy and receive one at a time. So copies are listed in rounds: in
 round k device i sends to device i + k, and no two copies of a round share a sender or a receiver.
 """
@@ -7,17 +11,23 @@ round k device i sends to device i + k, and no two copies of a round share a sen
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-# Tensors are cut at multiples of this, which suits every dtype and the widest loads of a kernel.
-_CUT_ALIGNMENT = 128
+# Leaves are split at multiples of this, which suits every dtype and the widest loads of a kernel.
+_SPLIT_ALIGNMENT = 128
+
+# A buffer's number, and an offset in it. It is a plain tuple, which native code reads faster.
+Location = tuple[int, int]
 
 
 class Job(NamedTuple):
-    """Bytes of one leaf that are copied or reduced. Each place is a buffer and an offset in it."""
+    """Adjacent bytes of one leaf that are copied or reduced.
+
+    A copy reads one location and writes one. A reduction reads its inputs, in order.
+    """
 
     leaf: int
     size: int
-    reads: tuple[tuple[int, int], ...]
-    writes: tuple[tuple[int, int], ...]
+    reads: tuple[Location, ...]
+    writes: tuple[Location, ...]
 
 
 class Step(NamedTuple):
@@ -33,18 +43,26 @@ class Step(NamedTuple):
 class Schedule:
     """Steps in the order in which they are queued.
 
-    The caller's buffers are numbered first. One more for each device follows, of ``scratch`` bytes.
+    Attributes:
+        scratch_sizes: The working memory that each device needs, or nothing if none needs any. Its
+            buffers are numbered after the caller's.
+        pairs: Each source and target between which there is a copy.
+        max_arrays: The most locations that one job reads and writes.
     """
 
-    def __init__(self, steps: Sequence[Step], scratch: Sequence[int] = ()) -> None:
+    def __init__(self, steps: Sequence[Step], scratch_sizes: Sequence[int] = ()) -> None:
         self.steps = steps
-        self.scratch = scratch
+        self.scratch_sizes = scratch_sizes
         self.pairs = {(step.source, step.target) for step in steps if step.source != step.target}
-        self.most_arrays = max(len(step.jobs[0].reads + step.jobs[0].writes) for step in steps)
+        # All jobs of a step have the same numbers of locations.
+        self.max_arrays = max(len(step.jobs[0].reads + step.jobs[0].writes) for step in steps)
 
 
 class PieceSizes(NamedTuple):
-    """A smaller piece is not worth its calls, and a larger one takes too much working memory."""
+    """The bounds on a piece's size.
+
+    A smaller piece is not worth its calls, and a larger one takes too much working memory.
+    """
 
     smallest: int
     largest: int
@@ -59,29 +77,31 @@ class Segment(NamedTuple):
     offset: int  # in the piece
 
 
-def _aligned(size: int) -> int:
-    return size + -size % _CUT_ALIGNMENT
+def _align(size: int) -> int:
+    return size + -size % _SPLIT_ALIGNMENT
 
 
-def divided_up(size: int, parts: int) -> int:
-    return -(-size // parts)
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
-def cut(leaves: Sequence[tuple[int, int]], count: int) -> Iterator[list[Segment]]:
-    """Lay leaves end to end, and cut the whole into at most ``count`` pieces of equal length.
+def split_into_pieces(leaf_sizes: dict[int, int], count: int) -> Iterator[list[Segment]]:
+    """Lay leaves end to end, and split the whole into at most ``count`` pieces of equal length.
 
-    Each leaf is given as its number and its size.
+    Args:
+        leaf_sizes: The size of each leaf, by its number.
     """
-    length = _aligned(divided_up(sum(_aligned(size) for _, size in leaves), count))
+    total = sum(map(_align, leaf_sizes.values()))
+    length = _align(ceil_div(total, count))
     piece: list[Segment] = []
     offset = 0
-    for leaf, size in leaves:
+    for leaf, size in leaf_sizes.items():
         start = 0
         while start < size:
             taken = min(size - start, length - offset)
             piece.append(Segment(leaf, start, taken, offset))
             start += taken
-            offset += _aligned(taken)
+            offset += _align(taken)
             if offset == length:
                 yield piece
                 piece = []
@@ -91,8 +111,10 @@ def cut(leaves: Sequence[tuple[int, int]], count: int) -> Iterator[list[Segment]
 
 
 def length_of(piece: Sequence[Segment]) -> int:
-    return piece[-1].offset + _aligned(piece[-1].size)
+    """Return the bytes that a piece takes, with the padding after each segment."""
+    return piece[-1].offset + _align(piece[-1].size)
 
 
-def round_of(source: int, target: int, devices: int) -> int:
-    return (target - source) % devices
+def round_of(source: int, target: int, device_count: int) -> int:
+    """Return the round in which one device sends to another."""
+    return (target - source) % device_count
