@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import enum
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -30,8 +31,11 @@ class Frozen:
 
 
 class Table(Mapping):
+    """A mapping that cannot be rebuilt by calling its class with a dict."""
+
     def __init__(self, title, **items):
-        self.title, self._items = title, items
+        self.title = title
+        self._items = items
 
     def __getitem__(self, key):
         return self._items[key]
@@ -45,10 +49,15 @@ class Table(Mapping):
 
 class Box:
     def __init__(self, content, label):
-        self.content, self.label = content, label
+        self.content = content
+        self.label = label
 
 
-pydevsync.register_tree_type(Box, lambda b: ([b.content], b.label), lambda c, label: Box(*c, label))
+pydevsync.register_tree_type(
+    Box,
+    flatten=lambda box: ([box.content], box.label),
+    unflatten=lambda children, label: Box(*children, label),
+)
 
 
 def cache_of(x):
@@ -73,6 +82,8 @@ class Doubling(collections.UserDict):
 
 
 class Hidden(Table):
+    """A mapping whose items are in no attribute, so that only its constructor can rebuild it."""
+
     def __init__(self, items):
         self._get = lambda: items
 
@@ -83,35 +94,76 @@ class Side(tuple, enum.Enum):
     LEFT = (0, 1)
 
 
+class Container(NamedTuple):
+    make: Callable  # puts a tensor into a container
+    read: Callable  # takes it out again
+    is_intact: Callable = lambda container: True  # whether all else in the container is as it was
+
+
 CONTAINERS = {
-    "attribute of a dict": (Annotated, lambda c: c["kind"] is Side.LEFT and c.extra),
-    "UserDict": (lambda x: Doubling(a=x), lambda c: c["a"] / 2),
-    "opaque Mapping": (lambda x: Hidden({"a": x}), lambda c: c["a"]),
-    "namedtuple": (lambda x: Pair(x, "s"), lambda c: c.first),
-    "frozen dataclass": (Frozen, lambda c: c.doubled / 2),
-    "defaultdict": (lambda x: collections.defaultdict(list, a=x), lambda c: c["new"] or c["a"]),
-    "OrderedDict": (lambda x: collections.OrderedDict(a=x), lambda c: c["a"]),
-    "Mapping": (lambda x: Table("t", a=x), lambda c: c.title and c["a"]),
-    "proxy": (lambda x: types.MappingProxyType({"a": x}), lambda c: c["a"]),
-    "namespace": (lambda x: types.SimpleNamespace(a=x), lambda c: c.a),
-    "deque": (lambda x: collections.deque([x], 4), lambda c: c[c.maxlen - 4]),
-    "torch.max": (lambda x: x[None].max(0), lambda c: c.values),
-    "BatchEncoding": (lambda x: BatchEncoding({"input_ids": x}), lambda c: c.input_ids),
-    "ModelOutput": (lambda x: CausalLMOutput(logits=x), lambda c: (c.logits + c["logits"]) / 2),
-    "cache": (cache_of, lambda c: c.layers[0].keys.flatten().to(c.layers[0].device)),
-    "TensorDict": (tensordict_of, lambda c: c["a"]),
-    "registered": (lambda x: Box(x, "l"), lambda c: c.label and c.content),
+    "attribute of a dict": Container(
+        Annotated, lambda c: c.extra, is_intact=lambda c: c["kind"] is Side.LEFT
+    ),
+    "UserDict": Container(lambda x: Doubling(a=x), lambda c: c["a"] / 2),
+    "opaque Mapping": Container(lambda x: Hidden({"a": x}), lambda c: c["a"]),
+    "namedtuple": Container(
+        lambda x: Pair(x, "s"), lambda c: c.first, is_intact=lambda c: c.second == "s"
+    ),
+    "frozen dataclass": Container(Frozen, lambda c: c.doubled / 2),
+    "defaultdict": Container(
+        lambda x: collections.defaultdict(list, a=x),
+        lambda c: c["a"],
+        is_intact=lambda c: c["new"] == [],
+    ),
+    "OrderedDict": Container(lambda x: collections.OrderedDict(a=x), lambda c: c["a"]),
+    "Mapping": Container(
+        lambda x: Table("t", a=x), lambda c: c["a"], is_intact=lambda c: c.title == "t"
+    ),
+    "proxy": Container(lambda x: types.MappingProxyType({"a": x}), lambda c: c["a"]),
+    "namespace": Container(lambda x: types.SimpleNamespace(a=x), lambda c: c.a),
+    "deque": Container(
+        lambda x: collections.deque([x], 4), lambda c: c[0], is_intact=lambda c: c.maxlen == 4
+    ),
+    "torch.max": Container(lambda x: x[None].max(0), lambda c: c.values),
+    "BatchEncoding": Container(lambda x: BatchEncoding({"input_ids": x}), lambda c: c.input_ids),
+    "ModelOutput": Container(
+        lambda x: CausalLMOutput(logits=x),
+        lambda c: c.logits,
+        is_intact=lambda c: c.logits is c["logits"],
+    ),
+    "cache": Container(
+        cache_of,
+        lambda c: c.layers[0].keys.flatten(),
+        is_intact=lambda c: c.layers[0].device == c.layers[0].keys.device,
+    ),
+    "TensorDict": Container(tensordict_of, lambda c: c["a"]),
+    "registered": Container(
+        lambda x: Box(x, "l"), lambda c: c.content, is_intact=lambda c: c.label == "l"
+    ),
 }
 
 
-@pytest.mark.parametrize("kind", CONTAINERS)
-def test_containers_keep_their_type(devices, kind):
-    (make, read), x = CONTAINERS[kind], torch.randn(3)
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_containers_keep_their_type(devices, name):
+    make, read, is_intact = CONTAINERS[name]
+    x = torch.randn(3)
     before = make(x)
     (after,) = pydevsync.migrate([before], devices[1])
     assert type(after) is type(before)
     assert (read(after).device, read(before).device) == (devices[1], x.device)
     assert_same(read(after), x)
+    assert is_intact(before) and is_intact(after)
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_containers_keep_their_type_through_a_cast(name):
+    make, read, is_intact = CONTAINERS[name]
+    x = torch.randn(3)
+    before = make(x)
+    after = pydevsync.migrate(before, "cpu", dtype=torch.float64)
+    assert type(after) is type(before) and is_intact(after)
+    assert_same(read(after), x.double())
+    assert_same(read(before), x)
 
 
 def test_caches_on_different_devices_are_joined(devices):
@@ -120,16 +172,18 @@ def test_caches_on_different_devices_are_joined(devices):
     assert (layer.keys.shape[0], layer.device) == (2, devices[2])
 
 
-def test_identity(devices):
-    x, there, other = torch.randn(3), torch.ones(2, device=devices[0]), object()
+def test_a_tensor_moves_once_and_what_need_not_move_stays_itself(devices):
+    x = torch.randn(3)
+    there = torch.ones(2, device=devices[0])
+    other = object()
     moved = pydevsync.migrate([x, {"again": x}, there, other, torch.Size([2])], devices[0])
     assert moved[0] is moved[1]["again"] and moved[2] is there and moved[3] is other
     assert type(moved[4]) is torch.Size
 
 
-@pytest.mark.parametrize("how", STRIDES)
+@pytest.mark.parametrize("strides", STRIDES)
 @pytest.mark.parametrize("route", ["up", "down", "across"])
-def test_strides_and_dtypes(devices, small_pieces, backend, how, route):
+def test_strides_and_dtypes(devices, small_pieces, backend, strides, route):
     source, target = {
         "up": ("cpu", devices[1]),
         "down": (devices[1], "cpu"),
@@ -137,17 +191,17 @@ def test_strides_and_dtypes(devices, small_pieces, backend, how, route):
     }[route]
     dtypes = [torch.bool, torch.uint8, torch.float64, torch.bfloat16, torch.complex64]
     leaves = [
-        strided(torch.randint(9, shape).to(dtype).to(source), how)
+        strided(torch.randint(9, shape).to(dtype).to(source), strides)
         for dtype in dtypes
         for shape in [(), (0, 2), (3, 5), (2, 3, 4, 2), (31, 40)]
     ]
     for dtype in (None, torch.float32):
         moved = pydevsync.migrate(leaves, target, dtype=dtype, non_blocking=True)
-        expected = [t.to(target, dtype if t.is_floating_point() else None) for t in leaves]
+        expected = [x.to(target, dtype if x.is_floating_point() else None) for x in leaves]
         assert_same(moved, expected)
-        assert [t.stride() for t in moved if t.numel()] == [
-            t.stride() for t in expected if t.numel()
-        ]
+        for result, by_torch in zip(moved, expected, strict=True):
+            if result.numel():
+                assert result.stride() == by_torch.stride()
 
 
 @pytest.mark.virtual
@@ -159,6 +213,7 @@ def test_small_leaves_travel_together_and_arrive_apart(devices):
         results = pydevsync.migrate(leaves, devices[1])
     assert (moved.copies, moved.host_waits) == (1, 0)
     assert all(t.untyped_storage().nbytes() == t.nbytes for t in results)
+    # If the results shared a version counter, this write would make the backward pass raise.
     product = (leaf(7, device=devices[1]) * results[0]).sum()
     results[3].add_(1)
     product.backward()
@@ -167,16 +222,18 @@ def test_small_leaves_travel_together_and_arrive_apart(devices):
 @pytest.mark.virtual
 @pytest.mark.parametrize("length", [64, 1 << 18])
 @pytest.mark.parametrize(
-    ("have", "want"), [(torch.float64, torch.float16), (torch.float16, torch.float64)]
+    ("old_dtype", "new_dtype"), [(torch.float64, torch.float16), (torch.float16, torch.float64)]
 )
-def test_a_cast_is_made_where_it_sends_fewer_bytes(devices, length, have, want):
+def test_a_cast_is_made_where_it_sends_fewer_bytes(devices, length, old_dtype, new_dtype):
     with traffic() as moved:
-        pydevsync.migrate(torch.ones(length, dtype=have), devices[0], dtype=want)
+        pydevsync.migrate(torch.ones(length, dtype=old_dtype), devices[0], dtype=new_dtype)
     assert moved.bytes == 2 * length
 
 
-def test_gradients_go_home_and_separate_graphs_stay_separate(devices):
-    a, b, unused = leaf(3), leaf(3, device=devices[0]), leaf(3)
+def test_gradients_go_back_and_separate_graphs_stay_separate(devices):
+    a = leaf(3)
+    b = leaf(3, device=devices[0])
+    unused = leaf(3)
     moved = pydevsync.migrate([a.exp(), b.exp(), a, unused], devices[1], dtype=torch.float64)
     (moved[0] + moved[2]).sum().backward()
     moved[1].sum().backward()
@@ -212,9 +269,9 @@ def test_sparse_and_quantized_tensors(device):
         pydevsync.broadcast(leaves, [device])[0],
     ):
         assert [t.layout for t in moved] == [t.layout for t in leaves]
-        assert [
-            t.tolist() for t in (moved[0].to_dense(), moved[1].to_dense(), moved[2].dequantize())
-        ] == [x.tolist()] * 3
+        coo, csr, quantized = moved
+        for values in (coo.to_dense(), csr.to_dense(), quantized.dequantize()):
+            assert values.tolist() == x.tolist()
 
 
 def test_a_dtype_that_the_target_lacks(devices, monkeypatch):
@@ -226,10 +283,12 @@ def test_a_dtype_that_the_target_lacks(devices, monkeypatch):
 
 
 def test_bad_nests_are_refused_at_once():
-    cyclic, deep, doubling = [], torch.ones(1), [torch.ones(1)]
+    cyclic = []
     cyclic.append({"self": cyclic})
+    deep = torch.ones(1)
     for _ in range(_tree.MAX_DEPTH):
         deep = [deep]
+    doubling = [torch.ones(1)]
     for _ in range(60):
         doubling = [doubling, doubling]
     pydevsync.migrate(deep, "cpu")

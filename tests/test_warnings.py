@@ -13,12 +13,13 @@ PACKAGE = Path(pydevsync.__file__).parent
 
 
 def other_warnings(source):
-    """Return the lines that call ``warnings.warn`` with a class that is not ours."""
+    """Return the lines that warn with a class that is not ours, or import what could hide that."""
     lines = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("warnings.warn"):
-            keywords = [keyword.value for keyword in node.keywords if keyword.arg == "category"]
-            classes = [ast.unparse(value).split(".")[-1] for value in node.args[1:2] + keywords]
+            by_position = node.args[1:2]
+            by_keyword = [keyword.value for keyword in node.keywords if keyword.arg == "category"]
+            classes = [ast.unparse(value).split(".")[-1] for value in by_position + by_keyword]
             if classes not in (["DeviceWarning"], ["DeviceFutureWarning"]):
                 lines.append(node.lineno)
         elif isinstance(node, ast.ImportFrom) and node.module == "warnings":
@@ -26,11 +27,12 @@ def other_warnings(source):
     return lines
 
 
+@pytest.mark.slow
 def test_no_other_class_is_used():
-    found = []
+    offenders = []
     for file in PACKAGE.rglob("*.py"):
-        found += [f"{file}:{line}" for line in other_warnings(file.read_text())]
-    assert found == []
+        offenders += [f"{file}:{line}" for line in other_warnings(file.read_text())]
+    assert offenders == []
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,13 @@ import pydevsync
 from support.collectives import EXACT
 from support.numerics import FLOATS, STRIDES, assert_near, assert_same, strided
 
+# Below, at and above the widths of vectors and of unrolled loops.
 LENGTHS = [0, 1, 7, 8, 9, 63, 64, 65, 1025, 9001]
 
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATS, 2)), ids=str)
 def test_a_cast_rounds_as_torch_does(backend, source, target):
+    # 65,520 is the first value that float16 rounds to inf. The last two are subnormal in 16 bits.
     special = torch.tensor(
         [0.0, -0.0, torch.inf, -torch.inf, torch.nan, 65519.9, 65520, 1e-7, 1e-40]
     )
@@ -22,7 +24,11 @@ def test_a_cast_rounds_as_torch_does(backend, source, target):
         *(torch.randn(n, dtype=torch.float64) * 99 for n in LENGTHS),
         torch.randn(5, 12),
     ]
-    leaves = [strided(v.to(source).to(backend.device), how) for v in values for how in STRIDES]
+    leaves = [
+        strided(value.to(source).to(backend.device), strides)
+        for value in values
+        for strides in STRIDES
+    ]
     moved = pydevsync.migrate(leaves, backend.device, dtype=target)
     assert_same(moved, [tensor.cpu().to(target) for tensor in leaves])
 
@@ -32,8 +38,8 @@ def test_a_cast_rounds_as_torch_does(backend, source, target):
 )
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_split_and_concatenate(backend, dtype, dim):
-    for shape, how in itertools.product([(7, 9, 13), (8, 8, 48), (3, 3, 2001)], STRIDES):
-        whole = strided(torch.randint(-2, 99, shape).to(dtype).to(backend.device), how)
+    for shape, strides in itertools.product([(7, 9, 13), (8, 8, 48), (3, 3, 2001)], STRIDES):
+        whole = strided(torch.randint(-2, 99, shape).to(dtype).to(backend.device), strides)
         pieces = pydevsync.scatter(whole, [backend.device] * 4, dim=dim)
         assert_same(pieces, whole.cpu().tensor_split(4, dim))
         assert_same(pydevsync.gather(pieces, dim=dim), whole)
@@ -42,22 +48,26 @@ def test_split_and_concatenate(backend, dtype, dim):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("op", EXACT)
 def test_reduce(backend, dtype, op):
-    rows = [
-        [strided((torch.rand(n, 1) + 0.5).to(dtype).to(backend.device), how) for n in LENGTHS]
-        for how in STRIDES
+    trees = [
+        [strided((torch.rand(n, 1) + 0.5).to(dtype).to(backend.device), strides) for n in LENGTHS]
+        for strides in STRIDES
     ]
-    rows[0][4][0], rows[2][4][1], rows[4][4][8] = torch.nan, torch.nan, torch.nan
-    first, *others = pydevsync.all_reduce(rows, op=op)
-    for result, terms in zip(first, zip(*rows, strict=True), strict=True):
-        assert_near(result, EXACT[op](torch.stack(terms).cpu().double(), 0))
+    # A NaN in the first, a middle and the last tree, within a vector and after it.
+    of_nine = LENGTHS.index(9)
+    trees[0][of_nine][0] = torch.nan
+    trees[2][of_nine][1] = torch.nan
+    trees[4][of_nine][8] = torch.nan
+    first, *others = pydevsync.all_reduce(trees, op=op)
+    for result, inputs in zip(first, zip(*trees, strict=True), strict=True):
+        assert_near(result, EXACT[op](torch.stack(inputs).cpu().double(), 0))
     assert_same(others, [first] * 4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_types_accumulate_in_float32_in_order(backend, dtype):
-    terms = [torch.randn(999).to(dtype) * 1000 for _ in range(16)]
-    expected = sum(term.float() for term in terms).to(dtype)
-    assert_same(pydevsync.reduce([term.to(backend.device) for term in terms]), expected)
+    inputs = [torch.randn(999).to(dtype) * 1000 for _ in range(16)]
+    expected = sum(tensor.float() for tensor in inputs).to(dtype)
+    assert_same(pydevsync.reduce([tensor.to(backend.device) for tensor in inputs]), expected)
 
 
 @pytest.mark.parametrize("count", [59, 60, 61, 121])
@@ -69,16 +79,17 @@ def test_lists_around_the_size_of_a_launch(backend, count):
 
 
 @pytest.mark.parametrize("count", [199, 399, 400])
-def test_terms_around_the_size_of_a_launch(backend, count):
+def test_numbers_of_inputs_around_the_size_of_a_launch(backend, count):
     ones = [torch.ones(3, device=backend.device)] * 3
     assert_same(pydevsync.reduce([ones] * count), [torch.full((3,), float(count))] * 3)
 
 
-@pytest.mark.parametrize("backend", ["portable", "avx2", "avx512"], indirect=True)
+@pytest.mark.parametrize("backend", ["portable", "avx2", "avx512", "neon"], indirect=True)
 def test_work_that_is_shared_among_threads(backend):
-    rows = [[torch.randn(n, 33) for n in (40_001, 2, 9000)] for _ in range(3)]
-    assert_same(pydevsync.reduce(rows), [a + b + c for a, b, c in zip(*rows, strict=True)])
-    assert_same(pydevsync.gather(rows, dim=1), [torch.cat(c, 1) for c in zip(*rows, strict=True)])
+    trees = [[torch.randn(n, 33) for n in (40_001, 2, 9000)] for _ in range(3)]
+    assert_same(pydevsync.reduce(trees), [a + b + c for a, b, c in zip(*trees, strict=True)])
+    expected = [torch.cat(pieces, 1) for pieces in zip(*trees, strict=True)]
+    assert_same(pydevsync.gather(trees, dim=1), expected)
 
 
 @pytest.mark.huge

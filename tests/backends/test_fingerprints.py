@@ -10,6 +10,7 @@ MASK = 2**64 - 1
 
 
 def definition(tensor):
+    """Return the fingerprint that csrc/common/fingerprint.h defines, as an unsigned number."""
     values = tensor.cpu().flatten().clone(memory_format=torch.contiguous_format)
     data = values.view(torch.uint8).numpy().tobytes()
     total = 0
@@ -23,9 +24,9 @@ def definition(tensor):
 
 
 def fingerprints(tensors):
-    found = backend_for(tensors[0].device).fingerprint_many(tensors)
-    assert found.device == tensors[0].device
-    return [value & MASK for value in found.tolist()]
+    sums = backend_for(tensors[0].device).fingerprint_many(tensors)
+    assert sums.device == tensors[0].device
+    return [value & MASK for value in sums.tolist()]
 
 
 # Around a word, and around the 16 KiB of a round and the 64 KiB of a block on CUDA.
@@ -42,9 +43,10 @@ def test_any_dtype_and_strides(backend):
     tensors = [torch.tensor(2.5, device=backend.device, requires_grad=True)]
     for dtype in (torch.bool, torch.int8, torch.bfloat16, torch.float64, torch.complex64):
         values = torch.randint(-2, 9, (5, 7)).to(dtype).to(backend.device)
-        tensors += [strided(values, how) for how in STRIDES]
-    tensors.append(tensors[-1][:1].expand(3, 7))
-    tensors.append(tensors[-2][:1, 2])
+        tensors += [strided(values, strides) for strides in STRIDES]
+    last = tensors[-1]
+    tensors.append(last[:1].expand(3, 7))
+    tensors.append(last[:1, 2])
     assert fingerprints(tensors) == [definition(tensor.detach()) for tensor in tensors]
 
 
@@ -64,11 +66,13 @@ def test_changes_that_keep_a_sum_or_a_norm_are_seen(backend, dtype):
     swapped_rows = weight[[1, 0, *range(2, 16)]]
     variants = [weight, -weight, weight * 2, weight.T, weight.roll(4), weight.flip(1)]
     variants += [two_signs, one_bit, swapped_rows, weight * 0, weight.abs() * 0]
-    found = fingerprints([variant.to(backend.device) for variant in variants])
-    assert len(set(found)) == len(variants)
+    sums = fingerprints([variant.to(backend.device) for variant in variants])
+    assert len(set(sums)) == len(variants)
 
 
-@pytest.mark.parametrize("backend", ["reference", "portable", "avx2", "avx512"], indirect=True)
+@pytest.mark.parametrize(
+    "backend", ["reference", "portable", "avx2", "avx512", "neon"], indirect=True
+)
 def test_work_that_is_shared_among_threads_or_slices(backend, monkeypatch):
     monkeypatch.setattr(reference_bulk, "_SLICE_BYTES", 4096)
     tensors = [torch.randint(256, (size,), dtype=torch.uint8) for size in (300_001, 5, 270_000)]

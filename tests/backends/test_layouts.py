@@ -19,23 +19,25 @@ DTYPES = [
 
 
 @pytest.fixture(autouse=True)
-def _loaded():
+def _cpu_module_is_loaded():
     backend_for(CPU)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_each_fact_is_torchs(devices, seed):
+def test_the_native_metadata_equals_torchs(devices, seed):
     rng = random.Random(seed)
+    # The first of STRIDES is contiguous, so that some lists are contiguous throughout.
+    strides = STRIDES if seed % 2 else STRIDES[:1]
     tensors = []
     for _ in range(rng.randint(1, 6)):
         shape = rng.choices([0, 1, 1, 2, 5], k=rng.randint(2, 4))
-        tensor = strided(torch.zeros(shape), rng.choice(STRIDES[: 1 + seed % 2 * 9]))
+        tensor = strided(torch.zeros(shape), rng.choice(strides))
         tensor = tensor.to(rng.choice([CPU, *devices[:2]]), rng.choice(DTYPES))
         tensors.append(rng.choice([tensor, tensor[1:], tensor.mT, tensor.new_empty(())]))
-    found = layouts.read(tensors)
-    assert "devices" in found
-    for name in set(found) - {"shape_key"}:
-        assert found[name] == getattr(memory, name)(tensors), name
+    metadata = layouts.read(tensors)
+    assert "devices" in metadata
+    for name in set(metadata) - {"shape_key"}:
+        assert metadata[name] == getattr(memory, name)(tensors), name
 
 
 def test_shapes_with_the_same_numbers_have_different_keys():
@@ -45,15 +47,15 @@ def test_shapes_with_the_same_numbers_have_different_keys():
 
 
 def test_a_short_integer_is_not_taken_for_a_byte():
-    row = memory.TensorList(torch.empty(2, dtype=dtype) for dtype in (torch.uint8, torch.uint4))
-    assert memory.dtypes(row) == [torch.uint8, torch.uint4]
+    tensors = memory.TensorList(torch.empty(2, dtype=dtype) for dtype in (torch.uint8, torch.uint4))
+    assert memory.dtypes(tensors) == [torch.uint8, torch.uint4]
 
 
 class Subclass(torch.Tensor):
     pass
 
 
-ODD = {
+UNREADABLE = {
     "number": lambda: 3,
     "subclass": lambda: torch.ones(2).as_subclass(Subclass),
     "sparse": lambda: torch.ones(2, 2).to_sparse(),
@@ -68,12 +70,12 @@ ODD = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ODD)
-def test_what_a_kernel_cannot_read_is_not_ordinary(kind):
+@pytest.mark.parametrize("kind", UNREADABLE)
+def test_what_a_kernel_cannot_read_is_not_materialized(kind):
     assert memory.are_materialized(
         memory.TensorList([torch.ones(2), torch.nn.Parameter(torch.ones(2))])
     )
-    assert not memory.are_materialized(memory.TensorList([torch.ones(2), ODD[kind]()]))
+    assert not memory.are_materialized(memory.TensorList([torch.ones(2), UNREADABLE[kind]()]))
 
 
 def test_many_results_are_allocated_without_a_call_for_each(devices, monkeypatch):

@@ -35,6 +35,7 @@ def values():
 
 
 def dense(**options):
+    """Return an ordinary TensorDict. The options are further entries, or its settings."""
     return TensorDict(x=values(), batch_size=[4], **options)
 
 
@@ -84,13 +85,14 @@ def assert_same_batch(actual, expected):
 
 
 def between_ranks(*_):
+    """Send every form through the collectives of two ranks, and check what this rank gets."""
     rank = dist.get_rank()
     for make in FORMS.values():
         batch = make()
         sent = batch if rank == 0 else None
         assert_same_batch(distributed.broadcast(sent), batch)
         piece = distributed.scatter(sent, sizes=[1, 3])
-        assert_same_batch(piece, batch[1:] if rank else batch[:1])
+        assert_same_batch(piece, batch[:1] if rank == 0 else batch[1:])
         assert_same_batch(distributed.all_gather(piece), batch)
         assert_same_batch(distributed.all_reduce(batch, op="max"), batch)
         for result in (distributed.gather(piece), distributed.reduce(batch, op="max")):

@@ -18,11 +18,14 @@ pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("unprobed", "small_pi
 
 
 class StandIn:
+    """Has the functions of torch.cuda.nccl, and records each call with its devices' indices."""
+
     def __init__(self):
         self.calls = []
         self._busy = threading.Lock()
 
     def _begin(self, name, inputs, outputs=()):
+        """Check a call against NCCL's rules, record it, and return its inputs on the CPU."""
         assert self._busy.acquire(blocking=False), "two calls at once can hang"
         time.sleep(0.001)
         self._busy.release()
@@ -79,18 +82,22 @@ def whole_numbers(devices, dtype, shape=(2, 24, 5, 6)):
         (torch.float32, "max", False),
     ],
 )
-def test_wide_sums_use_one_communicator_for_any_order(nccl, devices, name, dtype, op, is_taken):
-    terms = whole_numbers([devices[index] for index in (2, 0, 3, 1)], dtype)
-    terms[1] = terms[1].contiguous(memory_format=torch.channels_last)
-    assert_same(call(name, terms, None, op=op), meaning(name, [t.cpu() for t in terms], op=op))
-    assert nccl.calls == [(name, [0, 1, 2, 3])] * is_taken
+def test_sums_in_32_or_64_bits_use_one_communicator_for_any_order(
+    nccl, devices, name, dtype, op, is_taken
+):
+    inputs = whole_numbers([devices[index] for index in (2, 0, 3, 1)], dtype)
+    inputs[1] = inputs[1].contiguous(memory_format=torch.channels_last)
+    assert_same(
+        call(name, inputs, None, op=op), meaning(name, [tensor.cpu() for tensor in inputs], op=op)
+    )
+    assert nccl.calls == ([(name, [0, 1, 2, 3])] if is_taken else [])
 
 
-def test_an_output_without_a_term_joins_the_sum(nccl, devices):
-    terms = [torch.tensor([-0.0, 3.0] * 500).to(device) for device in devices[1:3]]
-    mean = pydevsync.reduce(terms, devices[0], op="mean")
+def test_an_output_without_an_input_joins_the_sum(nccl, devices):
+    inputs = [torch.tensor([-0.0, 3.0] * 500).to(device) for device in devices[1:3]]
+    mean = pydevsync.reduce(inputs, devices[0], op="mean")
     assert nccl.calls == [("reduce", [0, 1, 2])]
-    assert_same(mean.view(torch.int32), terms[0].view(torch.int32))
+    assert_same(mean.view(torch.int32), inputs[0].view(torch.int32))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool, torch.complex64, torch.int16])
@@ -117,8 +124,8 @@ def test_an_all_gather_in_any_order_and_layout(nccl, devices, order, dim, layout
 def test_small_tensors_and_bad_pairs_stay_with_us(nccl, devices, name):
     devices = devices[:3]
     with faulty_pair(devices[2], devices[1], "zeros"):
-        terms = whole_numbers(devices, torch.float32)
-        assert_same(call(name, terms, devices), meaning(name, [term.cpu() for term in terms]))
+        inputs = whole_numbers(devices, torch.float32)
+        assert_same(call(name, inputs, devices), meaning(name, [tensor.cpu() for tensor in inputs]))
     call(name, whole_numbers(devices[:2], torch.float32, (200,)), devices[:2])
     assert not nccl.calls
 
@@ -133,8 +140,8 @@ def test_data_parallel_sends_weights_and_gradients_by_nccl(nccl, devices):
 
 
 def test_threads_take_turns(nccl, devices):
-    terms = whole_numbers(devices[:3], torch.float32)
+    inputs = whole_numbers(devices[:3], torch.float32)
     names = ["all_reduce", "broadcast", "all_gather", "reduce"] * 6
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda name: call(name, terms, devices[:3]), names))
+        list(pool.map(lambda name: call(name, inputs, devices[:3]), names))
     assert sorted(name for name, _ in nccl.calls) == sorted(names)

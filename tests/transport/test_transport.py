@@ -19,13 +19,14 @@ from support.numerics import assert_same, leaf
 
 pytestmark = pytest.mark.usefixtures("unprobed", "small_pieces")
 
+# Each takes a tensor on each of several devices, and returns a list of results.
 WORK = {
-    "packed": lambda terms: pydevsync.migrate([terms[0][:9], terms[0][9:20]], terms[1].device),
-    "large": lambda terms: [pydevsync.migrate(terms[0], terms[1].device)],
-    "download": lambda terms: pydevsync.migrate(
-        [terms[0][:9], terms[0][9:20]], "cpu", non_blocking=True
+    "packed": lambda inputs: pydevsync.migrate([inputs[0][:9], inputs[0][9:20]], inputs[1].device),
+    "large": lambda inputs: [pydevsync.migrate(inputs[0], inputs[1].device)],
+    "download": lambda inputs: pydevsync.migrate(
+        [inputs[0][:9], inputs[0][9:20]], "cpu", non_blocking=True
     ),
-    "small all_reduce": lambda terms: pydevsync.all_reduce([term[:9] for term in terms]),
+    "small all_reduce": lambda inputs: pydevsync.all_reduce([tensor[:9] for tensor in inputs]),
     "all_reduce": pydevsync.all_reduce,
     "all_to_all": pydevsync.all_to_all,
     "reduce_scatter": pydevsync.reduce_scatter,
@@ -33,20 +34,23 @@ WORK = {
 SETTINGS = {"direct": {}, "staged": {"PYDEVSYNC_P2P": "0"}, "peer": {"PYDEVSYNC_PEER_KERNELS": "1"}}
 
 
-def race(work, devices, *, side_streams=False, drop_wait=-1):
-    """Inputs are written just before the call and just after it, when the outputs are read too."""
+def run_checked(work, devices, *, side_streams=False, drop_wait=-1):
+    """Check ``work`` for races and against the CPU, and return its traffic.
+
+    Inputs are written just before the call and just after it, when the outputs are read too.
+    """
     values = torch.arange(1300.0)
     expected = work([values * (i + 1) for i in range(len(devices))])
     streams = [torch.Stream(device) for device in devices] if side_streams else []
     with on_streams(streams):
-        terms = [values.to(device) for device in devices]
+        inputs = [values.to(device) for device in devices]
         with check_streams(drop_wait=drop_wait):
-            for i, term in enumerate(terms):
-                term.mul_(i + 1)
+            for i, tensor in enumerate(inputs):
+                tensor.mul_(i + 1)
             with traffic() as counts:
-                results = work(terms)
-            for term in terms:
-                term.zero_()
+                results = work(inputs)
+            for tensor in inputs:
+                tensor.zero_()
             results = [result + 0 for result in results]
         assert_same(results, expected)
     return counts
@@ -64,10 +68,11 @@ def setting(request, monkeypatch):
 @pytest.mark.virtual
 def test_nothing_races_and_the_host_does_not_wait(devices, setting, name, backend):
     with using(emulator.backend() if backend == "emulated" else REFERENCE, devices):
-        race(WORK[name], devices[:3])
-        counts = race(WORK[name], devices[:3], side_streams=True)
-    assert counts.host_waits == (name == "download")
-    assert setting != "staged" or counts.direct_copies == 0
+        run_checked(WORK[name], devices[:3])
+        counts = run_checked(WORK[name], devices[:3], side_streams=True)
+    assert counts.host_waits == (1 if name == "download" else 0)
+    if setting == "staged":
+        assert counts.direct_copies == 0
 
 
 @pytest.mark.parametrize(
@@ -83,11 +88,11 @@ def test_nothing_races_and_the_host_does_not_wait(devices, setting, name, backen
 )
 @pytest.mark.virtual
 def test_deleting_any_one_wait_is_caught(emulated, devices, setting, name, waits):
-    race(WORK[name], devices[:3])
-    assert race(WORK[name], devices[:3]).waits == waits
+    run_checked(WORK[name], devices[:3])
+    assert run_checked(WORK[name], devices[:3]).waits == waits
     for wait in range(waits):
         with pytest.raises(AssertionError, match="check_streams"):
-            race(WORK[name], devices[:3], drop_wait=wait)
+            run_checked(WORK[name], devices[:3], drop_wait=wait)
 
 
 @pytest.mark.virtual
@@ -102,12 +107,14 @@ def test_uploads_back_to_back_do_not_share_a_buffer(emulated, devices):
 @pytest.mark.parametrize("name", ["all_reduce", "all_to_all", "all_gather", "gather", "reduce"])
 @pytest.mark.virtual
 def test_backward_after_a_forward_on_side_streams(emulated, devices, name):
-    def step(places):
-        with on_streams([torch.Stream(place) for place in places if place.type != "cpu"]):
-            terms = [torch.arange(6.0).to(place).requires_grad_() for place in places]
-            results = getattr(pydevsync, name)([term * term for term in terms])
-            losses = [result.square().sum() for result in (results if "all" in name else [results])]
-            return [g.cpu() for g in torch.autograd.grad(losses, terms)]
+    def step(devices):
+        with on_streams([torch.Stream(device) for device in devices if device.type != "cpu"]):
+            inputs = [torch.arange(6.0).to(device).requires_grad_() for device in devices]
+            results = getattr(pydevsync, name)([tensor * tensor for tensor in inputs])
+            if name in ("gather", "reduce"):
+                results = [results]
+            losses = [result.square().sum() for result in results]
+            return [gradient.cpu() for gradient in torch.autograd.grad(losses, inputs)]
 
     step(devices[:3])
     with check_streams():
@@ -122,25 +129,27 @@ def test_backward_after_a_forward_on_side_streams(emulated, devices, name):
 def test_a_bad_pair_warns_once_and_gives_right_results(
     emulated, devices, setting, fault, direction
 ):
+    source, target = (devices[index] for index in direction)
     with (
-        faulty_pair(*(devices[i] for i in direction), fault),
+        faulty_pair(source, target, fault),
         warnings.catch_warnings(record=True) as seen,
     ):
         warnings.simplefilter("always")
         for work in WORK.values():
-            race(work, devices[:3])
-    assert [str(w.message)[:39] for w in seen] == [
-        "pydevsync: copies from virt:{} to virt:{}".format(*direction)
-    ]
+            run_checked(work, devices[:3])
+    (warning,) = seen
+    assert str(warning.message).startswith(f"pydevsync: copies from {source} to {target} ")
 
 
 @pytest.mark.filterwarnings("ignore:pydevsync")
 @pytest.mark.parametrize("direction", [(0, 1), (1, 0)])
 @pytest.mark.virtual
 def test_the_loss_avoids_a_bad_pair_in_both_passes(devices, direction):
-    logits, labels = leaf(4, 9, device=devices[1]), torch.arange(1, 5)
+    source, target = (devices[index] for index in direction)
+    logits = leaf(4, 9, device=devices[1])
+    labels = torch.arange(1, 5)
     expected = torch.autograd.grad(pydevsync.cross_entropy(logits, labels), logits)
-    with faulty_pair(*(devices[i] for i in direction), "zeros"):
+    with faulty_pair(source, target, "zeros"):
         loss = pydevsync.cross_entropy(logits, labels.to(devices[0]), output_device=devices[0])
         assert loss.item() > 0
         assert_same(torch.autograd.grad(loss, logits), expected)
@@ -163,35 +172,35 @@ def test_the_small_all_reduce_takes_3n_calls(emulated, devices, setting, count):
 @pytest.mark.virtual
 def test_peers_that_cannot_be_mapped_get_copies(emulated, devices, setting):
     with faulty_pair(devices[0], devices[2], "no peer access"):
-        race(WORK["small all_reduce"], devices[:3])
-    race(WORK["small all_reduce"], devices[3:16])
+        run_checked(WORK["small all_reduce"], devices[:3])
+    run_checked(WORK["small all_reduce"], devices[3:16])
     assert not health._mapped[0, 2]
     assert sum(health._mapped.get((3, peer), False) for peer in range(16)) == 8
 
 
 @pytest.mark.virtual
 def test_peer_kernels_are_opt_in(emulated, devices):
-    race(WORK["small all_reduce"], devices[:3])
+    run_checked(WORK["small all_reduce"], devices[:3])
     assert not health._mapped
 
 
 @pytest.mark.parametrize("setting", ["direct", "peer"], indirect=True)
 @pytest.mark.virtual
 def test_a_failure_at_any_runtime_call_leaves_the_inputs_intact(emulated, devices, setting):
-    terms = [torch.ones(9, device=device) for device in devices[1:3]]
-    pydevsync.all_reduce(terms)
+    inputs = [torch.ones(9, device=device) for device in devices[1:3]]
+    pydevsync.all_reduce(inputs)
     context = emulated.pds_current_context()
     for calls in itertools.count():
         emulated.pds_fail_after(calls, 700)
         with check_streams():
             try:
-                pydevsync.all_reduce(terms)
+                pydevsync.all_reduce(inputs)
                 break
             except RuntimeError as error:
                 assert "CUDA error 700" in str(error)
-            for term in terms:
-                term.mul_(1)
-        assert_same(terms, [torch.ones(9)] * 2)
+            for tensor in inputs:
+                tensor.mul_(1)
+        assert_same(inputs, [torch.ones(9)] * 2)
         assert (emulated.pds_last_error(), emulated.pds_current_context()) == (0, context)
     assert calls > 8 and not emulated.pds_fail_after(-1, 0)
 
@@ -215,7 +224,7 @@ def test_the_cpu_still_works_after_a_fork(devices):
     def child():
         assert pydevsync.migrate([torch.ones(3)], "cpu", dtype=torch.float16)[0].tolist() == [1] * 3
 
-    race(WORK["all_reduce"], devices[:2])
+    run_checked(WORK["all_reduce"], devices[:2])
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     process.join(60)
@@ -241,9 +250,8 @@ def test_selftest_shows_a_bad_pair_and_fails_on_a_wrong_result():
     done = run_python(SELFTEST, "from the start")
     assert done.returncode == 0, done.stdout + done.stderr
     routes = {tuple(line.split()[:2]): line for line in done.stdout.splitlines()}
-    assert (
-        "through the host" in routes["virt:0", "virt:1"] and "direct" in routes["virt:1", "virt:0"]
-    )
+    assert "through the host" in routes["virt:0", "virt:1"]
+    assert "direct" in routes["virt:1", "virt:0"]
     done = run_python(SELFTEST, "after the probe")
     assert done.returncode == 1 and "FAILED migrate, float32, virt:0 to virt:1" in done.stdout
 

@@ -14,7 +14,7 @@ each_form = pytest.mark.parametrize("make", FORMS.values(), ids=FORMS)
 
 
 def devices_of(batch):
-    return {tensor.device for tensor in batch.values(True, True)}
+    return {tensor.device for tensor in batch.values(include_nested=True, leaves_only=True)}
 
 
 @each_form
@@ -81,6 +81,7 @@ def test_data_parallel_cuts_and_merges(devices, make):
     assert_same_batch(merged, make())
 
 
+@pytest.mark.slow
 def test_every_form_between_ranks():
     assert pydevsync.launch(tensordict_forms.between_ranks, 2) == ["checked"] * 2
 
@@ -139,7 +140,8 @@ def test_a_ragged_stack_is_moved_and_reduced_but_not_cut_by_a_collective(devices
 def test_data_parallel_deals_out_the_members_of_a_ragged_stack(devices):
     merged, rows = through_data_parallel(ragged(), devices)
     assert rows == [2, 2]
-    assert [member["x"].tolist() for member in merged] == [m["x"].tolist() for m in ragged()]
+    expected = [member["x"].tolist() for member in ragged()]
+    assert [member["x"].tolist() for member in merged] == expected
 
 
 def test_a_write_reaches_the_stored_tensors_or_is_refused():

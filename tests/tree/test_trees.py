@@ -40,6 +40,7 @@ def test_a_registered_object_in_which_nothing_changes_stays_itself(devices):
     assert pydevsync.migrate([log, torch.ones(1)], devices[0])[0] is log
 
 
+@pytest.mark.slow
 def test_a_registered_type_is_traced():
     def double(box):
         return pydevsync.migrate(box, "cpu", dtype=torch.float64).parts * 2
@@ -86,6 +87,8 @@ SUBCLASSES = {
 
 @pytest.fixture(params=SUBCLASSES.values(), ids=SUBCLASSES)
 def with_extra(request):
+    """Makes a container of each subclass, with a tensor at index 0 and an attribute ``extra``."""
+
     def make(extra):
         container = request.param(torch.ones(2))
         container.extra = extra
@@ -189,11 +192,16 @@ def test_a_module_is_left_where_it_is(devices):
     assert layer.weight.is_cpu
 
 
+def all_reduce_in_place(tree, devices):
+    pydevsync.all_reduce_([tree, tree])
+    return tree
+
+
 CALLS = {
     "migrate": lambda tree, devices: pydevsync.migrate(tree, devices[0]),
     "scatter": lambda tree, devices: pydevsync.scatter(tree, devices[:2])[0],
     "reduce": lambda tree, devices: pydevsync.reduce([tree, tree]),
-    "all_reduce_": lambda tree, devices: pydevsync.all_reduce_([tree, tree]) or tree,
+    "all_reduce_": all_reduce_in_place,
 }
 
 
