@@ -198,3 +198,12 @@ def test_a_subclass_that_scatters_for_itself(devices):
             return [(x,) for x in pydevsync.scatter(inputs[0], device_ids, sizes=[1, 4])], [{}, {}]
 
     assert Unbalanced(FromFunction(torch.mean), devices[:2], scalars="mean")(torch.arange(5.0)) == 2
+
+
+def test_replicas_that_share_a_device_do_not_share_a_replicated_argument():
+    def forward(x, offset):
+        return x + offset.add_(1)
+
+    wrapped = DataParallel(FromFunction(forward), ["cpu"] * 3, check=False)
+    output = wrapped(torch.zeros(6, 2), Replicated(torch.zeros(2)))
+    assert_same(output, torch.ones(6, 2))

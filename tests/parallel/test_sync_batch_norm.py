@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import pydevsync
 from pydevsync import DataParallel, DeviceWarning
@@ -344,3 +345,38 @@ def test_the_streams_are_ordered_and_the_host_does_not_wait(devices):
     with check_streams(), traffic() as moved:
         wrapped(x).sum().backward()
     assert moved.host_waits == 0
+
+
+@pytest.mark.virtual
+def test_a_layer_that_runs_on_a_stream_of_the_models_own_has_no_race(devices):
+    """One thread merges the statistics of all, and does not have the others' streams current."""
+
+    def run_on_side_stream(net, x):
+        main_stream = torch.accelerator.current_stream()
+        side_stream = torch.Stream(x.device)
+        output = torch.empty_like(x)
+        side_stream.wait_stream(main_stream)
+        with side_stream:
+            output.copy_(net.second(x))
+        main_stream.wait_stream(side_stream)
+        return output
+
+    net = Net(run_on_side_stream)
+    wrapped = DataParallel(converted(net, devices[0]), devices[:3], check=False)
+    x = images(6)
+    with torch.no_grad():
+        wrapped(x)
+        with check_streams():
+            output = wrapped(x)
+    assert_near(output, net.double().second(x.double()), slack=10)
+
+
+def test_after_a_step_a_layer_under_a_tracer_still_updates_its_statistics():
+    """The trial runs under a tracer too, and there the layer leaves its statistics alone."""
+    layer = nn.SyncBatchNorm(3, momentum=1.0)
+    DataParallel(layer, ["cpu"] * 2)(images(4))
+    x = images(6)
+    with FlopCounterMode(display=False):
+        layer(x)
+    assert layer.num_batches_tracked == 2
+    assert_near(layer.running_mean, x.double().mean(dim=(0, 2, 3)), slack=10)
