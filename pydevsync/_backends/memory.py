@@ -13,7 +13,7 @@ Three terms are used throughout the package:
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -124,15 +124,27 @@ def has_one_address_each(tensor: Tensor) -> bool:
     return True
 
 
+def _address_space(tensor: Tensor) -> Hashable:
+    """Return a key that is equal for two tensors if their addresses can be compared.
+
+    On Apple's GPUs a storage's address is only the handle of a Metal buffer, and says nothing of
+    where its bytes are. So each storage there is a space of its own.
+    """
+    if tensor.is_mps:
+        return tensor.device, tensor.untyped_storage().data_ptr()
+    return tensor.device
+
+
 def share_storage(tensors: Tensors) -> bool:
     """Return whether writing to one of these dense tensors might change another, or its version."""
-    ranges_by_device: dict[torch.device, list[tuple[Address, Address]]] = {}
+    ranges_by_space: dict[Hashable, list[tuple[Address, Address]]] = {}
     for tensor in tensors:
         storage = tensor.untyped_storage()
         if storage.nbytes():
             start = storage.data_ptr()
-            ranges_by_device.setdefault(tensor.device, []).append((start, start + storage.nbytes()))
-    for ranges in ranges_by_device.values():
+            ranges = ranges_by_space.setdefault(_address_space(tensor), [])
+            ranges.append((start, start + storage.nbytes()))
+    for ranges in ranges_by_space.values():
         for (_, end), (next_start, _) in itertools.pairwise(sorted(ranges)):
             if next_start < end:
                 return True
@@ -393,13 +405,14 @@ def _span_in_bytes(tensor: Tensor) -> int:
 
 def first_overlapping(tensors: Tensors) -> int:
     """Return the index of a tensor that overlaps another, or -1. None of them may have gaps."""
-    end_by_device: dict[torch.device, Address] = {}
-    tensor_devices = devices(tensors)
+    spaces: Sequence[Hashable] = devices(tensors)
+    if any(map(operator.attrgetter("is_mps"), tensors)):
+        spaces = list(map(_address_space, tensors))
+    end_by_space: dict[Hashable, Address] = {}
     for start, end, index in _address_ranges(tensors):
-        device = tensor_devices[index]
-        if start < end_by_device.get(device, 0):
+        if start < end_by_space.get(spaces[index], 0):
             return index
-        end_by_device[device] = end
+        end_by_space[spaces[index]] = end
     return -1
 
 
