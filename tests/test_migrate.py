@@ -166,6 +166,14 @@ def test_containers_keep_their_type_through_a_cast(name):
     assert_same(read(before), x)
 
 
+def test_a_cast_changes_the_dtype_that_a_cache_notes():
+    cache = cache_of(torch.ones(3))
+    cache.layers[0].dtype = torch.float32  # not every version of transformers sets it
+    (layer,) = pydevsync.migrate(cache, "cpu", dtype=torch.float16).layers
+    assert (layer.keys.dtype, layer.dtype) == (torch.float16, torch.float16)
+    assert cache.layers[0].dtype == torch.float32
+
+
 def test_caches_on_different_devices_are_joined(devices):
     caches = pydevsync.broadcast(cache_of(torch.ones(3)), devices[:2])
     (layer,) = pydevsync.gather(caches, devices[2]).layers

@@ -18,6 +18,16 @@ def test_two_storages_at_the_same_addresses_overlap(two_storages):
     assert memory.first_overlapping(two_storages) == 1
 
 
+def test_two_lists_overlap_if_they_share_even_one_element():
+    whole = torch.zeros(40)
+    tensors = [whole[20:30], whole[2:12:3]]  # the second ends with element 11
+    for start in range(40):
+        expected = 2 <= start <= 11 or 20 <= start < 30
+        others = [whole[39:], whole[start : start + 1], whole[:1]]
+        assert memory.may_overlap(tensors, others) == expected, start
+        assert memory.may_overlap(others, tensors) == expected, start
+
+
 def test_on_mps_only_tensors_of_one_storage_overlap(two_storages, monkeypatch):
     """There the address of a storage is that of a small object, so the next one follows closely."""
     monkeypatch.setattr(torch.Tensor, "is_mps", True)

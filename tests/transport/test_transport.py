@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -153,6 +154,17 @@ def test_the_loss_avoids_a_bad_pair_in_both_passes(devices, direction):
         loss = pydevsync.cross_entropy(logits, labels.to(devices[0]), output_device=devices[0])
         assert loss.item() > 0
         assert_same(torch.autograd.grad(loss, logits), expected)
+
+
+@pytest.mark.virtual
+def test_a_probe_without_memory_is_made_again_later(devices):
+    source, target = devices[:2]
+    values = torch.arange(1.0, 10.0)
+    with faulty_pair(source, target, "zeros"):
+        with mock.patch.object(health, "_probe_copies", side_effect=torch.OutOfMemoryError):
+            assert_same(pydevsync.migrate(values.to(source), target), values)
+        with pytest.warns(pydevsync.DeviceWarning, match="delivered wrong data"):
+            assert_same(pydevsync.migrate(values.to(source), target), values)
 
 
 @pytest.mark.parametrize("count", [2, 4, 8])
