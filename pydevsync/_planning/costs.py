@@ -50,7 +50,7 @@ def operations(operator: Any, arguments: Arguments, results: Any) -> int:
     """Count the floating-point operations of a matrix product, a convolution or an attention."""
     args, kwargs = arguments
     name = operator.name()
-    if name == "aten::_grouped_mm":
+    if name == _torch_private.GROUPED_MM:
         return _grouped_operations(*args, **kwargs)
     if name == "pydevsync::head_chunks":
         return _head_operations(_by_name(operator, arguments))
@@ -77,7 +77,7 @@ def _loss_gradient(given: dict[str, Any]) -> int:
 
 
 _WORKSPACES: dict[str, Callable[[dict[str, Any]], int]] = {
-    "aten::_safe_softmax": _safe_softmax,
+    _torch_private.SAFE_SOFTMAX: _safe_softmax,
     "aten::logsumexp": lambda given: given["self"].nbytes,
     "pydevsync::logits_gradient": _loss_gradient,
     "pydevsync::head_chunks": head.chunks_bytes,

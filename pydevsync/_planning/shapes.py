@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pydevsync import _torch_private
 from pydevsync._planning.stand_ins import StandIn
 from pydevsync._planning.values import Arguments, Layout, map_arguments
 
 META = torch.device("meta")
 # Only the device can answer these, and torch has a kernel of its own for a no.
-_ASK_FOR_A_VENDORS_KERNEL = ("aten::_use_cudnn_ctc_loss", "aten::_use_miopen_ctc_loss")
+_ASK_FOR_A_VENDORS_KERNEL = (_torch_private.USE_CUDNN_CTC_LOSS, _torch_private.USE_MIOPEN_CTC_LOSS)
 _CONSTANTS = (type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -37,7 +38,7 @@ def _grouped_product(
 
 def run_on_meta(operator: Any, arguments: Arguments) -> Any:
     args, kwargs = map_arguments(_on_meta, arguments)
-    if operator.name() == "aten::_grouped_mm":
+    if operator.name() == _torch_private.GROUPED_MM:
         return _grouped_product(*args, **kwargs)
     if operator.name().startswith(_ASK_FOR_A_VENDORS_KERNEL):
         return False

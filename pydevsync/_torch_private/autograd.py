@@ -10,11 +10,13 @@ from torch.autograd.graph import Node
 
 from pydevsync._torch_private.table import Feature, always, attribute_name, uses
 
+_HOOKS_ARE_ASSUMED = "Hooks are assumed, so the loss takes no short cut and replicas run in turn."
+
 
 @uses(
     "torch._C._autograd._top_saved_tensors_default_hooks",
     fallback=always(True),
-    effect="Hooks are assumed, so the loss takes no short cut and replicas run in turn.",
+    effect=_HOOKS_ARE_ASSUMED,
 )
 def has_saved_tensor_hooks() -> bool:
     """Return whether tensors are saved through hooks, as in a checkpoint, with no version check."""
@@ -24,12 +26,15 @@ def has_saved_tensor_hooks() -> bool:
 @uses(
     "torch._C._autograd._top_saved_tensors_default_hooks",
     fallback=always(None),
-    effect="Hooks are assumed, so the loss takes no short cut and replicas run in turn.",
+    effect=_HOOKS_ARE_ASSUMED,
 )
 def pack_hook() -> Callable[..., object] | None:
     """Return the function through which tensors are saved at present, if there is one."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return None if hooks is None else hooks[0]
+    if hooks is None:
+        return None
+    pack, _unpack = hooks
+    return pack
 
 
 def is_checkpoint_hook(hook: Callable[..., object] | None) -> bool:
@@ -44,6 +49,13 @@ def is_checkpoint_hook(hook: Callable[..., object] | None) -> bool:
 )
 def is_in_function_forward() -> bool:
     """Return whether the ``forward`` of a custom autograd function is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+# The same question, for a caller that cannot do with a guess.
+@uses("torch._C._is_fwd_grad_enabled", disables=Feature.PIPELINE)
+def is_inside_autograd_function() -> bool:
+    """Return whether the ``forward`` of a custom function runs, as in a reentrant checkpoint."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -68,7 +80,7 @@ def saved_through_hooks(node: Node) -> bool:
     for name in _saved_tensor_names(type(node)):
         saved = getattr(node, name)
         saved_tensors = saved if isinstance(saved, tuple) else (saved,)
-        if any(each.unpack_hook is not None for each in saved_tensors):
+        if any(tensor.unpack_hook is not None for tensor in saved_tensors):
             return True
     return False
 
@@ -129,7 +141,15 @@ def keep_until_backward_ends(value: object) -> None:
 def bare_backward(leaf: torch.Tensor) -> None:
     """Run a backward pass that leaves no Python state with the engine's threads."""
     engine = torch.autograd.Variable._execution_engine
-    engine.run_backward((leaf,), (leaf.detach(),), False, False, (), True, True)
+    engine.run_backward(
+        tensors=(leaf,),
+        grad_tensors=(leaf.detach(),),
+        keep_graph=False,
+        create_graph=False,
+        inputs=(),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
 
 
 @uses(
@@ -158,6 +178,30 @@ def skips_overflow(optimizer: object) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
+@uses("torch._C._FunctionBase._input_metadata", disables=Feature.ALIGNMENT)
+def wrap_backward(node: Any, wrapper: Callable[..., object]) -> None:
+    """Make a custom function's node run ``wrapper(backward, the gradients' devices)``.
+
+    ``backward`` takes no arguments. The device is None for an input that needs no gradient.
+    """
+    backward = type(node).apply
+    # The node holds ``apply``, so a strong reference would keep its graph alive.
+    node_reference = weakref.ref(node)
+
+    def apply(*grad_outputs: object) -> object:
+        node: Any = node_reference()
+        # Each input that needs a gradient has one of these, in order.
+        edge_devices = (
+            producer._input_metadata[output_index].device
+            for producer, output_index in node.next_functions
+            if producer is not None
+        )
+        devices = [next(edge_devices) if needed else None for needed in node.needs_input_grad]
+        return wrapper(functools.partial(backward, node, *grad_outputs), devices)
+
+    node.apply = apply
+
+
 for _target in (
     "autograd._engine_run_backward",
     "utils.checkpoint._CheckpointFrame",
@@ -173,25 +217,3 @@ for _target in (
         "Patch it, for the reason that the [table of patches](patches.md) gives.",
         effect="That patch's feature is disabled.",
     )
-
-
-@uses("torch._C._FunctionBase._input_metadata", disables=Feature.ALIGNMENT)
-def wrap_backward(node: Any, wrapper: Callable[..., Any]) -> None:
-    """Make a custom function's node run ``wrapper(backward, the gradients' devices)``."""
-    backward = type(node).apply
-    node_reference = weakref.ref(node)
-
-    def apply(*grad_outputs: Any) -> Any:
-        node: Any = node_reference()
-        edges = [edge for edge in node.next_functions if edge[0] is not None]
-        wanted = (producer._input_metadata[output].device for producer, output in edges)
-        devices = [next(wanted) if needed else None for needed in node.needs_input_grad]
-        return wrapper(functools.partial(backward, node, *grad_outputs), devices)
-
-    node.apply = apply
-
-
-@uses("torch._C._is_fwd_grad_enabled", disables=Feature.PIPELINE)
-def is_inside_autograd_function() -> bool:
-    """Return whether the ``forward`` of a custom function runs, as in a reentrant checkpoint."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

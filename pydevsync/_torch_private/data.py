@@ -18,7 +18,10 @@ from pydevsync._torch_private.table import Feature, always, uses
 def fetch_batch(iterator: Any, indices: object) -> object:
     """Load one batch of a DataLoader's iterator in this process, as its workers would."""
     fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher(
-        iterator._dataset, iterator._auto_collation, iterator._collate_fn, iterator._drop_last
+        dataset=iterator._dataset,
+        auto_collation=iterator._auto_collation,
+        collate_fn=iterator._collate_fn,
+        drop_last=iterator._drop_last,
     )
     return fetcher.fetch(indices)
 

@@ -9,6 +9,7 @@ import torch
 from pydevsync._torch_private.table import Feature, always, uses
 
 _DDP = "torch.nn.parallel.DistributedDataParallel"
+_DDP_SINK_NODE = "_DDPSinkBackward"  # the node that DDP puts on its outputs
 _DEFAULT_TIMEOUT = datetime.timedelta(minutes=30)
 
 
@@ -47,7 +48,7 @@ def needed_by_ddp_backward(wrapper: Any, node: torch.autograd.graph.Node) -> obj
     to the module, and a module that keeps its output would close a cycle through the graph, where
     Python's collector cannot see. No module has an output of DDP's own node.
     """
-    if node.name() == "_DDPSinkBackward":
+    if node.name() == _DDP_SINK_NODE:
         return wrapper
     return wrapper.reducer, wrapper.logger
 
@@ -59,7 +60,7 @@ def needed_by_ddp_backward(wrapper: Any, node: torch.autograd.graph.Node) -> obj
 )
 def is_ddp_pass_through(node: Any) -> bool:
     """Return whether a node is the one that DDP puts on its outputs, and has nothing to do."""
-    if node is None or node.name() != "_DDPSinkBackward":
+    if node is None or node.name() != _DDP_SINK_NODE:
         return False
     wrapper = node.ddp_weakref()
     return wrapper is not None and not wrapper.static_graph
@@ -87,7 +88,8 @@ def is_fsdp_unit(module: torch.nn.Module) -> bool:
 
 def is_fsdp_hook(hook: object) -> bool:
     """Return whether a hook on a tensor is the one by which FSDP learns that backward has begun."""
-    return _is_from_fsdp(hook.func if isinstance(hook, functools.partial) else hook)
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return _is_from_fsdp(function)
 
 
 @uses(

@@ -3,14 +3,19 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from pydevsync import _torch_private
 from pydevsync._torch_private.table import Feature, uses
 
-_NEED_THE_STACK = (Feature.ALIGNMENT, Feature.DATA_PARALLEL, Feature.PIPELINE)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_ContextFactory = Callable[[], contextlib.AbstractContextManager[object]]
+
+_FEATURES_WITH_MODES = (Feature.ALIGNMENT, Feature.DATA_PARALLEL, Feature.PIPELINE)
 
 
 @uses(
@@ -29,8 +34,8 @@ def without_subclass_functions() -> contextlib.AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-@uses("torch.overrides._get_current_function_mode_stack", disables=_NEED_THE_STACK)
-def function_modes() -> list[Any]:
+@uses("torch.overrides._get_current_function_mode_stack", disables=_FEATURES_WITH_MODES)
+def function_modes() -> list[TorchFunctionMode]:
     """Return this thread's function modes, lowest first."""
     return torch.overrides._get_current_function_mode_stack()
 
@@ -39,9 +44,9 @@ def function_modes() -> list[Any]:
     "torch._C._len_torch_function_stack",
     "torch._C._pop_torch_function_stack",
     "torch._C._push_on_torch_function_stack",
-    disables=_NEED_THE_STACK,
+    disables=_FEATURES_WITH_MODES,
 )
-def set_function_modes(modes: list[Any]) -> None:
+def set_function_modes(modes: list[TorchFunctionMode]) -> None:
     """Replace this thread's function modes."""
     for _ in range(torch._C._len_torch_function_stack()):
         torch._C._pop_torch_function_stack()
@@ -50,19 +55,21 @@ def set_function_modes(modes: list[Any]) -> None:
 
 
 @uses("torch._GLOBAL_DEVICE_CONTEXT", disables=(Feature.ALIGNMENT, Feature.PIPELINE))
-def with_lowest(mode: Any) -> list[Any]:
+def with_lowest(mode: TorchFunctionMode) -> list[TorchFunctionMode]:
     """Return this thread's modes, with one more below all but that of ``set_default_device``."""
     modes = _torch_private.function_modes()
     default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    if modes[:1] == [default]:
-        return [default, mode, *modes[1:]]
+    if modes and modes[0] is default:
+        return [modes[0], mode, *modes[1:]]
     return [mode, *modes]
 
 
-def _decorate_call(context: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+def _decorate_call(
+    make_context: _ContextFactory, function: Callable[_Arguments, _Result]
+) -> Callable[_Arguments, _Result]:
     @functools.wraps(function)
-    def decorated(*args: Any, **kwargs: Any) -> Any:
-        with context():
+    def decorated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with make_context():
             return function(*args, **kwargs)
 
     return decorated
@@ -73,27 +80,27 @@ def _decorate_call(context: Any, function: Callable[..., Any]) -> Callable[..., 
     fallback=_decorate_call,
     effect="`@auto_align()` does not reach into a generator.",
 )
-def decorate(context: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+def decorate(
+    make_context: _ContextFactory, function: Callable[_Arguments, _Result]
+) -> Callable[_Arguments, _Result]:
     """Decorate as ``torch.no_grad()`` does, so a generator is inside the context at each step."""
-    return torch.utils._contextlib.context_decorator(context, function)
+    return torch.utils._contextlib.context_decorator(make_context, function)
 
 
-@uses("torch.utils._python_dispatch.TorchDispatchMode", disables=Feature.TRIAL)
-def dispatching_to(handler: Callable[[Any, Any, Any], Any]) -> Any:
+@uses("torch.utils._python_dispatch.TorchDispatchMode", disables=(Feature.TRIAL, Feature.PLANNING))
+def dispatching_to(handler: Callable[..., object]) -> contextlib.AbstractContextManager[object]:
     """Return a context in which every operator goes to ``handler(operator, args, kwargs)``."""
 
     class Mode(torch.utils._python_dispatch.TorchDispatchMode):
         supports_higher_order_operators = True
 
         def __torch_dispatch__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
+            self,
+            func: object,
+            types: object,
+            args: tuple[object, ...] = (),
+            kwargs: dict[str, object] | None = None,
+        ) -> object:
             return handler(func, args, kwargs or {})
 
     return Mode()
-
-
-@uses("torch.ops.aten.add.Tensor._schema", disables=Feature.TRIAL)
-def schema_of(operator: object) -> Any:
-    """Return an operator's schema, or None for one that takes functions, as ``torch.cond`` does."""
-    return getattr(operator, "_schema", None)

@@ -7,14 +7,18 @@ import torch
 
 from pydevsync._torch_private.table import Feature, always, attribute_name, uses
 
+_FEATURES_THAT_WALK_MODULES = (Feature.DATA_PARALLEL, Feature.PLANNING)
+
 MODULE_PARAMETERS = attribute_name(
-    "torch.nn.Module()._parameters", "Find a module's parameters.", disables=Feature.DATA_PARALLEL
+    "torch.nn.Module()._parameters",
+    "Find a module's parameters.",
+    disables=_FEATURES_THAT_WALK_MODULES,
 )
 MODULE_BUFFERS = attribute_name(
-    "torch.nn.Module()._buffers", "Find a module's buffers.", disables=Feature.DATA_PARALLEL
+    "torch.nn.Module()._buffers", "Find a module's buffers.", disables=_FEATURES_THAT_WALK_MODULES
 )
 MODULE_CHILDREN = attribute_name(
-    "torch.nn.Module()._modules", "Find a module's children.", disables=Feature.DATA_PARALLEL
+    "torch.nn.Module()._modules", "Find a module's children.", disables=_FEATURES_THAT_WALK_MODULES
 )
 attribute_name(
     "torch.nn.Module._apply",
@@ -41,6 +45,16 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 @uses(
     "torch.nn.Module()._forward_hooks",
+    fallback=always(True),
+    effect="Hooks are assumed, so a compiled model's head is not fused with its loss.",
+)
+def has_output_hooks(module: torch.nn.Module) -> bool:
+    """Return whether a module has hooks that see its output."""
+    return bool(module._forward_hooks)
+
+
+@uses(
+    "torch.nn.Module()._forward_hooks",
     "torch.nn.Module()._forward_pre_hooks",
     fallback=always(0),
     effect="A pipeline does not try its model anew when a hook is added.",
@@ -57,14 +71,25 @@ def forward_hook_count(module: torch.nn.Module) -> int:
 )
 def has_composable_checkpoint(module: torch.nn.Module) -> bool:
     """Return whether torch.distributed's composable ``checkpoint`` has hooked a module."""
-    homes = [getattr(hook, "__module__", None) for hook in module._forward_pre_hooks.values()]
-    return "torch.distributed._composable.checkpoint_activation" in homes
+    hooks = module._forward_pre_hooks.values()
+    defining_modules = [getattr(hook, "__module__", None) for hook in hooks]
+    return "torch.distributed._composable.checkpoint_activation" in defining_modules
 
 
 @uses("torch.nn.Module()._is_replica", fallback=always(None), effect="Nothing reads the mark.")
 def mark_replica(module: torch.nn.Module) -> None:
     """Mark a module as torch's own ``replicate`` does."""
     vars(module)["_is_replica"] = True
+
+
+@uses(
+    "torch.nn.Module()._is_replica",
+    fallback=always(False),
+    effect="Torch's DataParallel builds the logits of a fused head.",
+)
+def is_replica(module: torch.nn.Module) -> bool:
+    """Return whether a module is a replica of DataParallel."""
+    return vars(module).get("_is_replica", False)
 
 
 @uses(
@@ -98,7 +123,9 @@ def replicate_script_module(module: Any, copy: Callable[[Any], Any]) -> torch.nn
 def _reduction_of_flags(size_average: bool | None, reduce: bool | None) -> str:
     if reduce is not None and not reduce:
         return "none"
-    return "mean" if size_average is None or size_average else "sum"
+    if size_average is not None and not size_average:
+        return "sum"
+    return "mean"
 
 
 @uses(
@@ -121,23 +148,3 @@ def global_module_hooks() -> tuple[object, ...]:
     """Return the dicts of the forward hooks that are registered for all modules."""
     module = torch.nn.modules.module
     return module._global_forward_hooks, module._global_forward_pre_hooks
-
-
-@uses(
-    "torch.nn.Module()._forward_hooks",
-    fallback=always(True),
-    effect="Hooks are assumed, so a compiled model's head is not fused with its loss.",
-)
-def has_output_hooks(module: torch.nn.Module) -> bool:
-    """Return whether a module has hooks that see its output."""
-    return bool(module._forward_hooks)
-
-
-@uses(
-    "torch.nn.Module()._is_replica",
-    fallback=always(False),
-    effect="Torch's DataParallel builds the logits of a fused head.",
-)
-def is_replica(module: torch.nn.Module) -> bool:
-    """Return whether a module is a replica of DataParallel."""
-    return vars(module).get("_is_replica", False)

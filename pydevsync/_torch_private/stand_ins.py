@@ -9,14 +9,14 @@ from pydevsync._torch_private.table import Feature, uses
 
 
 class Unallocated(Tensor):
-    """The base of our tensors that stand for plain ones while a dispatch mode is active."""
+    """The base of our tensors that stand in for a ``Tensor`` while a dispatch mode is active."""
 
 
-_Class = TypeVar("_Class", bound=Tensor)
+_Subclass = TypeVar("_Subclass", bound=Tensor)
 
 
 @uses("torch.Tensor._make_wrapper_subclass", disables=(Feature.PLANNING, Feature.TRANSFORMERS))
-def new_unallocated(cls: type[_Class], like: Tensor, device: torch.device) -> _Class:
+def new_unallocated(cls: type[_Subclass], like: Tensor, device: torch.device) -> _Subclass:
     """Return a tensor on a device, with the dtype, shape and strides of another and no memory."""
     return Tensor._make_wrapper_subclass(
         cls,

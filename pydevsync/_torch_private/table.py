@@ -7,13 +7,15 @@ import importlib
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 
 from pydevsync._errors import DeviceWarning
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+ADVICE = "Upgrade pydevsync, or use an earlier torch."
 
 
 class Feature(enum.Enum):
@@ -36,12 +38,19 @@ class Feature(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One row of the table: the names that serve one purpose."""
+    """One row of the table: the names that serve one purpose.
+
+    Attributes:
+        paths: The dotted names, from ``torch`` on. After a ``()`` comes a name of an instance.
+        function: The function that uses them, or None for a name that is needed as a string.
+
+    The other fields are the arguments of :func:`uses`.
+    """
 
     paths: tuple[str, ...]
     purpose: str
-    function: Callable[..., Any] | None = None
-    fallback: Callable[..., Any] | None = None
+    function: Callable[..., object] | None = None
+    fallback: Callable[..., object] | None = None
     effect: str = ""
     disables: tuple[Feature, ...] = ()
     is_alias: bool = False
@@ -64,19 +73,27 @@ TABLE: list[Entry] = []
 _found_missing: set[str] = set()
 
 
-def _find(path: str) -> Any:
+def _is_of_instance(path: str) -> bool:
+    return "()" in path
+
+
+def _last_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _find(path: str) -> object:
     """Return the object at a dotted path, and import the modules on the way."""
-    found: Any = torch
+    value: object = torch
     for name in path.split(".")[1:]:
-        if isinstance(found, types.ModuleType) and not hasattr(found, name):
-            importlib.import_module(f"{found.__name__}.{name}")
-        found = getattr(found, name)
-    return found
+        if isinstance(value, types.ModuleType) and not hasattr(value, name):
+            importlib.import_module(f"{value.__name__}.{name}")
+        value = getattr(value, name)
+    return value
 
 
 def exists(path: str) -> bool:
-    """Return whether torch has a name. That of an instance has it until a call shows otherwise."""
-    if "()" in path:
+    """Return whether torch has a name. An instance is taken to have it until a call fails."""
+    if _is_of_instance(path):
         return path not in _found_missing
     try:
         _find(path)
@@ -85,18 +102,18 @@ def exists(path: str) -> bool:
     return True
 
 
-def always(value: object) -> Callable[..., Any]:
+def always(value: object) -> Callable[..., object]:
     """Return a fallback that gives one answer, whatever it is asked."""
     return lambda *args, **kwargs: value
 
 
-def _features(disables: Feature | tuple[Feature, ...]) -> tuple[Feature, ...]:
+def _as_tuple(disables: Feature | tuple[Feature, ...]) -> tuple[Feature, ...]:
     return (disables,) if isinstance(disables, Feature) else disables
 
 
 def uses(
     *paths: str,
-    fallback: Callable[..., Any] | None = None,
+    fallback: Callable[..., object] | None = None,
     effect: str = "",
     disables: Feature | tuple[Feature, ...] = (),
     is_alias: bool = False,
@@ -112,13 +129,14 @@ def uses(
     """
 
     def enter(function: _Function) -> _Function:
+        docstring = function.__doc__ or ""  # python -OO removes it
         entry = Entry(
             paths,
-            purpose=(function.__doc__ or "").partition("\n")[0],
+            purpose=docstring.partition("\n")[0],
             function=function,
             fallback=fallback,
             effect=effect,
-            disables=_features(disables),
+            disables=_as_tuple(disables),
             is_alias=is_alias,
             only_if=only_if,
         )
@@ -129,11 +147,17 @@ def uses(
 
 
 def attribute_name(
-    path: str, purpose: str, *, effect: str = "", disables: Feature | tuple[Feature, ...] = ()
+    path: str,
+    purpose: str,
+    *,
+    effect: str = "",
+    disables: Feature | tuple[Feature, ...] = (),
+    only_if: Callable[[], bool] | None = None,
 ) -> str:
     """Enter a name that is needed as a string, to patch or compare, and return its last part."""
-    TABLE.append(Entry((path,), purpose, effect=effect, disables=_features(disables)))
-    return path.rpartition(".")[2]
+    entry = Entry((path,), purpose, effect=effect, disables=_as_tuple(disables), only_if=only_if)
+    TABLE.append(entry)
+    return _last_name(path)
 
 
 def describe_missing(entry: Entry) -> str:
@@ -141,14 +165,15 @@ def describe_missing(entry: Entry) -> str:
     return f"torch {torch.__version__} has no {' or '.join(entry.missing())}. {entry.consequence}"
 
 
-ADVICE = "Upgrade pydevsync, or use an earlier torch."
+def _message_with_advice(entry: Entry) -> str:
+    return f"pydevsync: {describe_missing(entry)} {ADVICE}"
 
 
-def _substitute(entry: Entry) -> Callable[..., Any]:
+def _substitute(entry: Entry) -> Callable[..., object]:
     """Return what takes the place of a function whose names are missing."""
     if entry.fallback is not None:
         return entry.fallback
-    message = f"pydevsync: {describe_missing(entry)} {ADVICE}"
+    message = _message_with_advice(entry)
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise RuntimeError(message)
@@ -156,13 +181,13 @@ def _substitute(entry: Entry) -> Callable[..., Any]:
     return refuse
 
 
-def _watching_instances(entry: Entry, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return ``function``, with a turn to its substitute if an instance lacks one of the names."""
-    paths = {path.rpartition(".")[2]: path for path in entry.paths if "()" in path}
+def _with_instance_check(entry: Entry, function: Callable[..., object]) -> Callable[..., object]:
+    """Wrap a function so that its substitute is called if an instance lacks one of the names."""
+    paths = {_last_name(path): path for path in entry.paths if _is_of_instance(path)}
     if not paths:
         return function
 
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    def checked(*args: object, **kwargs: object) -> object:
         try:
             return function(*args, **kwargs)
         except AttributeError as error:
@@ -171,7 +196,7 @@ def _watching_instances(entry: Entry, function: Callable[..., Any]) -> Callable[
             _found_missing.add(paths[error.name])
         return _substitute(entry)(*args, **kwargs)
 
-    return watched
+    return checked
 
 
 def resolve(declared: object) -> object:
@@ -183,7 +208,7 @@ def resolve(declared: object) -> object:
             return _substitute(entry)
         if entry.is_alias:
             return _find(entry.paths[0])
-        return _watching_instances(entry, entry.function)
+        return _with_instance_check(entry, entry.function)
     return declared
 
 
@@ -192,8 +217,7 @@ def supports(feature: Feature) -> bool:
     """Return whether torch has all the names that a feature needs, and warn once if it has not."""
     for entry in TABLE:
         if feature in entry.disables and entry.missing():
-            message = f"pydevsync: {describe_missing(entry)} {ADVICE}"
-            warnings.warn(message, DeviceWarning, stacklevel=2)
+            warnings.warn(_message_with_advice(entry), DeviceWarning, stacklevel=2)
             return False
     return True
 

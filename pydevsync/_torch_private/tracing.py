@@ -10,7 +10,7 @@ from pydevsync import _torch_private
 from pydevsync._torch_private.stand_ins import Unallocated
 from pydevsync._torch_private.table import always, uses
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 _NO_KERNELS = "Torch's operations take the place of our kernels."
 
@@ -151,23 +151,26 @@ def unobserved() -> Iterator[None]:
     fallback=lambda function, *args: function(*args),
     effect="Labels are checked in the open, which `vmap` refuses.",
 )
-def outside_transforms(function: Callable[..., None], tensor: torch.Tensor, *args: Any) -> None:
+def outside_transforms(function: Callable[..., None], tensor: torch.Tensor, *args: object) -> None:
     """Call a function on the values behind a tensor, unseen by ``torch.func`` and by tracers.
 
     Under vmap the values have their batch dimensions in front.
     """
     if not torch._C._are_functorch_transforms_active() and not torch._C._len_torch_dispatch_stack():
-        return function(tensor, *args)
+        function(tensor, *args)
+        return
     functorch = torch._C._functorch
     with torch._C._DisableFuncTorch(), torch.utils._python_dispatch._disable_current_modes():
-        order = list(range(tensor.dim()))
+        dim_order = list(range(tensor.dim()))
         while functorch.is_functorch_wrapped_tensor(tensor):
             batch_dim = functorch.maybe_get_bdim(tensor)
             if batch_dim >= 0:
-                order = [batch_dim, *(dim + 1 if dim >= batch_dim else dim for dim in order)]
+                # Unwrapping inserts the batch dimension, which moves the later ones up.
+                shifted = [dim + 1 if dim >= batch_dim else dim for dim in dim_order]
+                dim_order = [batch_dim, *shifted]
             tensor = functorch.get_unwrapped(tensor)
         if not _torch_private.is_fake(tensor):
-            function(tensor.permute(order), *args)
+            function(tensor.permute(dim_order), *args)
 
 
 @uses(
@@ -177,15 +180,17 @@ def outside_transforms(function: Callable[..., None], tensor: torch.Tensor, *arg
     fallback=always(None),
     effect="After a graph break, `torch.compile` may compile our handlers too.",
 )
-def never_compile_alone(function: Callable[..., Any]) -> None:
+def never_compile_alone(function: Callable[..., object]) -> None:
     """Let ``torch.compile`` trace through a function, but never start a graph with it.
 
     After a graph break, torch 2.10 would compile a mode's handler for one operator and then use
     that graph for others.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    eval_frame: Any = torch._C._dynamo.eval_frame
+    skip = eval_frame._FrameAction.SKIP
+    # The first action is for the function's own frame, and the second for those that it calls.
+    strategy = eval_frame._FrameExecStrategy(skip, skip)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
 @uses(

@@ -32,9 +32,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
 
     Options: Any = _Options
 
-    def __init__(
-        self, store: Store, rank: int, size: int, options: _Options | None = None
-    ) -> None:
+    def __init__(self, store: Store, rank: int, size: int, options: _Options | None = None) -> None:
         if options is None:
             options = _Options()
         super().__init__(store, rank, size, options._timeout)

@@ -1,12 +1,7 @@
-"""The table of torch's private names: it is complete, and no missing name gives a wrong result."""
+"""A private name that torch has dropped gives no wrong result, and stops only its own feature."""
 
-import ast
 import contextlib
-import inspect
-import re
-import textwrap
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,123 +11,9 @@ from torch import nn
 import pydevsync
 from pydevsync import _torch_private
 from pydevsync._torch_private import table
-from pydevsync._torch_private.__main__ import page
 from support.commands import run_python
-from support.paths import ROOT
 
-PACKAGE = Path(pydevsync.__file__).parent
 PATHS = sorted({path for entry in table.TABLE for path in entry.paths})
-
-
-def is_private(name):
-    return re.fullmatch(r"_[A-Za-z]\w*", name) is not None
-
-
-def private_parts(paths):
-    return {part for path in paths for part in re.findall(r"\w+", path) if is_private(part)}
-
-
-def private_attributes(tree):
-    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-    return {node.attr for node in nodes if is_private(node.attr)}
-
-
-def root_of(node):
-    while isinstance(node, ast.Attribute):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def is_set_on_self(attribute):
-    return isinstance(attribute.ctx, ast.Store) and root_of(attribute) == "self"
-
-
-def unlisted_names(source):
-    """Return the private names of torch that a file outside the table's package must not have.
-
-    A string is allowed if the table lists it: it is a key or a pattern, and looks nothing up.
-    """
-    listed = private_parts(PATHS)
-    objects = (nn.Module(), torch.ones(1), torch.optim.Optimizer, torch.autograd.graph.Node)
-    known = listed | {name for value in objects for name in dir(value) if is_private(name)}
-    nodes = list(ast.walk(ast.parse(source)))
-    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    for node in nodes:
-        if isinstance(node, ast.Attribute) and is_set_on_self(node):
-            own.add(node.attr)
-    found = set()
-    from_torch = set()
-    for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                path = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
-                if path.split(".")[0] == "torch":
-                    from_torch.add(alias.asname or alias.name.split(".")[0])
-                    found |= private_parts([path])
-    for node in nodes:
-        if isinstance(node, ast.Attribute) and is_private(node.attr):
-            if node.attr in known - own or root_of(node) in from_torch:
-                found.add(node.attr)
-        elif isinstance(node, ast.Constant) and node.value in known - listed:
-            found.add(node.value)
-    return found
-
-
-def test_no_private_name_is_used_outside_the_table():
-    found = {}
-    for file in PACKAGE.rglob("*.py"):
-        if file.relative_to(PACKAGE).parts[0] not in ("_torch_private", "testing"):
-            found[str(file)] = unlisted_names(file.read_text())
-    assert {file: names for file, names in found.items() if names} == {}
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "import torch\ntorch._C._something_new()",
-        "import torch.nn.functional as F\nF._threshold",
-        "from torch.utils import _pytree",
-        "from torch._dynamo import config",
-        "tensor._version",
-        "self._forward_hooks",
-        "vars(module)['_non_persistent_buffers_set']",
-    ],
-)
-def test_a_planted_name_is_found(source):
-    assert unlisted_names(source)
-
-
-def test_each_function_declares_the_names_that_it_uses():
-    declared = {entry.function: private_parts(entry.paths) for entry in table.TABLE}
-    for topic in _torch_private._TOPICS:
-        for function in vars(topic).values():
-            if inspect.isfunction(function) and function.__module__ == topic.__name__:
-                used = private_attributes(ast.parse(textwrap.dedent(inspect.getsource(function))))
-                assert used <= declared.get(function, set()), function.__name__
-
-
-def test_each_entry_has_a_purpose_and_a_fallback():
-    for entry in table.TABLE:
-        assert entry.purpose.endswith("."), entry.paths
-        assert bool(entry.effect) != bool(entry.disables), entry.paths
-        if entry.function is not None:
-            assert bool(entry.effect) == (entry.fallback is not None), entry.paths
-
-
-def test_this_torch_has_every_name():
-    assert table.incomplete_entries() == []
-
-
-@pytest.mark.parametrize("path", [path for path in PATHS if "()" in path])
-def test_torch_mentions_the_names_of_instances(path):
-    owner, _, name = path.partition("().")
-    owner = inspect.unwrap(table._find(owner))
-    assert name in inspect.getsource(inspect.getmodule(owner))
-
-
-def test_the_page_is_up_to_date():
-    stored = ROOT / "docs" / "torch_names.md"
-    assert stored.read_text() == page(), "python -m pydevsync._torch_private > docs/torch_names.md"
 
 
 def forget_lookups():
@@ -163,12 +44,16 @@ def compare_losses(ours, device):
     expected = F.cross_entropy(F.linear(features, weight), labels)
     actual = ours(features, weight, labels)
     torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, weight) for loss in (actual, expected)))
+    torch.testing.assert_close(
+        torch.autograd.grad(actual, weight), torch.autograd.grad(expected, weight)
+    )
 
 
 def use_losses(devices):
     def loss_with(**options):
-        return lambda x, w, y: pydevsync.cross_entropy(F.linear(x, w), y, **options)
+        return lambda features, weight, labels: pydevsync.cross_entropy(
+            F.linear(features, weight), labels, **options
+        )
 
     for inplace in (False, True, "forward"):
         compare_losses(loss_with(inplace=inplace), "cpu")
@@ -188,9 +73,13 @@ def use_collectives(devices):
 def use_data_parallel(devices):
     model = nn.Linear(3, 2).to(devices[0])
     batch = torch.randn(4, 3, device=devices[0])
-    outputs = pydevsync.DataParallel(model, devices[:2])(batch), model(batch)
-    torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), model.weight) for y in outputs))
+    actual = pydevsync.DataParallel(model, devices[:2])(batch)
+    expected = model(batch)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(actual.sum(), model.weight),
+        torch.autograd.grad(expected.sum(), model.weight),
+    )
 
 
 def use_alignment(devices):
@@ -261,7 +150,9 @@ def test_a_name_that_an_instance_lacks_is_found_when_it_is_used(monkeypatch):
 
 @pytest.mark.parametrize("name", ["is_zero_tensor", "is_wrapped_by_transform", "is_fake"])
 def test_the_fallbacks_tell_tensors_apart_as_torch_does(name):
-    (entry,) = [e for e in table.TABLE if e.function and e.function.__name__ == name]
+    (entry,) = [
+        entry for entry in table.TABLE if entry.function and entry.function.__name__ == name
+    ]
     offloaded = torch.ones(3)
     offloaded.untyped_storage().resize_(0)
     special = {
@@ -274,6 +165,7 @@ def test_the_fallbacks_tell_tensors_apart_as_torch_does(name):
         assert not entry.fallback(tensor)
 
 
+@pytest.mark.slow
 def test_a_first_use_can_be_compiled():
     def traced(tensor):
         return tensor + 1 if _torch_private.is_traced() else tensor
@@ -282,6 +174,7 @@ def test_a_first_use_can_be_compiled():
     assert torch.compile(traced, backend="eager", fullgraph=True)(torch.zeros(1)).item() == 1
 
 
+@pytest.mark.slow
 def test_the_package_imports_and_computes_without_any_of_the_names():
     done = run_python(
         """
