@@ -4,6 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple, SupportsInt, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,28 @@ from torch import Tensor, nn
 from pydevsync import _torch_private
 from pydevsync._devices import DeviceLike, accelerators, resolve_device
 from pydevsync._errors import describe
-from pydevsync._planning.values import Arguments
 
 CALLER = "plan_device_map"
-_UNITS = {"": 1, "b": 1}
-_UNITS |= {f"{letter}b": 1000**power for power, letter in enumerate("kmgt", 1)}
-_UNITS |= {f"{letter}ib": 1024**power for power, letter in enumerate("kmgt", 1)}
+_BYTES_PER_UNIT = {
+    "": 1,
+    "b": 1,
+    "kb": 10**3,
+    "mb": 10**6,
+    "gb": 10**9,
+    "tb": 10**12,
+    "kib": 2**10,
+    "mib": 2**20,
+    "gib": 2**30,
+    "tib": 2**40,
+}
+_SIZE = re.compile(r"\s*(?P<number>\d+\.?\d*|\.\d+)\s*(?P<unit>[a-z]*)\s*")
+
+
+class ModelInputs(NamedTuple):
+    """The arguments of a call of the model."""
+
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -24,6 +41,7 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def check_model(model: object) -> None:
+    """Raise unless this is a module whose memory can be counted."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{CALLER}: model is {describe(model)}, but must be a torch.nn.Module.")
     tensors = _tensors_of(model)
@@ -35,19 +53,19 @@ def check_model(model: object) -> None:
                 f"{CALLER}: {name} has no shape yet. Call the model once, which gives its lazy "
                 "modules theirs."
             )
-        is_dense = tensor.layout is torch.strided and not tensor.is_quantized
-        if not is_dense or _torch_private.has_own_dispatch(tensor):
+        is_strided = tensor.layout is torch.strided and not tensor.is_quantized
+        if not is_strided or _torch_private.has_own_dispatch(tensor):
             raise TypeError(
                 f"{CALLER}: {name} is a sparse, quantized or distributed {type(tensor).__name__}, "
                 "whose memory cannot be counted. Only dense tensors can."
             )
 
 
-def call_arguments(example: object) -> Arguments:
+def model_inputs(example: object) -> ModelInputs:
     if isinstance(example, Mapping) and all(isinstance(key, str) for key in example):
-        return (), dict(example)
+        return ModelInputs(args=(), kwargs=dict(example))
     if isinstance(example, tuple):
-        return tuple(example), {}
+        return ModelInputs(args=tuple(example), kwargs={})
     advice = " For one argument, write (tensor,)." if isinstance(example, Tensor) else ""
     raise TypeError(
         f"{CALLER}: example is {describe(example)}, but must be a dict of keywords or a tuple of "
@@ -55,7 +73,8 @@ def call_arguments(example: object) -> Arguments:
     )
 
 
-def _is_amount(value: object) -> bool:
+def _is_amount(value: object) -> TypeGuard[SupportsInt]:
+    """Return whether a value is a finite number that is not negative."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return False
     return 0 <= float(value) < math.inf
@@ -71,20 +90,20 @@ def check_options(optimizer_bytes: object, training: object) -> None:
         raise TypeError(f"{CALLER}: training is {training!r}, but must be True or False.")
 
 
-def _bytes_of(size: object, name: str) -> int:
+def _parse_size(size: object, name: str) -> int:
     if _is_amount(size):
-        return int(size)  # type: ignore[call-overload]
+        return int(size)
     if isinstance(size, str):
-        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", size.lower())
-        if match and match[2] in _UNITS:
-            return int(float(match[1]) * _UNITS[match[2]])
+        match = _SIZE.fullmatch(size.lower())
+        if match and match["unit"] in _BYTES_PER_UNIT:
+            return int(float(match["number"]) * _BYTES_PER_UNIT[match["unit"]])
     raise ValueError(
         f"{CALLER}: {name} is {size!r}, but must be a number of bytes, or a string such as "
         '"24GiB" or "500MB".'
     )
 
 
-def _accelerator(device: DeviceLike, name: str) -> torch.device:
+def _resolve_accelerator(device: DeviceLike, name: str) -> torch.device:
     resolved = resolve_device(device, CALLER, name)
     if resolved.type == "cpu":
         raise ValueError(
@@ -94,7 +113,7 @@ def _accelerator(device: DeviceLike, name: str) -> torch.device:
     return resolved
 
 
-def _stated_limits(max_memory: object) -> dict[torch.device, int]:
+def _parse_max_memory(max_memory: object) -> dict[torch.device, int]:
     if not isinstance(max_memory, Mapping):
         raise TypeError(
             f"{CALLER}: max_memory is {describe(max_memory)}, but must map devices to sizes, as "
@@ -105,17 +124,19 @@ def _stated_limits(max_memory: object) -> dict[torch.device, int]:
         # accelerate's own dicts have these, for what it offloads.
         if str(key) in ("cpu", "disk"):
             continue
-        device = _accelerator(key, "a key of max_memory")
+        device = _resolve_accelerator(key, "a key of max_memory")
         if device in limits:
             raise ValueError(f"{CALLER}: max_memory names {device} twice.")
-        limits[device] = _bytes_of(size, f"max_memory[{key!r}]")
+        limits[device] = _parse_size(size, f"max_memory[{key!r}]")
     return limits
 
 
-def _listed_devices(devices: object) -> list[torch.device]:
+def _parse_devices(devices: object) -> list[torch.device]:
     if isinstance(devices, str) or not isinstance(devices, Iterable):
         raise TypeError(f"{CALLER}: devices is {devices!r}, but must be a list of devices.")
-    listed = [_accelerator(device, f"devices[{index}]") for index, device in enumerate(devices)]
+    listed = [
+        _resolve_accelerator(device, f"devices[{index}]") for index, device in enumerate(devices)
+    ]
     for device in listed:
         if listed.count(device) > 1:
             raise ValueError(f"{CALLER}: devices names {device} twice.")
@@ -132,17 +153,18 @@ def _free_bytes(device: torch.device, model: nn.Module) -> int:
         raise RuntimeError(
             f"{CALLER}: {device} does not say how much memory is free. Give it in max_memory."
         ) from error
-    own = [tensor.nbytes for tensor in _tensors_of(model).values() if tensor.device == device]
-    return free + cached + sum(own)
+    tensors = _tensors_of(model).values()
+    model_bytes = sum(tensor.nbytes for tensor in tensors if tensor.device == device)
+    return free + cached + model_bytes
 
 
 def device_limits(devices: object, max_memory: object, model: nn.Module) -> dict[torch.device, int]:
     """Return the devices to use, in order, each with the bytes that it may hold."""
     if not accelerators():
         raise RuntimeError(f"{CALLER}: this process has no accelerator to plan for.")
-    stated = {} if max_memory is None else _stated_limits(max_memory)
+    stated = {} if max_memory is None else _parse_max_memory(max_memory)
     if devices is not None:
-        chosen = _listed_devices(devices)
+        chosen = _parse_devices(devices)
     elif max_memory is not None:
         chosen = sorted(stated, key=lambda device: device.index)
     else:

@@ -1,87 +1,105 @@
-"""Follows tensors from place to place: through accelerate's hooks, and the model's own ``to``.
+"""Follows tensors from owner to owner: through accelerate's hooks, and the model's own ``to``.
 
 All stand-ins claim one device, so a move would do nothing. Each is noted as a possible copy
-instead, which takes memory only in a map that puts its two places on different devices.
+instead, which takes memory only in a map that puts its two owners on different devices.
 """
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pydevsync import _torch_private
+from pydevsync._planning.record import Allocation
 from pydevsync._planning.stand_ins import StandIn, possible_copy
 
 _MOVES = (Tensor.to, Tensor.type_as, torch.as_tensor)
-_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_MOVES_TO_A_TENSOR = (Tensor.to, Tensor.type_as)
+_CONSTRUCTORS_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+# What a function mode is given for ``tensor.data = other``.
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
 
 
+class _MoveContext(Protocol):
+    allocation: Allocation
+
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
 class _Move(torch.autograd.Function):
+    """A possible copy to another owner, whose gradient is a possible copy back."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: StandIn, place: int) -> StandIn:
-        copy = possible_copy(tensor, place)
-        ctx.allocation = copy.shared.allocation
+    def forward(ctx: _MoveContext, tensor: StandIn, owner: int) -> StandIn:
+        copy = possible_copy(tensor, owner)
+        ctx.allocation = copy.allocation
         ctx.set_materialize_grads(False)
         return copy
 
     @staticmethod
-    def backward(ctx: Any, gradient: StandIn | None) -> tuple[StandIn | None, None]:
-        if gradient is None:
+    def backward(ctx: _MoveContext, grad_output: StandIn | None) -> tuple[StandIn | None, None]:
+        if grad_output is None:
             return None, None
         ctx.allocation.has_gradient = True
-        return possible_copy(gradient, ctx.allocation.source.place), None
+        source = ctx.allocation.source
+        assert source is not None and source.owner is not None
+        return possible_copy(grad_output, source.owner), None
 
 
-def _move(tensor: StandIn, place: int) -> StandIn:
-    allocation = tensor.shared.allocation
-    if allocation.place is None:
-        allocation.place = place
-    return tensor if allocation.place == place else _Move.apply(tensor, place)
+def _move(tensor: StandIn, owner: int) -> StandIn:
+    allocation = tensor.allocation
+    if allocation.owner is None:
+        allocation.owner = owner
+    if allocation.owner == owner:
+        return tensor
+    return _Move.apply(tensor, owner)
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any, skip: Collection[str] = ()) -> Any:
+def map_tensors(
+    function: Callable[[Tensor], Tensor], value: object, skip_keys: Collection[str] = ()
+) -> Any:
     """Apply a function to the tensors that accelerate finds: those in tuples, lists and mappings.
 
-    It leaves out the values of the keys in ``skip``.
+    It leaves out the values under ``skip_keys``.
     """
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, tuple | list):
-        items = [map_tensors(function, item, skip) for item in value]
+        items = [map_tensors(function, item, skip_keys) for item in value]
         is_named_tuple = hasattr(value, "_fields")
         return type(value)(*items) if is_named_tuple else type(value)(items)
     if isinstance(value, Mapping):
-        mapping_type: Any = type(value)
+        mapping_type: Callable[..., object] = type(value)
         entries = {
-            key: item if key in skip else map_tensors(function, item, skip)
+            key: item if key in skip_keys else map_tensors(function, item, skip_keys)
             for key, item in value.items()
         }
         return mapping_type(entries)
     return value
 
 
-def send(value: Any, place: int, device: torch.device, skip: Collection[str]) -> Any:
-    """Do what accelerate's ``send_to_device`` does."""
+def send(value: object, owner: int, device: torch.device, skip_keys: Collection[str]) -> Any:
+    """Send the tensors in a value to an owner, as accelerate's ``send_to_device`` does."""
 
     def send_tensor(tensor: Tensor) -> Tensor:
+        # Under the simulator, a real tensor that goes to the device becomes a stand-in.
         stand_in = tensor if isinstance(tensor, StandIn) else tensor.to(device)
         assert isinstance(stand_in, StandIn)
-        return _move(stand_in, place)
+        return _move(stand_in, owner)
 
-    return map_tensors(send_tensor, value, skip)
+    return map_tensors(send_tensor, value, skip_keys)
 
 
-def add_hook(module: nn.Module, send_arguments: Callable[[Any], Any]) -> None:
+def add_hook(module: nn.Module, send_arguments: Callable[[object], Any]) -> None:
     """Wrap ``forward`` on the instance, as accelerate does, since some callers skip other hooks."""
-    inner = module.forward
+    original_forward = module.forward
 
-    @functools.wraps(inner)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return inner(*send_arguments(args), **send_arguments(kwargs))
+    @functools.wraps(original_forward)
+    def forward(*args: object, **kwargs: object) -> object:
+        return original_forward(*send_arguments(args), **send_arguments(kwargs))
 
     vars(module)["forward"] = forward
 
@@ -91,10 +109,10 @@ class _IdleHook:
 
     no_grad = False
 
-    def pre_forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def pre_forward(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
         return args, kwargs
 
-    def post_forward(self, module: nn.Module, output: Any) -> Any:
+    def post_forward(self, module: nn.Module, output: object) -> object:
         return output
 
 
@@ -105,47 +123,66 @@ def silence_hooks(model: nn.Module) -> None:
             vars(module)["_hf_hook"] = _IdleHook()
 
 
-def _read_items(value: Any) -> Any:
+def _list_items_to_cpu(value: object) -> object:
     """Bring the tensors in a list to the CPU, since torch reads those past every dispatch mode."""
     return map_tensors(Tensor.cpu, value) if isinstance(value, list | tuple) else value
 
 
+class _DeviceOrigin(NamedTuple):
+    """The result of one ``tensor.device``, kept so that its id stays taken, and whose it was."""
+
+    device: torch.device
+    owner: int
+
+
 class FollowDevices(TorchFunctionMode):
-    """Learns which place is meant by ``x.to(y.device)`` or ``torch.ones(3, device=y.device)``.
+    """Learns which owner is meant by ``x.to(y.device)`` or ``torch.ones(3, device=y.device)``.
 
     Each read of ``y.device`` makes a new object, whose identity tells where it came from.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._origins: dict[int, tuple[torch.device, int]] = {}
+        self._origins_by_id: dict[int, _DeviceOrigin] = {}
 
-    def _named_place(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    def _target_owner(
+        self, func: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> int | None:
+        """Return the owner whose device a call names, by a device or by a tensor, if any."""
         for value in (*args, kwargs.get("device")):
-            if id(value) in self._origins:
-                return self._origins[id(value)][1]
-        if func in (Tensor.to, Tensor.type_as) and len(args) > 1 and isinstance(args[1], StandIn):
-            return args[1].shared.allocation.place
+            if id(value) in self._origins_by_id:
+                return self._origins_by_id[id(value)].owner
+        if func in _MOVES_TO_A_TENSOR and len(args) > 1 and isinstance(args[1], StandIn):
+            return args[1].allocation.owner
         return None
 
     def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        place = self._named_place(func, args, kwargs)
-        if place is not None and func in _MOVES and args and isinstance(args[0], StandIn):
-            return func(_move(args[0], place), *args[1:], **kwargs)
-        if func in _FROM_LISTS:
-            args = tuple(map(_read_items, args))
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        if kwargs is None:
+            kwargs = {}
+        target = self._target_owner(func, args, kwargs)
+        tensor = args[0] if args and isinstance(args[0], StandIn) else None
+        if target is not None and tensor is not None and func in _MOVES:
+            return func(_move(tensor, target), *args[1:], **kwargs)
+        if func in _CONSTRUCTORS_FROM_LISTS:
+            args = tuple(map(_list_items_to_cpu, args))
+
         result = func(*args, **kwargs)
-        if place is not None and isinstance(result, StandIn):
-            result.shared.allocation.place = place
-        elif isinstance(result, torch.device) and args and isinstance(args[0], StandIn):
-            if (origin := args[0].shared.allocation.place) is not None:
-                self._origins[id(result)] = result, origin
-        elif func == _SET_DATA and isinstance(args[0], StandIn):
-            args[0].twin = args[1].twin
-            args[0].shared = args[1].shared
+        if target is not None and isinstance(result, StandIn):
+            result.allocation.owner = target
+        elif tensor is not None and isinstance(result, torch.device):
+            owner = tensor.allocation.owner
+            if owner is not None:
+                self._origins_by_id[id(result)] = _DeviceOrigin(result, owner)
+        elif tensor is not None and func == _SET_DATA:
+            _, data = args
+            tensor.meta_tensor = data.meta_tensor
+            tensor.shared_storage = data.shared_storage
         return result
 
 

@@ -1,4 +1,4 @@
-"""``plan_device_map``."""
+"""``plan_device_map``, which records a step, searches for the best cut and builds the map."""
 
 import functools
 import warnings
@@ -12,63 +12,82 @@ from pydevsync._devices import DeviceLike
 from pydevsync._errors import DeviceWarning
 from pydevsync._planning import arguments
 from pydevsync._planning.groups import Group, groups_of
-from pydevsync._planning.loads import Loads, Share
 from pydevsync._planning.parts import Part, parts_of
-from pydevsync._planning.record import ROOT
-from pydevsync._planning.report import DeviceMap, Stage, shortage
+from pydevsync._planning.record import ROOT_MODULE
+from pydevsync._planning.report import DeviceMap, Stage, describe_shortage, indices_by_name
 from pydevsync._planning.search import Search
+from pydevsync._planning.segments import Segment, SegmentCosts
 from pydevsync._planning.step import record_step
 
-Limits = dict[torch.device, int]
+_EMPTY_SEGMENT = Segment(0, 0)
 
 
 def _main_device(devices: list[torch.device]) -> torch.device:
     """Return the device to which accelerate sends the arguments: the first in a set of indices."""
+    # This is accelerate's own expression, since the order of a set depends on how it was made.
     index = next(iter({device.index for device in devices} - {"cpu", "disk"}))
     return torch.device(devices[0].type, index)
 
 
-def _shares(
-    loads: Loads, groups: list[Group], limits: Limits
-) -> tuple[dict[torch.device, Share], bool]:
-    """Return the shares of the devices that get any, and whether they fit.
+def _assign_segments(
+    costs: SegmentCosts, groups: list[Group], limits: dict[torch.device, int]
+) -> tuple[dict[torch.device, Segment], bool]:
+    """Return the segments of the devices that get any, and whether they fit.
 
     If the main device gets none, accelerate chooses another, so the search is repeated.
     """
     devices = list(limits)
     while True:
-        main = _main_device(devices)
-        if ROOT in groups[0].places:
-            devices.sort(key=lambda device: device != main)
-        search = Search(loads, [limits[device] for device in devices], devices.index(main))
-        fitting = search.most_even()
-        shares = zip(devices, fitting or search.nearest_to_fitting(), strict=True)
-        used = {device: share for device, share in shares if share.start < share.stop}
-        if len(used) == len(devices) or _main_device(list(used)) == main:
-            return used, fitting is not None
-        devices = list(used)
+        main_device = _main_device(devices)
+        if ROOT_MODULE in groups[0].owners:
+            # The first group must then be on the main device.
+            devices.remove(main_device)
+            devices.insert(0, main_device)
+        search = Search(
+            costs, [limits[device] for device in devices], root_stage=devices.index(main_device)
+        )
+        segments = search.most_even()
+        fits = segments is not None
+        if segments is None:
+            segments = search.nearest_to_fitting()
+        assigned = {
+            device: segment
+            for device, segment in zip(devices, segments, strict=True)
+            if len(segment.groups) > 0
+        }
+        if len(assigned) == len(devices) or _main_device(list(assigned)) == main_device:
+            return assigned, fits
+        devices = list(assigned)
 
 
-def _stage(
-    device: torch.device, share: Share, limit: int, loads: Loads, groups: list[Group]
+def _layer_names(segment: Segment, groups: list[Group]) -> tuple[str, ...]:
+    """Return the names in the order of the step, so a tied head is not listed with its group."""
+    parts: dict[int, Part] = {}
+    for index in segment.groups:
+        parts |= groups[index].parts_by_position
+    return tuple(parts[position].name for position in sorted(parts))
+
+
+def _make_stage(
+    device: torch.device, segment: Segment, *, limit: int, costs: SegmentCosts, groups: list[Group]
 ) -> Stage:
-    held = groups[share.start : share.stop]
-    # A part that runs later than the first of its group, as a tied head does, is listed later too.
-    ranked = sorted((rank, part.name) for group in held for rank, part in group.parts.items())
     return Stage(
         device,
-        layers=tuple(name for _, name in ranked),
-        operations=loads.operations(share),
-        peak=loads.peak(share),
-        needed=loads.needed(share),
-        accumulating_peak=loads.accumulating_peak(share),
+        layers=_layer_names(segment, groups),
+        operations=costs.operations(segment),
+        peak=costs.peak(segment),
+        needed=costs.needed(segment),
+        accumulating_peak=costs.accumulating_peak(segment),
         limit=limit,
-        at_peak=loads.bytes_at_peak(share),
+        at_peak=costs.bytes_at_peak(segment),
     )
 
 
 def _warn_of_unmoved_tensors(parts: list[Part], stages: list[Stage]) -> None:
-    """``dispatch_model`` moves whole modules and the outermost one's own tensors, and no others."""
+    """Warn of tensors that are parts of their own, and that ``dispatch_model`` would not move.
+
+    It moves whole modules and the outermost one's own tensors, and no others.
+    """
     devices = {name: stage.device for stage in stages for name in stage.layers}
     is_meta = any(tensor.is_meta for part in parts for tensor in part.tensors())
     if is_meta or len(set(devices.values())) == 1:
@@ -119,7 +138,7 @@ def plan_device_map(
         ValueError, TypeError: An argument is wrong.
     """
     arguments.check_model(model)
-    call = arguments.call_arguments(example)
+    inputs = arguments.model_inputs(example)
     arguments.check_options(optimizer_bytes, training)
     limits = arguments.device_limits(devices, max_memory, model)
     parts = parts_of(model)
@@ -127,15 +146,15 @@ def plan_device_map(
         record_step,
         model,
         parts,
-        call,
-        next(iter(limits)),
+        inputs,
+        device=next(iter(limits)),
         training=training,
         optimizer_bytes=optimizer_bytes,
     )
     try:
         record = take_step()
         # Sizes that depend on the weights, as an expert's share of the tokens does, may vary.
-        lopsided = take_step(is_lopsided=True) if record.has_guesses else None
+        worst_record = take_step(guess_equal_rows=True) if record.has_guesses else None
     except Exception as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise RuntimeError(
@@ -144,19 +163,22 @@ def plan_device_map(
         ) from error
 
     groups = groups_of(record, parts)
-    worst_case = None if lopsided is None else Loads(lopsided, groups)
-    loads = Loads(record, groups, worst_case)
-    used, fits = _shares(loads, groups, limits)
-    shares = used | {device: Share(0, 0) for device in limits if device not in used}
+    worst_case = None if worst_record is None else SegmentCosts(worst_record, groups)
+    costs = SegmentCosts(record, groups, worst_case)
+    segments, fits = _assign_segments(costs, groups, limits)
+    for device in limits:
+        segments.setdefault(device, _EMPTY_SEGMENT)
     stages = [
-        _stage(device, share, limits[device], loads, groups) for device, share in shares.items()
+        _make_stage(device, segment, limit=limits[device], costs=costs, groups=groups)
+        for device, segment in segments.items()
     ]
     if not fits:
-        worst = max(stages, key=lambda stage: stage.lacking)
-        is_one_group = shares[worst.device].stop - shares[worst.device].start == 1
-        message = shortage(model, stages, worst, is_one_group=is_one_group, training=training)
-        raise torch.OutOfMemoryError(message)
+        worst = max(stages, key=lambda stage: stage.shortfall)
+        is_one_group = len(segments[worst.device].groups) == 1
+        raise torch.OutOfMemoryError(
+            describe_shortage(model, stages, worst, is_one_group=is_one_group, training=training)
+        )
     _warn_of_unmoved_tensors(parts, stages)
-    device_map = DeviceMap({name: stage.device.index for stage in stages for name in stage.layers})
+    device_map = DeviceMap(indices_by_name(stages))
     device_map.stages = stages
     return device_map

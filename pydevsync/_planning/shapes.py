@@ -1,81 +1,93 @@
 """Finds the shapes of an operator's results, by running it on the meta device."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pydevsync import _torch_private
+from pydevsync._planning.calls import OperatorCall
 from pydevsync._planning.stand_ins import StandIn
-from pydevsync._planning.values import Arguments, Layout, map_arguments
+from pydevsync._planning.values import Layout
 
 META = torch.device("meta")
-# Only the device can answer these, and torch has a kernel of its own for a no.
-_ASK_FOR_A_VENDORS_KERNEL = (_torch_private.USE_CUDNN_CTC_LOSS, _torch_private.USE_MIOPEN_CTC_LOSS)
-_CONSTANTS = (type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+# These ask whether a vendor's kernel applies, which only the device knows. For a no, torch has a
+# kernel of its own.
+_VENDOR_KERNEL_QUERIES = (_torch_private.USE_CUDNN_CTC_LOSS, _torch_private.USE_MIOPEN_CTC_LOSS)
+_CONSTANT_TYPES = (type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-def _on_meta(value: Any) -> Any:
+def _on_meta(value: object) -> object:
     if isinstance(value, StandIn):
-        return value.twin
+        return value.meta_tensor
     if isinstance(value, torch.device):
         return META
-    if isinstance(value, Tensor) and value.dim():
+    # A single number on the CPU may meet a tensor on any device.
+    if isinstance(value, Tensor) and value.dim() > 0:
         return value.to(META)
     return value
 
 
 def _grouped_product(
-    left: Tensor, right: Tensor, offs: Tensor | None = None, *others: Any, **keywords: Any
+    left: Tensor, right: Tensor, offs: Tensor | None = None, *unused: object, **keywords: object
 ) -> Tensor:
     """Return the result of ``grouped_mm`` for any dtype. Its meta kernel takes only bfloat16."""
     shape = [left.shape[-2], right.shape[-1]]
     if left.dim() == right.dim():
-        shape.insert(0, len(left if offs is None else offs))
+        groups = len(left) if offs is None else len(offs)
+        shape.insert(0, groups)
     return left.new_empty(shape)
 
 
-def run_on_meta(operator: Any, arguments: Arguments) -> Any:
-    args, kwargs = map_arguments(_on_meta, arguments)
-    if operator.name() == _torch_private.GROUPED_MM:
-        return _grouped_product(*args, **kwargs)
-    if operator.name().startswith(_ASK_FOR_A_VENDORS_KERNEL):
+def run_on_meta(call: OperatorCall) -> object:
+    call = call.map_arguments(_on_meta)
+    name = call.operator.name()
+    if name == _torch_private.GROUPED_MM:
+        return _grouped_product(*call.args, **call.kwargs)
+    if name.startswith(_VENDOR_KERNEL_QUERIES):
         return False
-    return operator(*args, **kwargs)
+    return call.run()
 
 
-def _key(value: Any) -> Hashable:
+def _cache_key(value: object) -> Hashable:
     """Return all that a result's shape may depend on. An unknown object equals no other."""
     if type(value) is StandIn:
-        return value.twin.dtype, value.twin.shape, value.twin.stride()
+        tensor = value.meta_tensor
+        return tensor.dtype, tensor.shape, tensor.stride()
     if isinstance(value, list | tuple):
-        return tuple(map(_key, value))
+        return tuple(map(_cache_key, value))
     if isinstance(value, int | float):
+        # 1, 1.0 and True are equal, but give results of different dtypes.
         return type(value).__name__, value
-    return value if isinstance(value, _CONSTANTS) else object()
+    return value if isinstance(value, _CONSTANT_TYPES) else object()
 
 
-class Shapes:
+def _fills_new_storage(result: Tensor, operands: list[StandIn]) -> bool:
+    """Return whether an empty tensor of the same layout would be as good as this result."""
+    if result.layout is not torch.strided:
+        return False
+    storage = result.untyped_storage()
+    is_new = all(storage is not operand.meta_tensor.untyped_storage() for operand in operands)
+    return is_new and storage.nbytes() == result.nbytes
+
+
+class ShapeCache:
     """Remembers results, since a model's layers repeat and most meta kernels are slow Python."""
 
     def __init__(self) -> None:
         self._layouts: dict[Hashable, Layout] = {}
 
-    def results(self, operator: Any, arguments: Arguments, operands: list[StandIn]) -> Any:
-        """Return the results on the meta device. An operand that is written to is its twin."""
-        if operator.is_view:
-            return run_on_meta(operator, arguments)
-        args, kwargs = arguments
-        key = operator, _key(args), _key(tuple(kwargs.items()))
-        if (layout := self._layouts.get(key)) is not None:
+    def run(self, call: OperatorCall, operands: list[StandIn]) -> object:
+        """Return the results on the meta device. For an in-place call that is its operand's."""
+        if call.operator.is_view:
+            return run_on_meta(call)
+        key = (call.operator, _cache_key(call.args), _cache_key(tuple(call.kwargs.items())))
+        layout = self._layouts.get(key)
+        if layout is not None:
             return torch.empty_strided(
                 layout.shape, layout.strides, dtype=layout.dtype, device=META
             )
-        result = run_on_meta(operator, arguments)
-        if isinstance(result, Tensor) and result.layout is torch.strided:
-            storage = result.untyped_storage()
-            is_new = all(storage is not operand.twin.untyped_storage() for operand in operands)
-            if is_new and storage.nbytes() == result.nbytes:
-                self._layouts[key] = Layout.of(result)
+        result = run_on_meta(call)
+        if isinstance(result, Tensor) and _fills_new_storage(result, operands):
+            self._layouts[key] = Layout.of(result)
         return result

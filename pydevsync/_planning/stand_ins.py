@@ -1,4 +1,4 @@
-"""Tensors that claim to be on an accelerator, and only note the memory that they would take.
+"""Stand-ins: tensors that claim to be on an accelerator, and only note the memory they would take.
 
 Meta tensors would not do, since autocast, dropout and attention all choose by the device. Nor would
 torch's fake tensors, for which transformers takes the paths that it keeps for tracers.
@@ -15,8 +15,11 @@ from pydevsync._planning.values import Contents, Layout, Operand, contents_of_te
 from pydevsync._torch_private.stand_ins import Unallocated
 
 
-class Storage:
-    """What a tensor and its views share. Its allocation ends with the last of them."""
+class SharedStorage:
+    """What a stand-in and its views share. Its allocation ends with the last of them.
+
+    So a reference that our own code keeps to a stand-in makes the planned peak larger.
+    """
 
     def __init__(
         self, record: Record, allocation: Allocation, contents: Contents | None = None
@@ -30,15 +33,24 @@ class Storage:
 
 
 class StandIn(Unallocated):
-    """A tensor without memory. Operators run on its twin on the meta device."""
+    """A tensor without memory.
 
-    twin: Tensor
-    shared: Storage
+    Attributes:
+        meta_tensor: A tensor of the same layout on the meta device, on which operators run.
+    """
+
+    meta_tensor: Tensor
+    shared_storage: SharedStorage
+
+    @property
+    def allocation(self) -> Allocation:
+        return self.shared_storage.allocation
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        cls, func: object, types: object, args: object = (), kwargs: object = None
     ) -> NoReturn:
+        """Refuse a call that has not come through the planner's dispatch mode."""
         raise RuntimeError(
             f"plan_device_map: {func} was given a tensor that only stands for another while a map "
             "is planned. The model has passed it to a thread, or kept it in a global cache."
@@ -63,15 +75,20 @@ class StandIn(Unallocated):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def as_operand(self) -> Operand:
-        return Operand(self.shared.contents, Layout.of(self.twin), self.shared.record.is_lopsided)
+        """Return its present values, in a form that does not keep its allocation alive."""
+        return Operand(
+            self.shared_storage.contents,
+            Layout.of(self.meta_tensor),
+            guess_equal_rows=self.shared_storage.record.guess_equal_rows,
+        )
 
 
-def new_stand_in(twin: Tensor, shared: Storage, device: torch.device) -> StandIn:
-    if twin.layout is not torch.strided or twin.is_nested:
+def new_stand_in(meta_tensor: Tensor, storage: SharedStorage, device: torch.device) -> StandIn:
+    if meta_tensor.layout is not torch.strided or meta_tensor.is_nested:
         raise RuntimeError("the memory of a sparse or nested tensor cannot be known in advance")
-    stand_in = _torch_private.new_unallocated(StandIn, twin, device)
-    stand_in.twin = twin
-    stand_in.shared = shared
+    stand_in = _torch_private.new_unallocated(StandIn, meta_tensor, device)
+    stand_in.meta_tensor = meta_tensor
+    stand_in.shared_storage = storage
     return stand_in
 
 
@@ -80,27 +97,27 @@ def stand_in_for(
     record: Record,
     device: torch.device,
     *,
-    place: int | None,
+    owner: int | None,
     use: Use = Use.ACTIVATIONS,
     has_values: bool = True,
 ) -> StandIn:
     """Return what a real or meta tensor would be after a move to the device, without a history."""
     with _torch_private.unobserved():
-        twin = torch.empty_like(tensor, device="meta", requires_grad=False)
-        layout = Layout.of(twin)
-        shared = Storage(record, record.allocate(layout.storage_bytes, place, use))
+        meta_tensor = torch.empty_like(tensor, device="meta", requires_grad=False)
+        layout = Layout.of(meta_tensor)
+        storage = SharedStorage(record, record.allocate(layout.storage_bytes, owner, use))
         if has_values and not tensor.is_meta:
-            shared.contents = contents_of_tensor(tensor, layout)
-        return new_stand_in(twin, shared, device)
+            storage.contents = contents_of_tensor(tensor, layout)
+        return new_stand_in(meta_tensor, storage, device)
 
 
-def possible_copy(tensor: StandIn, place: int) -> StandIn:
-    """Return ``tensor.to(device)`` for the device of a place, which may be the tensor's own."""
-    record = tensor.shared.record
+def possible_copy(tensor: StandIn, owner: int) -> StandIn:
+    """Return ``tensor.to(device)`` for the device of an owner, which may be the tensor's own."""
+    record = tensor.shared_storage.record
     with _torch_private.unobserved():
-        allocation = record.allocate(tensor.numel() * tensor.element_size(), place)
-        allocation.source = tensor.shared.allocation
-        layout = Layout.of(tensor.twin)
-        twin = layout.view(torch.UntypedStorage(layout.storage_bytes, device="meta"))
-        shared = Storage(record, allocation, tensor.shared.contents)
-        return new_stand_in(twin, shared, tensor.device)
+        allocation = record.allocate(tensor.numel() * tensor.element_size(), owner)
+        allocation.source = tensor.allocation
+        layout = Layout.of(tensor.meta_tensor)
+        meta_tensor = layout.view(torch.UntypedStorage(layout.storage_bytes, device="meta"))
+        storage = SharedStorage(record, allocation, tensor.shared_storage.contents)
+        return new_stand_in(meta_tensor, storage, tensor.device)

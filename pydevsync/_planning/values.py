@@ -7,37 +7,16 @@ its place, so that all the indices and counts that follow agree with each other.
 Nothing is computed until it is read.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pydevsync._planning.calls import OperatorCall, leaves_of
+
 # A larger guess repeats along its first dimensions.
-MOST_GUESSED_ELEMENTS = 1 << 24
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def map_arguments(function: Callable[[Any], Any], arguments: Arguments) -> Arguments:
-    """Apply a function to each argument of an operator, and to each item of one that is a list."""
-
-    def apply(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return [function(item) for item in value]
-        return function(value)
-
-    args, kwargs = arguments
-    return tuple(map(apply, args)), {name: apply(value) for name, value in kwargs.items()}
-
-
-def leaves_of(*values: Any) -> Iterator[Any]:
-    """Yield an operator's arguments or results, and the items of those that are lists."""
-    for value in values:
-        if type(value) in (list, tuple):
-            yield from leaves_of(*value)
-        else:
-            yield value
+MAX_GUESSED_ELEMENTS = 1 << 24
 
 
 class Layout(NamedTuple):
@@ -60,14 +39,17 @@ class Layout(NamedTuple):
         )
 
     def view(self, storage: torch.UntypedStorage) -> Tensor:
+        """Return the tensor that lies in a storage in this way."""
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, self.offset, self.shape, self.strides)
 
     def new_storage(self) -> torch.UntypedStorage:
+        """Return a storage of zeros on the CPU."""
         return torch.zeros(self.storage_bytes, dtype=torch.uint8, device="cpu").untyped_storage()
 
 
 def is_integer(dtype: torch.dtype) -> bool:
+    """Return whether a dtype is one of the integers or bool."""
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
@@ -77,7 +59,7 @@ def _guess(layout: Layout, *, equal_rows: bool) -> Tensor:
     They depend on the shape alone, so a checkpoint's second run takes the path of its first.
     """
     shape = layout.shape[-1:] if equal_rows else layout.shape
-    while shape.numel() > MOST_GUESSED_ELEMENTS:
+    while shape.numel() > MAX_GUESSED_ELEMENTS:
         shape = shape[1:]
     if is_integer(layout.dtype):
         guess = torch.ones(shape, dtype=layout.dtype, device="cpu")
@@ -92,22 +74,26 @@ class Operand(NamedTuple):
 
     Attributes:
         contents: None if they are not known.
-        equal_rows: Whether a guess at it has one row repeated.
+        guess_equal_rows: Whether a guess at it has one row repeated.
     """
 
     contents: "Contents | None"
     layout: Layout
-    equal_rows: bool = False
+    guess_equal_rows: bool = False
 
     @property
     def is_guess(self) -> bool:
         return self.contents is None or self.contents.is_guess
 
+    def storage(self) -> torch.UntypedStorage | None:
+        """Return the bytes of its storage, or None if they are not known."""
+        return None if self.contents is None else self.contents.storage()
+
     def read(self) -> Tensor:
         """Return the tensor on the CPU, or a guess at it."""
-        storage = None if self.contents is None else self.contents.storage()
+        storage = self.storage()
         if storage is None:
-            return _guess(self.layout, equal_rows=self.equal_rows)
+            return _guess(self.layout, equal_rows=self.guess_equal_rows)
         return self.layout.view(storage)
 
 
@@ -116,32 +102,39 @@ class Contents:
 
     Args:
         compute: Returns them, and may read the ``operands``.
+
+    Attributes:
+        is_guess: Whether they follow from a guess.
     """
 
     def __init__(
         self, compute: Callable[[], torch.UntypedStorage], operands: list[Operand]
     ) -> None:
-        self._compute: Callable[[], torch.UntypedStorage] | None = compute
-        self._needed = [operand.contents for operand in operands if operand.contents is not None]
         self.is_guess = any(operand.is_guess for operand in operands)
+        self._compute: Callable[[], torch.UntypedStorage] | None = compute
+        self._pending_inputs = [
+            operand.contents for operand in operands if operand.contents is not None
+        ]
         self._storage: torch.UntypedStorage | None = None
 
     def storage(self) -> torch.UntypedStorage | None:
         """Return the bytes, or None if the CPU cannot compute them."""
-        # A chain of operators may be longer than Python's stack is deep.
-        waiting = [self]
-        while waiting:
-            if waiting[-1]._needed:
-                waiting.append(waiting[-1]._needed.pop())
+        # The inputs go first. A chain of operators may be too long for recursion.
+        stack = [self]
+        while stack:
+            contents = stack[-1]
+            if contents._pending_inputs:
+                stack.append(contents._pending_inputs.pop())
             else:
-                waiting.pop()._settle()
+                contents._compute_once()
+                stack.pop()
         return self._storage
 
-    def _settle(self) -> None:
+    def _compute_once(self) -> None:
         compute = self._compute
-        self._compute = None
         if compute is None:
             return
+        self._compute = None
         try:
             self._storage = compute()
         except (RuntimeError, IndexError):
@@ -149,7 +142,8 @@ class Contents:
             self._storage = None
 
 
-def _stored(tensor: Tensor, layout: Layout) -> torch.UntypedStorage:
+def _storage_holding(tensor: Tensor, layout: Layout) -> torch.UntypedStorage:
+    """Return a storage on the CPU that holds a tensor's values in this layout."""
     if tensor.is_cpu and Layout.of(tensor) == layout:
         return tensor.untyped_storage()
     storage = layout.new_storage()
@@ -159,53 +153,53 @@ def _stored(tensor: Tensor, layout: Layout) -> torch.UntypedStorage:
 
 def contents_of_tensor(tensor: Tensor, layout: Layout) -> Contents:
     """Return the contents of a storage that holds a real tensor's values in this layout."""
-    return Contents(lambda: _stored(tensor.detach(), layout), [])
+    return Contents(lambda: _storage_holding(tensor.detach(), layout), operands=[])
 
 
-def operands_in(arguments: Arguments) -> list[Operand]:
-    leaves = leaves_of(*arguments[0], *arguments[1].values())
-    return [leaf for leaf in leaves if isinstance(leaf, Operand)]
+def operands_in(call: OperatorCall) -> list[Operand]:
+    return [leaf for leaf in call.leaves() if isinstance(leaf, Operand)]
 
 
-def run_on_cpu(operator: Any, arguments: Arguments) -> Any:
+def run_on_cpu(call: OperatorCall) -> object:
     """Call an operator with the values of its operands."""
 
-    def on_cpu(value: Any) -> Any:
+    def on_cpu(value: object) -> object:
         if isinstance(value, torch.device):
             return torch.device("cpu")
         return value.read() if isinstance(value, Operand) else value
 
-    args, kwargs = map_arguments(on_cpu, arguments)
-    return operator(*args, **kwargs)
+    return call.map_arguments(on_cpu).run()
 
 
-def contents_of_result(operator: Any, arguments: Arguments, index: int, layout: Layout) -> Contents:
-    """Return the contents of the storage of one of an operator's new results."""
+def contents_of_result(call: OperatorCall, index: int, layout: Layout) -> Contents:
+    """Return the contents of the new storage of an operator's result number ``index``."""
 
     def compute() -> torch.UntypedStorage:
-        if "empty" in operator.name():
+        if "empty" in call.operator.name():
+            # Zeros, since memory that is not initialized would make the plan vary.
             return layout.new_storage()
-        results = list(leaves_of(run_on_cpu(operator, arguments)))
-        return _stored(results[index], layout)
+        result = list(leaves_of(run_on_cpu(call)))[index]
+        assert isinstance(result, Tensor)
+        return _storage_holding(result, layout)
 
-    return Contents(compute, operands_in(arguments))
+    return Contents(compute, operands_in(call))
 
 
-def contents_after_write(operator: Any, arguments: Arguments, written: Operand) -> Contents:
+def contents_after_write(call: OperatorCall, written: Operand) -> Contents:
     """Return the contents of an operand's storage after an operator has written to it."""
 
     def compute() -> torch.UntypedStorage:
-        before = None if written.contents is None else written.contents.storage()
+        before = written.storage()
         storage = written.layout.new_storage() if before is None else before.clone()
         target = written.layout.view(storage)
 
-        def private(value: Any) -> Any:
+        def writable_copy(value: object) -> object:
             if not isinstance(value, Operand):
                 return value
             # The operator may write to others too, whose earlier contents must not change.
             return target if value is written else value.read().clone()
 
-        run_on_cpu(operator, map_arguments(private, arguments))
+        run_on_cpu(call.map_arguments(writable_copy))
         return storage
 
-    return Contents(compute, operands_in(arguments))
+    return Contents(compute, operands_in(call))

@@ -63,29 +63,32 @@ def tokens(count=256):
 
 def assert_predicts(job, plan, error=0.01):
     measured = job.measured_peaks(plan)
-    for stage in filter(lambda stage: stage.layers, plan.stages):
-        assert stage.peak == pytest.approx(measured[stage.device.index], rel=error)
-        assert measured[stage.device.index] <= stage.needed
+    for stage in plan.stages:
+        if stage.layers:
+            assert stage.peak == pytest.approx(measured[stage.device.index], rel=error)
+            assert measured[stage.device.index] <= stage.needed
 
 
 def test_every_map_that_fits_with_five_percent_to_spare_is_matched():
     job = Job(Stack(inners=(200, 30, 90, 140), classes=120), tokens())
     runs = [["embed"], *([f"blocks.{index}"] for index in range(4)), ["head"]]
     maps = list(contiguous_maps(runs, 3))
-    tried = [(job.measured_peaks(each), max(job.work(each))) for each in maps]
-    plans = []
-    for peaks, _ in tried:
+    peaks_by_map = [job.measured_peaks(device_map) for device_map in maps]
+    busiest_by_map = [max(job.work(device_map)) for device_map in maps]
+    chosen_maps = set()
+    for peaks in peaks_by_map:
         limits = {index: int(1.05 * peak) for index, peak in peaks.items()}
-        plan = job.plan(None, max_memory=limits)
-        plan_peaks, plan_work = tried[maps.index(plan)]
-        fitting = [
-            work for other, work in tried if all(1.05 * other[i] <= limits[i] + 1 for i in limits)
+        chosen = maps.index(job.plan(None, max_memory=limits))
+        busiest_of_fitting = [
+            busiest
+            for other_peaks, busiest in zip(peaks_by_map, busiest_by_map, strict=True)
+            if all(1.05 * other_peaks[index] <= limits[index] + 1 for index in limits)
         ]
-        assert all(plan_peaks[index] <= limits[index] for index in limits)
-        assert plan_work <= min(fitting) * (1 + 1e-9)
-        plans.append(maps.index(plan))
-    assert len(set(plans)) > 3
-    assert max(job.work(job.plan(range(3)))) == pytest.approx(min(work for _, work in tried))
+        assert all(peaks_by_map[chosen][index] <= limits[index] for index in limits)
+        assert busiest_by_map[chosen] <= min(busiest_of_fitting) * (1 + 1e-9)
+        chosen_maps.add(chosen)
+    assert len(chosen_maps) > 3
+    assert max(job.work(job.plan(range(3)))) == pytest.approx(min(busiest_by_map))
 
 
 def gathered(logits, y):
@@ -239,12 +242,17 @@ class Stateful(Stack):
 def test_a_dispatched_model_and_the_random_state_do_not_change(fails):
     old_map = {"embed": 1, "blocks": 1, "head": 2, "norm": 2}
     model = dispatch_model(Stateful(), old_map).eval()
-    model.head.weight.grad = gradient = torch.ones_like(model.head.weight)
-    batch = tokens() | ({"y": torch.ones(3).long()} if fails else {})
+    gradient = torch.ones_like(model.head.weight)
+    model.head.weight.grad = gradient
+    batch = tokens()
+    if fails:
+        batch["y"] = torch.ones(3).long()
     attributes = [dict(vars(module)) for module in model.modules()]
     weights = list(model.parameters())
     state = copy.deepcopy(model.state_dict())
-    generators = torch.get_rng_state(), random.getstate(), numpy.random.get_state()[1:3]
+    torch_state = torch.get_rng_state()
+    python_state = random.getstate()
+    numpy_state = numpy.random.get_state()
     torch.accelerator.reset_peak_memory_stats(0)
     allocated = torch.accelerator.memory_allocated(0)
 
@@ -255,9 +263,9 @@ def test_a_dispatched_model_and_the_random_state_do_not_change(fails):
         assert set(plan_device_map(model, batch, range(3)).values()) == {0, 1, 2}
 
     assert torch.accelerator.max_memory_allocated(0) <= allocated
-    assert torch.equal(torch.get_rng_state(), generators[0])
-    assert random.getstate() == generators[1]
-    numpy.testing.assert_equal(numpy.random.get_state()[1:3], generators[2])
+    assert torch.equal(torch.get_rng_state(), torch_state)
+    assert random.getstate() == python_state
+    numpy.testing.assert_equal(numpy.random.get_state(), numpy_state)
     assert (model.calls.item(), model.kept) == (0, [])
     assert [dict(vars(module)) for module in model.modules()] == attributes
     assert list(map(id, model.parameters())) == list(map(id, weights))
@@ -310,7 +318,8 @@ def test_the_shortage_that_is_reported_is_exactly_what_is_missing():
         job.plan(None, max_memory={0: 10**6, 1: 10**6})
     message = str(caught.value)
     assert "more devices" in message and "checkpoints" in message and "LoRA" not in message
-    limit = 10**6 + int(re.search(r"\(([\d,]+) bytes\)", message)[1].replace(",", ""))
+    shortfall = re.search(r"\(([\d,]+) bytes\)", message)[1]
+    limit = 10**6 + int(shortfall.replace(",", ""))
     assert len(set(job.plan(None, max_memory={0: limit, 1: limit}).values())) == 2
     with pytest.raises(torch.OutOfMemoryError, match=r"lacks 1 B "):
         job.plan(None, max_memory={0: limit - 1, 1: limit - 1})

@@ -34,7 +34,7 @@ def decoder(name="Llama", experts="eager", **changes):
     return hf.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
 
 
-def text(rows=4, length=32):
+def text_batch(rows=4, length=32):
     ids = torch.randint(3, VOCABULARY, (rows, length))
     mask = torch.ones_like(ids)
     mask[0, -2:] = 0
@@ -67,15 +67,17 @@ def image_and_text():
 
 
 JOBS = {
-    "training": lambda: Job(decoder(), text()),
-    "inference": lambda: Job(decoder(), text(), training=False),
-    "autocast": lambda: Job(decoder(), text(), autocast=True),
-    "checkpoints": lambda: Job(checkpointed(decoder()), text()),
-    "LoRA": lambda: Job(with_lora(checkpointed(decoder(), reentrant=True)), text()),
-    "fused head": lambda: Job(fused(decoder()), text()),
-    "fused and tied": lambda: Job(fused(decoder(tie_word_embeddings=True)), text(1, 8)),
-    "looped experts": lambda: Job(checkpointed(decoder("Mixtral", num_local_experts=4)), text()),
-    "encoder and decoder": lambda: Job(t5(), text()),
+    "training": lambda: Job(decoder(), text_batch()),
+    "inference": lambda: Job(decoder(), text_batch(), training=False),
+    "autocast": lambda: Job(decoder(), text_batch(), autocast=True),
+    "checkpoints": lambda: Job(checkpointed(decoder()), text_batch()),
+    "LoRA": lambda: Job(with_lora(checkpointed(decoder(), reentrant=True)), text_batch()),
+    "fused head": lambda: Job(fused(decoder()), text_batch()),
+    "fused and tied": lambda: Job(fused(decoder(tie_word_embeddings=True)), text_batch(1, 8)),
+    "looped experts": lambda: Job(
+        checkpointed(decoder("Mixtral", num_local_experts=4)), text_batch()
+    ),
+    "encoder and decoder": lambda: Job(t5(), text_batch()),
     "image and text": image_and_text,
 }
 
@@ -88,7 +90,7 @@ def test_predicted_peaks(name):
 
 @pytest.mark.virtual_gpus
 def test_predicted_peaks_with_cudas_dropout_rounding_and_grouped_products():
-    job = Job(decoder("Mixtral", experts="grouped_mm", attention_dropout=0.1), text())
+    job = Job(decoder("Mixtral", experts="grouped_mm", attention_dropout=0.1), text_batch())
     assert_predicts(job, job.plan(range(3)))
 
 
@@ -96,7 +98,7 @@ def test_there_is_room_for_all_tokens_to_take_one_expert():
     model = decoder("Mixtral", intermediate_size=512, num_local_experts=8, num_hidden_layers=2)
     for layer in model.model.layers:
         torch.nn.init.zeros_(layer.mlp.gate.weight)
-    job = Job(model, text(16, 16), training=False)
+    job = Job(model, text_batch(16, 16), training=False)
     plan = job.plan(range(2))
     measured = job.measured_peaks(plan)
     first = plan.stages[0]
@@ -104,17 +106,19 @@ def test_there_is_room_for_all_tokens_to_take_one_expert():
 
 
 def test_a_large_head_takes_the_place_of_layers():
-    job = Job(decoder(num_hidden_layers=6, vocab_size=1500), text(2, 8))
+    job = Job(decoder(num_hidden_layers=6, vocab_size=1500), text_batch(2, 8))
     plan = job.plan(range(2))
     assert [name for name in plan if plan[name] == 1][-1] == "lm_head"
     assert plan["model.layers.4"] == plan["model.rotary_emb"] == 0
     work = job.work(plan)
-    shares = sorted(stage.operations for stage in plan.stages)
-    assert shares[0] / shares[1] == pytest.approx(min(work) / max(work), rel=0.01)
+    operations = [stage.operations for stage in plan.stages]
+    assert min(operations) / max(operations) == pytest.approx(min(work) / max(work), rel=0.01)
 
 
 def test_rotary_tables_stay_on_the_first_device_without_a_layer():
-    plan = plan_device_map(decoder(vocab_size=4000, tie_word_embeddings=True), text(), range(2))
+    plan = plan_device_map(
+        decoder(vocab_size=4000, tie_word_embeddings=True), text_batch(), range(2)
+    )
     first = [name for name in plan if plan[name] == 0]
     assert first == ["model.embed_tokens", "model.rotary_emb", "lm_head"]
 
@@ -131,7 +135,7 @@ def test_the_blocks_in_a_stage_stay_whole():
 @pytest.mark.both_kinds
 @pytest.mark.parametrize("empty", [init_empty_weights, lambda: torch.device("meta")])
 def test_an_empty_model_gets_the_plan_of_the_loaded_one(empty, tmp_path):
-    batch = text()
+    batch = text_batch()
     limits = dict.fromkeys(range(3), "100MiB")
     original = decoder(tie_word_embeddings=True).eval()
     original.save_pretrained(tmp_path)
@@ -150,12 +154,12 @@ def test_an_empty_model_gets_the_plan_of_the_loaded_one(empty, tmp_path):
 def test_a_model_far_larger_than_the_host_is_planned():
     with torch.device("meta"):
         model = decoder(hidden_size=2**16, intermediate_size=2**18, vocab_size=2**18)
-    plan = plan_device_map(model, text(64, 2048), max_memory={0: "8TiB", 1: "8TiB"})
+    plan = plan_device_map(model, text_batch(64, 2048), max_memory={0: "8TiB", 1: "8TiB"})
     assert sum(stage.peak for stage in plan.stages) > 16 * model.num_parameters() > 2**40
 
 
 def test_a_fused_head_is_advised_only_if_there_is_none():
     for model, is_advised in ((decoder(), True), (fused(decoder()), False)):
         with pytest.raises(torch.OutOfMemoryError) as caught:
-            plan_device_map(model, text(), max_memory={0: 1000})
+            plan_device_map(model, text_batch(), max_memory={0: 1000})
         assert ("fuse_head=True" in str(caught.value)) == is_advised
