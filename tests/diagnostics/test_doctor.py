@@ -1,4 +1,4 @@
-"""doctor."""
+"""What doctor finds in a model, in the links between devices, and in the back ends."""
 
 import pytest
 import torch
@@ -19,8 +19,10 @@ def _two_devices(devices, monkeypatch):
 
 
 def codes(model=None):
+    """Return the codes of the findings, each of which must be in the printed report."""
     report = pydevsync.doctor(model)
-    assert all(f.cause in str(report) and f.fix in str(report) for f in report.findings)
+    for finding in report.findings:
+        assert finding.cause in str(report) and finding.fix in str(report)
     return {finding.code for finding in report.findings}
 
 
@@ -28,10 +30,8 @@ def test_a_sound_split_model(devices):
     model = pydevsync.enable_pipeline(split(tiny("Llama"), *devices[:2]))
     report = pydevsync.doctor(model)
     assert report.findings == [] and report.peers["virt:0 to virt:1"] == "direct"
-    assert (report.model["virt:1"].layers, report.model["virt:1"].bytes) == (
-        ["lm_head"],
-        97 * 16 * 4,
-    )
+    assert report.model["virt:1"].layers == ["lm_head"]
+    assert report.model["virt:1"].bytes == 97 * 16 * 4
     assert codes(pydevsync.DataParallel(nn.Linear(2, 2).to(devices[0]), devices[:2])) == set()
     assert codes(cpu_offload(tiny("Llama"), devices[0])) == {"idle-devices"}
 
@@ -63,8 +63,8 @@ def test_a_bad_link_and_a_back_end_that_cannot_load(devices, unprobed, monkeypat
 def test_state_that_to_does_not_reach(devices):
     model = nn.Linear(2, 2, device=devices[0])
     model.bias = nn.Parameter(torch.ones(2))
-    model.helpers, model.table = [nn.Linear(2, 2)], torch.ones(2, device="meta")
-    assert all(
-        words in str(pydevsync.doctor(model))
-        for words in ("bias on cpu", "helpers on cpu", "table: on the meta")
-    )
+    model.helpers = [nn.Linear(2, 2)]
+    model.table = torch.ones(2, device="meta")
+    report = str(pydevsync.doctor(model))
+    for words in ("bias on cpu", "helpers on cpu", "table: on the meta"):
+        assert words in report

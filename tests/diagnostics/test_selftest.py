@@ -1,4 +1,6 @@
-"""selftest launches every CUDA kernel, and fails when it should."""
+"""selftest launches every CUDA kernel, calls every collective, and fails when it should."""
+
+import inspect
 
 import pytest
 import torch
@@ -6,8 +8,9 @@ import torch
 import pydevsync
 from pydevsync import _backends
 from pydevsync._backends import CPU, loading
+from pydevsync._collectives import functions
 from pydevsync._diagnostics import selftest
-from pydevsync._diagnostics.selftest import bulk, losses, transfers, values
+from pydevsync._diagnostics.selftest import bulk, losses, ranks, transfers, values
 from pydevsync._diagnostics.selftest.checks import Check, run_checks
 from support import emulator
 
@@ -47,6 +50,42 @@ def test_tf32_is_off_in_the_checks():
     assert seen == [False, False]
 
 
+COLLECTIVES = [name for name in pydevsync.distributed.__all__ if name != "sharded_cross_entropy"]
+
+
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_a_wrong_collective_fails(monkeypatch, name):
+    collective = getattr(functions, name)
+
+    def doubling(inputs, *args, **kwargs):
+        doubled = 2 * inputs if isinstance(inputs, torch.Tensor) else [2 * x for x in inputs]
+        return collective(doubled, *args, **kwargs)
+
+    monkeypatch.setattr(transfers, "TRANSFER_SHAPES", [(4, 3)])
+    checks = [check for check in transfers.checks([]) if check.name.endswith(", float32")]
+    assert run_checks(checks).failures == []
+    monkeypatch.setattr(functions, name, doubling)
+    failure, *_ = run_checks(checks).failures
+    assert name.rstrip("_") in failure and "is wrong by" in failure
+
+
+def test_the_ranks_call_all_of_pydevsync_distributed():
+    """testing/on_virtual_gpus/test_our_cuda_branches.py runs them."""
+    source = inspect.getsource(ranks)
+    assert [
+        name for name in pydevsync.distributed.__all__ if f"distributed.{name}(" not in source
+    ] == []
+
+
+def test_no_rank_is_started_over_a_bad_pair(monkeypatch, capsys):
+    monkeypatch.setattr(ranks.links.health, "is_direct", lambda source, target: source.index == 0)
+    monkeypatch.setattr(ranks, "launch", None)
+    (check,) = ranks.checks([torch.device("cuda:0"), torch.device("cuda:1")])
+    check.run()
+    assert "pydevsync.distributed is not checked" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [False, True, "forward"])
 def test_a_lost_incoming_gradient_fails_in_each_mode(monkeypatch, mode):
     def forgetful(*operands, inplace, **options):

@@ -1,4 +1,9 @@
-"""``pydevsync selftest``: every kernel, collective and link, against float64 on the CPU."""
+"""``pydevsync selftest``: every kernel, collective and link, against float64 on the CPU.
+
+``losses.py``, ``tokens.py`` and ``bulk.py`` check the kernels on one device, ``transfers.py`` what
+spans the devices of this process, and ``ranks.py`` what spans processes. ``links.py`` and
+``speeds.py`` measure the two tables at the end of the report.
+"""
 
 import functools
 import itertools
@@ -10,7 +15,7 @@ from pydevsync import _settings
 from pydevsync._backends import CPU, backend_for
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._devices import accelerators
-from pydevsync._diagnostics.selftest import bulk, links, losses, speeds, tokens, transfers
+from pydevsync._diagnostics.selftest import bulk, links, losses, ranks, speeds, tokens, transfers
 from pydevsync._diagnostics.selftest.checks import Check, run_checks
 from pydevsync._errors import BackendUnavailable
 
@@ -32,21 +37,32 @@ def kernel_checks(device: torch.device) -> Iterator[Check]:
     yield from bulk.checks(device)
 
 
-def _all_checks(
-    devices: Sequence[torch.device], link_rows: list[str], speed_rows: list[str]
-) -> Iterator[Check]:
-    """Yield every check. Those that measure add their rows to the two tables as they run."""
+class _Measurements:
+    """The tables of links and of collectives. Each measurement is a check, since it may fail."""
 
-    def measure_link(source: torch.device, target: torch.device) -> None:
-        link_rows.append(links.measure(source, target))
+    def __init__(self, accelerators: Sequence[torch.device]) -> None:
+        self._accelerators = accelerators
+        self._link_rows: list[str] = []
+        self._speed_rows: list[str] = []
 
-    for device in devices:
-        yield from kernel_checks(device)
-    yield from transfers.checks(devices)
-    for source, target in itertools.permutations(devices, 2):
-        yield Check(f"link {source} to {target}", functools.partial(measure_link, source, target))
-    if len(devices) > 2:
-        yield Check("times of collectives", lambda: speed_rows.extend(speeds.measure(devices[1:])))
+    def _measure_link(self, source: torch.device, target: torch.device) -> None:
+        self._link_rows.append(links.measure(source, target))
+
+    def _measure_collectives(self) -> None:
+        self._speed_rows.extend(speeds.measure(self._accelerators))
+
+    def checks(self) -> Iterator[Check]:
+        for source, target in itertools.permutations([CPU, *self._accelerators], 2):
+            run = functools.partial(self._measure_link, source, target)
+            yield Check(f"link {source} to {target}", run)
+        if len(self._accelerators) > 1:
+            yield Check("times of collectives", self._measure_collectives)
+
+    def print_tables(self) -> None:
+        if self._link_rows:
+            print("", links.HEADING, *self._link_rows, sep="\n")
+        if self._speed_rows:
+            print("", speeds.HEADING, *self._speed_rows, sep="\n")
 
 
 def _describe(device: torch.device) -> str:
@@ -56,7 +72,8 @@ def _describe(device: torch.device) -> str:
 
 def selftest() -> int:
     """Print the report, and return the exit status: 0 if every check passed."""
-    devices = [CPU, *accelerators()]
+    all_accelerators = accelerators()
+    devices = [CPU, *all_accelerators]
     print(f"torch {torch.__version__}, peer kernels {'on' if _settings.peer_kernels() else 'off'}")
     try:
         for device in devices:
@@ -65,12 +82,14 @@ def selftest() -> int:
         print(f"FAILED {error}")
         return 1
 
-    link_rows: list[str] = []
-    speed_rows: list[str] = []
-    outcome = run_checks(list(_all_checks(devices, link_rows, speed_rows)))
-    if link_rows:
-        print("", links.HEADING, *link_rows, sep="\n")
-    if speed_rows:
-        print("", speeds.HEADING, *speed_rows, sep="\n")
+    measurements = _Measurements(all_accelerators)
+    checks: list[Check] = []
+    for device in devices:
+        checks += kernel_checks(device)
+    checks += transfers.checks(all_accelerators)
+    checks += ranks.checks(all_accelerators)
+    checks += measurements.checks()
+    outcome = run_checks(checks)
+    measurements.print_tables()
     print(f"\n{outcome}")
     return 1 if outcome.failures else 0

@@ -1,7 +1,7 @@
 """Checks of the kernels that copy, cast, reduce and fingerprint, on one device."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,17 +11,15 @@ from pydevsync._backends.interface import OPS
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._collectives import functions
 from pydevsync._diagnostics.selftest.checks import Check
-from pydevsync._diagnostics.selftest.values import compare, dtypes_on, exact, near_one
+from pydevsync._diagnostics.selftest.values import (
+    compare,
+    dtypes_on,
+    exact,
+    exact_reduction,
+    near_one,
+)
 from pydevsync._errors import dtype_name
 from pydevsync._migration import migrate
-
-EXACT_OPS: dict[str, Callable[..., Tensor]] = {
-    "sum": torch.sum,
-    "mean": torch.mean,
-    "max": torch.amax,
-    "min": torch.amin,
-    "prod": torch.prod,
-}
 
 
 def _odd_tensors(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -47,9 +45,9 @@ def _check_cast(device: torch.device, source: torch.dtype, target: torch.dtype) 
 
 
 def _check_reduce(device: torch.device, dtype: torch.dtype, op: str) -> None:
-    inputs = [_odd_tensors(dtype, device) for _ in range(3)]
-    for result, *terms in zip(functions.reduce(inputs, op=op), *inputs, strict=True):
-        compare(result, EXACT_OPS[op](torch.stack([exact(term) for term in terms]), 0))
+    trees = [_odd_tensors(dtype, device) for _ in range(3)]
+    for index, result in enumerate(functions.reduce(trees, op=op)):
+        compare(result, exact_reduction([tree[index] for tree in trees], op))
 
 
 def _check_fingerprint(device: torch.device) -> None:
@@ -60,22 +58,24 @@ def _check_fingerprint(device: torch.device) -> None:
         for offset in (0, 1, 2, 4):
             parts.append(slice(offset, offset + size))
     on_device = data.to(device)
-    found = backend_for(device).fingerprint_many([on_device[part] for part in parts]).tolist()
+    results = backend_for(device).fingerprint_many([on_device[part] for part in parts]).tolist()
     expected = REFERENCE.fingerprint_many([data[part] for part in parts]).tolist()
-    for part, result, right in zip(parts, found, expected, strict=True):
-        if result != right:
-            raise AssertionError(f"bytes {part.start} to {part.stop} give {result}, not {right}")
+    for part, result, expected_result in zip(parts, results, expected, strict=True):
+        if result != expected_result:
+            raise AssertionError(
+                f"bytes {part.start} to {part.stop} give {result}, not {expected_result}"
+            )
 
 
 def checks(device: torch.device) -> Iterator[Check]:
     yield Check(f"fingerprint, {device}", functools.partial(_check_fingerprint, device))
     dtypes = dtypes_on(device)
     for dtype in dtypes:
-        where = f"{dtype_name(dtype)}, {device}"
-        yield Check(f"copy, {where}", functools.partial(_check_copy, device, dtype))
+        setting = f"{dtype_name(dtype)}, {device}"
+        yield Check(f"copy, {setting}", functools.partial(_check_copy, device, dtype))
         for target in dtypes:
             if target != dtype:
                 run = functools.partial(_check_cast, device, dtype, target)
-                yield Check(f"cast to {dtype_name(target)}, {where}", run)
+                yield Check(f"cast to {dtype_name(target)}, {setting}", run)
         for op in OPS:
-            yield Check(f"{op}, {where}", functools.partial(_check_reduce, device, dtype, op))
+            yield Check(f"{op}, {setting}", functools.partial(_check_reduce, device, dtype, op))

@@ -18,6 +18,8 @@ class Check(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+    """How many checks ran, and a line for each that failed. It prints as the report's end."""
+
     count: int
     failures: list[str]
 

@@ -1,6 +1,8 @@
 """The table of links: the route and the bandwidth from one device to another."""
 
+import itertools
 import time
+from collections.abc import Sequence
 
 import torch
 
@@ -10,11 +12,21 @@ from pydevsync._transport import health
 
 HEADING = "from     to         GB/s  route"
 
+_ELEMENTS = 8 << 20  # of float32
+_ROUNDS = 3
+
+
+def are_all_direct(devices: Sequence[torch.device]) -> bool:
+    """Return whether each of these accelerators copies straight to each other one."""
+    pairs = itertools.permutations(devices, 2)
+    return all(health.is_direct(source, target) for source, target in pairs)
+
 
 def _route(source: torch.device, target: torch.device) -> str:
     if CPU in (source, target):
         return "direct"
-    if fault := health.fault_of(source, target):
+    fault = health.fault_of(source, target)
+    if fault:
         return f"through the host: {fault}"
     if health.kernels_reach(source, [target]):
         return "direct, with peer kernels"
@@ -23,11 +35,11 @@ def _route(source: torch.device, target: torch.device) -> str:
 
 def measure(source: torch.device, target: torch.device) -> str:
     """Time a copy of 32 MB, and return the link's row of the table."""
-    data = torch.ones(8 << 20, device=source)
+    data = torch.ones(_ELEMENTS, device=source)
     seconds = []
-    for _ in range(3):
+    for _ in range(_ROUNDS):
         start = time.perf_counter()
-        migrate(data, target)[-1].item()
+        migrate(data, target)[-1].item()  # reading a value waits for the copy
         seconds.append(time.perf_counter() - start)
     bandwidth = data.nbytes / min(seconds) / 1e9
     return f"{source!s:8} {target!s:8} {bandwidth:6.1f}  {_route(source, target)}"

@@ -2,10 +2,9 @@
 
 import functools
 import itertools
-import math
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,31 +12,24 @@ from torch import Tensor
 
 from pydevsync._backends import CPU
 from pydevsync._diagnostics.selftest.checks import Check
-from pydevsync._diagnostics.selftest.values import compare, dtypes_on, exact, near_one
+from pydevsync._diagnostics.selftest.values import (
+    GRAD_OUTPUT,
+    Layout,
+    compare,
+    dtypes_on,
+    exact,
+    near_one,
+    random_head,
+    random_labels,
+)
 from pydevsync._errors import dtype_name
 from pydevsync._loss.cross_entropy import cross_entropy
 from pydevsync._loss.linear import linear_cross_entropy
 
-# The loss's incoming gradient. It is exact in 16 bits, and keeps float16 gradients from vanishing.
-GRAD_OUTPUT = 1000.0
-
-
-class Layout(NamedTuple):
-    """Logits with their classes in dimension 1, as a view of a flat buffer."""
-
-    shape: tuple[int, ...]
-    offset: int  # unused elements at the start of the buffer
-    gap: int = 0  # unused elements before each run of the last dimension
-
-    def buffer_size(self) -> int:
-        return self.offset + math.prod(self.shape[:-1]) * (self.gap + self.shape[-1])
-
-    def view(self, buffer: Tensor) -> Tensor:
-        """The logits end where the buffer does, so a sanitizer sees any access past them."""
-        return buffer[self.offset :].view(*self.shape[:-1], -1)[..., self.gap :]
-
 
 class _Options(NamedTuple):
+    """The options of one case, which choose among the variants of a kernel."""
+
     class_weights: bool = False
     soft_targets: bool = False
     label_smoothing: float = 0.0
@@ -46,7 +38,7 @@ class _Options(NamedTuple):
     reduction: str = "mean"
 
 
-class _Head(NamedTuple):
+class _HeadCase(NamedTuple):
     tokens: int
     classes: int
     chunk_rows: int | None = None
@@ -60,6 +52,7 @@ _LAYOUTS = {
     "rows with gaps": Layout((9, 1001), offset=3, gap=6),
     "images": Layout((3, 21, 13, 11), offset=1),
 }
+_INPLACE_MODES: tuple[bool | Literal["forward"], ...] = (False, True, "forward")
 _OPTIONS = {
     "plain": _Options(),
     "unreduced": _Options(reduction="none"),
@@ -70,21 +63,12 @@ _OPTIONS = {
     "soft cap": _Options(softcap=4.0),
     "soft cap and smoothing": _Options(softcap=4.0, label_smoothing=0.1),
 }
-_HEADS = {
-    "one chunk": _Head(tokens=101, classes=1001),
-    "three chunks": _Head(tokens=101, classes=1001, chunk_rows=37),
-    "few long rows": _Head(tokens=7, classes=4099),
-    "soft cap": _Head(tokens=7, classes=4099, softcap=4.0),
+_HEAD_CASES = {
+    "one chunk": _HeadCase(tokens=101, classes=1001),
+    "three chunks": _HeadCase(tokens=101, classes=1001, chunk_rows=37),
+    "few long rows": _HeadCase(tokens=7, classes=4099),
+    "soft cap": _HeadCase(tokens=7, classes=4099, softcap=4.0),
 }
-
-
-def _target(shape: tuple[int, ...], dtype: torch.dtype, soft: bool) -> Tensor:
-    if soft:
-        return torch.randn(shape).softmax(1).to(dtype)
-    labels = torch.randint(shape[1], shape[:1] + shape[2:])
-    labels[0] = -100
-    labels[-1] = shape[1] - 1
-    return labels
 
 
 def _exact_loss(logits: Tensor, target: Tensor, weight: Tensor | None, options: _Options) -> Tensor:
@@ -105,14 +89,17 @@ def _check_loss(
 ) -> None:
     """Check the loss and its gradient, with the gradient in a new buffer and over the logits."""
     values = (2 * torch.randn(layout.buffer_size())).to(dtype)
-    target = _target(layout.shape, dtype, soft=options.soft_targets)
-    weight = near_one(layout.shape[1:2], dtype, device) if options.class_weights else None
+    if options.soft_targets:
+        target = torch.randn(layout.shape).softmax(1).to(dtype)
+    else:
+        target = random_labels(layout.shape)
+    classes = layout.shape[1]
+    weight = near_one((classes,), dtype, device) if options.class_weights else None
     exact_buffer = exact(values).requires_grad_()
     expected = _exact_loss(layout.view(exact_buffer), target, weight, options)
     expected.backward(torch.full_like(expected, GRAD_OUTPUT))
 
-    modes: list[Any] = [False, True, "forward"]
-    for inplace in modes:
+    for inplace in _INPLACE_MODES:
         buffer = values.to(device, copy=True).requires_grad_()
         loss = cross_entropy(
             layout.view(buffer.clone()),  # a leaf would not be overwritten
@@ -134,23 +121,23 @@ def _check_loss(
             raise AssertionError(f"with inplace={inplace!r}, {error}") from None
 
 
-def _check_head(device: torch.device, dtype: torch.dtype, head: _Head) -> None:
-    tokens, features, classes = head.tokens, 8, head.classes
-    shapes = (tokens, features), (classes, features), (classes,)
-    operands = [(near_one(shape, dtype, device) - 1).requires_grad_() for shape in shapes]
-    exact_operands = [exact(operand).requires_grad_() for operand in operands]
-    labels = _target((tokens, classes), dtype, soft=False)
-    input, weight, bias = operands
-    loss = linear_cross_entropy(
-        input,
-        weight,
-        labels.to(device),
-        linear_bias=bias,
-        options=types.SimpleNamespace(batch_chunk_size=head.chunk_rows),
-        softcap=head.softcap,
+def _check_head(device: torch.device, dtype: torch.dtype, case: _HeadCase) -> None:
+    head = random_head(
+        tokens=case.tokens, width=8, classes=case.classes, dtype=dtype, device=device
     )
-    options = _Options(softcap=head.softcap)
-    expected = _exact_loss(F.linear(*exact_operands), labels, None, options)
+    operands = [operand.requires_grad_() for operand in head]
+    exact_operands = [exact(operand).requires_grad_() for operand in operands]
+    labels = random_labels((case.tokens, case.classes))
+    loss = linear_cross_entropy(
+        head.input,
+        head.weight,
+        labels.to(device),
+        linear_bias=head.bias,
+        options=types.SimpleNamespace(batch_chunk_size=case.chunk_rows),
+        softcap=case.softcap,
+    )
+    options = _Options(softcap=case.softcap)
+    expected = _exact_loss(F.linear(*exact_operands), labels, weight=None, options=options)
     (loss * GRAD_OUTPUT).backward()
     (expected * GRAD_OUTPUT).backward()
     compare(loss, expected)
@@ -160,10 +147,10 @@ def _check_head(device: torch.device, dtype: torch.dtype, head: _Head) -> None:
 
 def checks(device: torch.device) -> Iterator[Check]:
     for dtype in dtypes_on(device):
-        where = f"{dtype_name(dtype)}, {device}"
+        setting = f"{dtype_name(dtype)}, {device}"
         for layout, options in itertools.product(_LAYOUTS, _OPTIONS):
             run = functools.partial(_check_loss, device, dtype, _LAYOUTS[layout], _OPTIONS[options])
-            yield Check(f"loss, {layout}, {options}, {where}", run)
-        for name, head in _HEADS.items():
-            run = functools.partial(_check_head, device, dtype, head)
-            yield Check(f"head, {name}, {where}", run)
+            yield Check(f"loss, {layout}, {options}, {setting}", run)
+        for name, case in _HEAD_CASES.items():
+            run = functools.partial(_check_head, device, dtype, case)
+            yield Check(f"head, {name}, {setting}", run)

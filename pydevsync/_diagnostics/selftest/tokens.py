@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +11,16 @@ from torch import Tensor
 
 from pydevsync._backends.interface import TOKEN_FIELDS
 from pydevsync._diagnostics.selftest.checks import Check
-from pydevsync._diagnostics.selftest.losses import GRAD_OUTPUT, Layout
-from pydevsync._diagnostics.selftest.values import compare, dtypes_on, exact, near_one
+from pydevsync._diagnostics.selftest.values import (
+    GRAD_OUTPUT,
+    IGNORE_INDEX,
+    Layout,
+    compare,
+    dtypes_on,
+    exact,
+    random_head,
+    random_labels,
+)
 from pydevsync._errors import dtype_name
 from pydevsync._loss.divergence import divergence, linear_divergence
 from pydevsync._loss.token_statistics import linear_token_statistics, token_statistics
@@ -27,121 +36,131 @@ _LAYOUTS = {
 _OBJECTIVES = {"token statistics": None, "forward KL": 0.0, "reverse KL": 1.0, "JSD": 0.3}
 
 
-def _labels(tokens: int, classes: int) -> Tensor:
-    labels = torch.randint(classes, (tokens,))
-    labels[0] = -100
-    labels[-1] = classes - 1
-    return labels
+class _Functions(NamedTuple):
+    """Our two functions, with their logits or heads filled in."""
+
+    token_statistics: Callable[..., Sequence[Tensor | None]]
+    divergence: Callable[..., Tensor]
 
 
-def _exact_statistics(z: Tensor, labels: Tensor) -> list[Tensor]:
-    log_p = z.log_softmax(-1)
+def _exact_statistics(logits: Tensor, labels: Tensor) -> list[Tensor]:
+    """Return the fields of ``TOKEN_FIELDS`` in order, without the last, which is the argmax."""
+    log_p = logits.log_softmax(-1)
     return [
         log_p.gather(-1, labels.clamp(min=0).unsqueeze(-1)).squeeze(-1),
         -(log_p.exp() * log_p).sum(-1),
-        z.logsumexp(-1),
-        z.mean(-1),
+        logits.logsumexp(-1),
+        logits.mean(-1),
         (2 * log_p).logsumexp(-1),
     ]
 
 
-def _exact_divergences(z: Tensor, teacher_z: Tensor, beta: float) -> Tensor:
-    def kl(a: Tensor, b: Tensor) -> Tensor:
-        return (a * (a / b).log()).sum(-1)
+def _exact_divergences(logits: Tensor, teacher_logits: Tensor, beta: float) -> Tensor:
+    def kl(p: Tensor, q: Tensor) -> Tensor:
+        return (p * (p / q).log()).sum(-1)
 
-    p = z.softmax(-1)
-    q = teacher_z.softmax(-1)
+    student = logits.softmax(-1)
+    teacher = teacher_logits.softmax(-1)
     if beta == 0:
-        return kl(q, p)
+        return kl(teacher, student)
     if beta == 1:
-        return kl(p, q)
-    mixture = beta * q + (1 - beta) * p
-    return beta * kl(q, mixture) + (1 - beta) * kl(p, mixture)
+        return kl(student, teacher)
+    mixture = beta * teacher + (1 - beta) * student
+    return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
 
 
-def _compare_with_exact(
-    beta: float | None,
-    functions: tuple[Callable[..., Sequence[Tensor | None]], Callable[..., Tensor]],
-    exact_logits: tuple[Tensor, Tensor],
+def _compare_and_run_backward(
+    functions: _Functions,
     *,
+    exact_logits: Tensor,
+    exact_teacher_logits: Tensor,
+    beta: float | None,
     softcap: float | None,
 ) -> None:
-    """Compare the results, and send the same gradient back through both.
-
-    Args:
-        functions: The token statistics and the divergence, with their logits or heads filled in.
-        exact_logits: The student's and the teacher's.
-    """
-    z, teacher_z = exact_logits
+    """Compare our results with the exact ones, and send the same gradient back through both."""
+    logits = exact_logits
     if softcap is not None:
-        z = softcap * torch.tanh(z / softcap)
-    z = z / _TEMPERATURE
-    labels = _labels(*z.shape)
-    is_counted = labels != -100
+        logits = softcap * torch.tanh(logits / softcap)
+    logits = logits / _TEMPERATURE
+    labels = random_labels(logits.shape)
+    is_counted = labels != IGNORE_INDEX
     options = {"temperature": _TEMPERATURE, "softcap": softcap}
     if beta is None:
-        *results, argmax = functions[0](labels, fields=TOKEN_FIELDS, **options)
-        expected = _exact_statistics(z, labels)
+        *results, argmax = functions.token_statistics(labels, fields=TOKEN_FIELDS, **options)
+        exact_results = _exact_statistics(logits, labels)
         assert argmax is not None
-        at_argmax = z.gather(-1, argmax.cpu().unsqueeze(-1)).squeeze(-1)
-        compare(at_argmax[is_counted].float(), z.amax(-1)[is_counted])
+        # Of equal logits any may be chosen, so the values are compared.
+        at_argmax = logits.gather(-1, argmax.cpu().unsqueeze(-1)).squeeze(-1)
+        compare(at_argmax[is_counted].float(), logits.amax(-1)[is_counted])
     else:
-        results = [functions[1](beta=beta, mask=is_counted, reduction="none", **options)]
-        expected = [_exact_divergences(z, teacher_z / _TEMPERATURE, beta)]
-    found = torch.stack([result for result in results if result is not None])
-    wanted = torch.stack(expected).where(is_counted, 0)
-    compare(found, wanted, cancels=True)
-    upstream = GRAD_OUTPUT / 100 * torch.rand(found.shape)
-    found.backward(upstream.to(found))
-    wanted.backward(upstream.to(wanted))
+        results = [functions.divergence(beta=beta, mask=is_counted, reduction="none", **options)]
+        exact_results = [_exact_divergences(logits, exact_teacher_logits / _TEMPERATURE, beta)]
+    actual = torch.stack([result for result in results if result is not None])
+    expected = torch.stack(exact_results).where(is_counted, 0)
+    compare(actual, expected, cancels=True)
+    grad_output = GRAD_OUTPUT / 100 * torch.rand(actual.shape)
+    actual.backward(grad_output.to(actual))
+    expected.backward(grad_output.to(expected))
 
 
 def _check_logits(
     device: torch.device, dtype: torch.dtype, beta: float | None, layout: Layout
 ) -> None:
     values, teacher_values = (2 * torch.randn(2, layout.buffer_size())).to(dtype)
-    teacher = layout.view(teacher_values.to(device, copy=True))
+    teacher_logits = layout.view(teacher_values.to(device, copy=True))
     for softcap in (None, 4.0):
         buffer = values.to(device, copy=True).requires_grad_()
         exact_buffer = exact(values).requires_grad_()
-        functions = (
+        functions = _Functions(
             functools.partial(token_statistics, layout.view(buffer)),
-            functools.partial(divergence, layout.view(buffer), teacher),
+            functools.partial(divergence, layout.view(buffer), teacher_logits),
         )
-        exact_logits = layout.view(exact_buffer), exact(teacher)
-        _compare_with_exact(beta, functions, exact_logits, softcap=softcap)
+        _compare_and_run_backward(
+            functions,
+            exact_logits=layout.view(exact_buffer),
+            exact_teacher_logits=exact(teacher_logits),
+            beta=beta,
+            softcap=softcap,
+        )
         compare(buffer.grad, exact_buffer.grad, cancels=True)
 
 
 def _check_heads(device: torch.device, dtype: torch.dtype, beta: float | None) -> None:
-    def head(width: int) -> list[Tensor]:
-        shapes = (37, width), (1001, width), (1001,)
-        return [near_one(shape, dtype, device) - 1 for shape in shapes]
-
-    student = [operand.requires_grad_() for operand in head(8)]
-    teacher = head(16)
+    student = random_head(tokens=37, width=8, classes=1001, dtype=dtype, device=device)
+    teacher = random_head(tokens=37, width=16, classes=1001, dtype=dtype, device=device)
+    for operand in student:
+        operand.requires_grad_()
     exact_student = [exact(operand).requires_grad_() for operand in student]
-    functions = (
-        functools.partial(linear_token_statistics, *student[:2], linear_bias=student[2]),
+    functions = _Functions(
+        functools.partial(
+            linear_token_statistics, student.input, student.weight, linear_bias=student.bias
+        ),
         functools.partial(
             linear_divergence,
-            *student[:2],
-            *teacher[:2],
-            linear_bias=student[2],
-            teacher_bias=teacher[2],
+            student.input,
+            student.weight,
+            teacher.input,
+            teacher.weight,
+            linear_bias=student.bias,
+            teacher_bias=teacher.bias,
         ),
     )
-    exact_logits = F.linear(*exact_student), F.linear(*map(exact, teacher))
-    _compare_with_exact(beta, functions, exact_logits, softcap=None)
+    _compare_and_run_backward(
+        functions,
+        exact_logits=F.linear(*exact_student),
+        exact_teacher_logits=F.linear(*map(exact, teacher)),
+        beta=beta,
+        softcap=None,
+    )
     for operand, exact_operand in zip(student, exact_student, strict=True):
         compare(operand.grad, exact_operand.grad, cancels=True)
 
 
 def checks(device: torch.device) -> Iterator[Check]:
     for dtype, (name, beta) in itertools.product(dtypes_on(device), _OBJECTIVES.items()):
-        where = f"{dtype_name(dtype)}, {device}"
+        setting = f"{dtype_name(dtype)}, {device}"
         for layout_name, layout in _LAYOUTS.items():
             run = functools.partial(_check_logits, device, dtype, beta, layout)
-            yield Check(f"{name}, {layout_name}, {where}", run)
+            yield Check(f"{name}, {layout_name}, {setting}", run)
         run = functools.partial(_check_heads, device, dtype, beta)
-        yield Check(f"{name}, with heads, {where}", run)
+        yield Check(f"{name}, with heads, {setting}", run)

@@ -2,45 +2,74 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pydevsync._backends import CPU
 from pydevsync._backends.interface import OPS
 from pydevsync._collectives import functions
-from pydevsync._diagnostics.selftest.bulk import EXACT_OPS
 from pydevsync._diagnostics.selftest.checks import Check
-from pydevsync._diagnostics.selftest.losses import GRAD_OUTPUT
-from pydevsync._diagnostics.selftest.values import compare, dtypes_on, exact, near_one
+from pydevsync._diagnostics.selftest.values import (
+    GRAD_OUTPUT,
+    TRANSFER_SHAPES,
+    compare,
+    dtypes_on,
+    exact,
+    exact_reduction,
+    near_one,
+    near_zero,
+)
 from pydevsync._errors import dtype_name
 from pydevsync._loss.cross_entropy import cross_entropy
 from pydevsync._loss.linear import linear_cross_entropy
 from pydevsync._loss.sharded import sharded_cross_entropy
 from pydevsync._migration import migrate
 
-Devices = Sequence[torch.device]
+# Takes the input, the weight of a head on another device, and the labels on the CPU.
+_SplitLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-# One that travels packed, and one that travels alone and is reduced in pieces.
-_SHAPES = ((19, 5), (67, 8209))
+_TOKENS = 300
+_WIDTH = 8
+_CLASSES = 1001
+_FIRST_SHARD_CLASSES = 333
+
+
+def _loss_of_logits(input: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    logits = F.linear(migrate(input, weight.device), weight)
+    return cross_entropy(logits, labels.to(input.device))
+
+
+def _loss_of_head(input: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return linear_cross_entropy(input, weight, labels.to(input.device))
+
+
+def _loss_of_shards(input: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    first_shard = F.linear(input, migrate(weight[:_FIRST_SHARD_CLASSES], input.device))
+    second_shard = F.linear(migrate(input, weight.device), weight[_FIRST_SHARD_CLASSES:])
+    return sharded_cross_entropy([first_shard, second_shard], labels, dim=1)
+
+
+_SPLIT_LOSSES: dict[str, _SplitLoss] = {
+    "loss": _loss_of_logits,
+    "head": _loss_of_head,
+    "sharded loss": _loss_of_shards,
+}
 
 
 def _check_split_loss(
-    name: str, device: torch.device, other: torch.device, dtype: torch.dtype
+    split_loss: _SplitLoss,
+    *,
+    weight_device: torch.device,
+    input_device: torch.device,
+    dtype: torch.dtype,
 ) -> None:
-    """Check a head's loss whose weight is on ``device``, and the rest on ``other``."""
-    input = (near_one((300, 8), dtype, other) - 1).requires_grad_()
-    weight = (near_one((1001, 8), dtype, device) - 1).requires_grad_()
-    labels = torch.randint(1001, (300,))
-    if name == "loss":
-        loss = cross_entropy(F.linear(migrate(input, device), weight), labels.to(other))
-    elif name == "head":
-        loss = linear_cross_entropy(input, weight, labels.to(other))
-    else:
-        first_shard = F.linear(input, migrate(weight[:333], other))
-        second_shard = F.linear(migrate(input, device), weight[333:])
-        loss = sharded_cross_entropy([first_shard, second_shard], labels, dim=1)
+    input = near_zero((_TOKENS, _WIDTH), dtype, input_device).requires_grad_()
+    weight = near_zero((_CLASSES, _WIDTH), dtype, weight_device).requires_grad_()
+    labels = torch.randint(_CLASSES, (_TOKENS,))
+    loss = split_loss(input, weight, labels)
     exact_input = exact(input).requires_grad_()
     exact_weight = exact(weight).requires_grad_()
     expected = F.cross_entropy(F.linear(exact_input, exact_weight), labels)
@@ -51,66 +80,101 @@ def _check_split_loss(
     compare(weight.grad, exact_weight.grad, cancels=True)
 
 
-def _check_migration(source: torch.device, target: torch.device, dtype: torch.dtype) -> None:
-    tensors = [near_one(shape, dtype, source) for shape in (*_SHAPES, (3,), (1, 7))]
-    for cast in (None, torch.float32, torch.bfloat16):
-        for result, tensor in zip(migrate(tensors, target, dtype=cast), tensors, strict=True):
-            compare(result, exact(tensor))
-
-
 def _compare_all(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     for result, exact_result in zip(results, expected, strict=True):
         compare(result, exact_result)
 
 
-def _check_copying_collective(name: str, devices: Devices, dtype: torch.dtype) -> None:
-    count = len(devices)
-    for shape in _SHAPES:
-        inputs = [near_one(shape, dtype, device) for device in devices]
-        first = exact(inputs[0])
-        whole = torch.cat([exact(tensor) for tensor in inputs], 1)
-        if name == "broadcast":
-            _compare_all(functions.broadcast(inputs[0], devices), [first] * count)
-        elif name == "scatter":
-            _compare_all(functions.scatter(inputs[0], devices), first.tensor_split(count))
-        elif name == "gather":
-            gathered = functions.gather(inputs, dim=1)
-            compare(gathered, whole)
-            compare(functions.gather(inputs, dim=1, out=gathered.zero_()), whole)
-        elif name == "all_gather":
-            _compare_all(functions.all_gather(inputs, dim=1), [whole] * count)
-            rows = torch.cat([exact(tensor) for tensor in inputs])
-            _compare_all(functions.all_gather(inputs), [rows] * count)
-        else:
-            _compare_all(functions.all_to_all(inputs, cat_dim=1), whole.tensor_split(count))
+def _check_migration(source: torch.device, target: torch.device, dtype: torch.dtype) -> None:
+    tensors = [near_one(shape, dtype, source) for shape in (*TRANSFER_SHAPES, (3,), (1, 7))]
+    expected = [exact(tensor) for tensor in tensors]
+    for target_dtype in (None, torch.float32, torch.bfloat16):
+        _compare_all(migrate(tensors, target, dtype=target_dtype), expected)
 
 
-def _check_reducing_collectives(op: str, devices: Devices, dtype: torch.dtype) -> None:
-    count = len(devices)
-    for shape in _SHAPES:
-        inputs = [near_one(shape, dtype, device) for device in devices]
-        whole = EXACT_OPS[op](torch.stack([exact(tensor) for tensor in inputs]), 0)
-        compare(functions.reduce(inputs, op=op), whole)
-        _compare_all(functions.all_reduce(inputs, op=op), [whole] * count)
-        _compare_all(functions.reduce_scatter(inputs, op=op), whole.tensor_split(count))
+def _exact_cat(inputs: list[Tensor], dim: int) -> Tensor:
+    return torch.cat([exact(tensor) for tensor in inputs], dim)
 
 
-def checks(devices: Devices) -> Iterator[Check]:
-    """``devices`` is the CPU and then the accelerators."""
-    group = devices[1:] if len(devices) > 2 else [*devices, devices[-1]]
+def _check_broadcast(inputs: list[Tensor]) -> None:
+    devices = [tensor.device for tensor in inputs]
+    _compare_all(functions.broadcast(inputs[0], devices), [exact(inputs[0])] * len(inputs))
+
+
+def _check_scatter(inputs: list[Tensor]) -> None:
+    devices = [tensor.device for tensor in inputs]
+    _compare_all(functions.scatter(inputs[0], devices), exact(inputs[0]).tensor_split(len(inputs)))
+
+
+def _check_gather(inputs: list[Tensor]) -> None:
+    expected = _exact_cat(inputs, dim=1)
+    gathered = functions.gather(inputs, dim=1)
+    compare(gathered, expected)
+    compare(functions.gather(inputs, dim=1, out=gathered.zero_()), expected)
+
+
+def _check_all_gather(inputs: list[Tensor]) -> None:
+    for dim in (1, 0):
+        _compare_all(functions.all_gather(inputs, dim=dim), [_exact_cat(inputs, dim)] * len(inputs))
+
+
+def _check_all_to_all(inputs: list[Tensor]) -> None:
+    expected = _exact_cat(inputs, dim=1).tensor_split(len(inputs))
+    _compare_all(functions.all_to_all(inputs, cat_dim=1), expected)
+
+
+def _check_reductions(inputs: list[Tensor], op: str) -> None:
+    count = len(inputs)
+    expected = exact_reduction(inputs, op)
+    compare(functions.reduce(inputs, op=op), expected)
+    _compare_all(functions.all_reduce(inputs, op=op), [expected] * count)
+    _compare_all(functions.reduce_scatter(inputs, op=op), expected.tensor_split(count))
+    functions.all_reduce_(inputs, op=op)
+    _compare_all(inputs, [expected] * count)
+
+
+def _collective_checks() -> dict[str, Callable[[list[Tensor]], None]]:
+    """Return by name the functions that check collectives, on one input for each device."""
+    by_name: dict[str, Callable[[list[Tensor]], None]] = {
+        "broadcast": _check_broadcast,
+        "scatter": _check_scatter,
+        "gather": _check_gather,
+        "all_gather": _check_all_gather,
+        "all_to_all": _check_all_to_all,
+    }
+    for op in OPS:
+        name = f"reduce, all_reduce and reduce_scatter, {op}"
+        by_name[name] = functools.partial(_check_reductions, op=op)
+    return by_name
+
+
+def _check_each_shape(
+    check: Callable[[list[Tensor]], None], devices: Sequence[torch.device], dtype: torch.dtype
+) -> None:
+    for shape in TRANSFER_SHAPES:
+        check([near_one(shape, dtype, device) for device in devices])
+
+
+def checks(accelerators: Sequence[torch.device]) -> Iterator[Check]:
+    """Yield the checks between these accelerators and the CPU."""
+    devices = [CPU, *accelerators]
+    # A collective needs several participants, so with few devices the last takes part twice.
+    participants = accelerators if len(accelerators) > 1 else [*devices, devices[-1]]
     for dtype in dtypes_on(*devices):
-        kind = dtype_name(dtype)
         for index, device in enumerate(devices):
-            other = devices[index - 1]
-            for name in ("loss", "head", "sharded loss"):
-                run = functools.partial(_check_split_loss, name, device, other, dtype)
-                yield Check(f"{name}, {kind}, {device} with {other}", run)
+            previous = devices[index - 1]
+            for name, split_loss in _SPLIT_LOSSES.items():
+                run = functools.partial(
+                    _check_split_loss,
+                    split_loss,
+                    weight_device=device,
+                    input_device=previous,
+                    dtype=dtype,
+                )
+                yield Check(f"{name}, {dtype_name(dtype)}, {device} with {previous}", run)
         for source, target in itertools.product(devices, repeat=2):
             run = functools.partial(_check_migration, source, target, dtype)
-            yield Check(f"migrate, {kind}, {source} to {target}", run)
-        for name in ("broadcast", "scatter", "gather", "all_gather", "all_to_all"):
-            run = functools.partial(_check_copying_collective, name, group, dtype)
-            yield Check(f"{name}, {kind}", run)
-        for op in OPS:
-            run = functools.partial(_check_reducing_collectives, op, group, dtype)
-            yield Check(f"reduce, all_reduce and reduce_scatter, {op}, {kind}", run)
+            yield Check(f"migrate, {dtype_name(dtype)}, {source} to {target}", run)
+        for name, check in _collective_checks().items():
+            run = functools.partial(_check_each_shape, check, participants, dtype)
+            yield Check(f"{name}, {dtype_name(dtype)}", run)

@@ -69,14 +69,14 @@ def test_the_fused_head_adds_16_bit_products_into_float32(like_real_gpus):
 
 @pytest.mark.parametrize("name", ["all_reduce", "reduce"])
 def test_large_sums_go_through_torchs_nccl_module(like_real_gpus, name):
-    terms = [torch.randn(300_000, device=device) for device in GPUS]
+    inputs = [torch.randn(300_000, device=device) for device in GPUS]
     with mock.patch.object(torch.cuda.nccl, name, wraps=getattr(torch.cuda.nccl, name)) as nccl:
         if name == "reduce":
-            total = pydevsync.reduce(terms, GPUS[2])
+            total = pydevsync.reduce(inputs, GPUS[2])
         else:
-            total = pydevsync.all_reduce(terms)[2]
+            total = pydevsync.all_reduce(inputs)[2]
     assert nccl.call_count == 1 and total.device == GPUS[2]
-    assert_near(total, sum(map(exact, terms)))
+    assert_near(total, sum(map(exact, inputs)))
 
 
 @pytest.mark.parametrize("name", ["broadcast", "all_gather"])
@@ -98,7 +98,8 @@ def test_selftest_with_peer_kernels(like_real_gpus, monkeypatch, capsys):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     monkeypatch.setattr(speeds, "_CASES", [(4096, torch.float32)])
     assert selftest() == 0
-    report = capsys.readouterr().out
+    report, progress = capsys.readouterr()
+    assert "pydevsync.distributed, 2 ranks" in progress and "is not checked" not in report
     assert "cuda:1 (Virtual GPU): cuda kernels" in report
     times = {line.split()[0]: line.count(" us") for line in report.splitlines() if " us" in line}
     without_nccl = dict.fromkeys(["scatter", "gather", "all_to_all"], 2)
