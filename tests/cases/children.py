@@ -1,6 +1,8 @@
 """Programs whose children end in various ways. They do not import torch.
 
 Usage: children.py PROGRAM START_METHOD [ARGUMENTS]
+
+PROGRAM names a function under "What parents do", and an argument often one of what children do.
 """
 
 import concurrent.futures
@@ -24,6 +26,11 @@ SLEEPER = [sys.executable, "-S", "-c", "import time; time.sleep(200)"]
 
 def raises():
     raise ValueError("cannot read " + os.fsdecode(b"\xff.jpg"))
+
+
+def raises_after_a_moment():
+    time.sleep(0.2)
+    raises()
 
 
 def is_killed():
@@ -141,7 +148,8 @@ def collects_late(context):
         multiprocessing.connection.wait([process.sentinel])
         print(process.exitcode)
     else:
-        print(os.waitstatus_to_exitcode(os.waitpid(process.pid, 0)[1]))
+        _, status = os.waitpid(process.pid, 0)
+        print(os.waitstatus_to_exitcode(status))
 
 
 def sends_another_signal(context):
@@ -238,7 +246,7 @@ def blocked_among_descendants(context, ending, folder):
 
 
 def blocked_holding_the_gil(context):
-    context.Process(target=lambda: time.sleep(0.2) or raises()).start()
+    context.Process(target=raises_after_a_moment).start()
     ctypes.PyDLL(None).sleep(200)
 
 

@@ -23,6 +23,11 @@ def on_gpu(values):
     return torch.tensor(values, dtype=torch.float32, device=DEVICE)
 
 
+def by_rank(*values):
+    """Return the value for this rank."""
+    return values[RANK]
+
+
 def check_reductions():
     total = on_gpu([1 + RANK, 10])
     work = dist.all_reduce(total, async_op=True)
@@ -46,7 +51,7 @@ def check_an_average_of_integers():
 def check_that_reduce_writes_only_at_its_destination():
     values = on_gpu([1 + RANK] * 4)
     dist.reduce(values, dst=1)
-    assert values.tolist() == [[1] * 4, [3] * 4][RANK]
+    assert values.tolist() == by_rank([1] * 4, [3] * 4)
 
 
 def check_shapes_that_only_nccl_takes():
@@ -68,10 +73,10 @@ def check_uneven_lists():
 
     mine = torch.empty(RANK + 1, device=DEVICE)
     dist.reduce_scatter(mine, [piece + RANK for piece in pieces], op=dist.ReduceOp.MAX)
-    assert mine.tolist() == [[4], [5, 5]][RANK]
+    assert mine.tolist() == by_rank([4], [5, 5])
 
-    sent = [[[1], [2]], [[3], [4, 5]]][RANK]
-    expected = [[[1], [3]], [[2], [4, 5]]][RANK]
+    sent = by_rank([[1], [2]], [[3], [4, 5]])
+    expected = by_rank([[1], [3]], [[2], [4, 5]])
     received = [torch.empty(len(values), device=DEVICE) for values in expected]
     dist.all_to_all(received, [on_gpu(values) for values in sent], async_op=True).wait()
     assert [piece.tolist() for piece in received] == expected
@@ -92,7 +97,7 @@ def check_objects_and_messages():
 
 
 def check_groups():
-    alone = [dist.new_group([rank]) for rank in range(2)][RANK]
+    alone = by_rank(dist.new_group([0]), dist.new_group([1]))
     value = on_gpu([RANK + 1])
     dist.all_reduce(value, group=alone)
     assert value.item() == RANK + 1

@@ -15,7 +15,9 @@ def test_traffic_counts_copies_and_host_waits(devices):
         y = x.to(devices[1]) * 2
     assert (moved.copies, moved.bytes, moved.direct_copies, moved.host_waits) == (1, 32, 1, 0)
     with traffic() as moved:
-        y.sum().item(), y.nonzero(), y.cpu()
+        y.sum().item()
+        y.nonzero()
+        y.cpu()
     assert (moved.copies, moved.host_waits) == (1, 3)
     assert repr(moved) == "Traffic(copies=1, bytes=32, direct_copies=0, host_waits=3, waits=0)"
 

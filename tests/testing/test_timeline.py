@@ -162,8 +162,11 @@ def test_the_trace_has_a_slice_for_each_product_and_copy(squares, tmp_path):
     with timeline(**RATES, trace=tmp_path / "trace.json"):
         ((x @ x).to(y.device) @ y).sum().item()
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
-    shown = [(names[e["pid"]], e["name"], e["ts"]) for e in events if e["ph"] != "M"]
+    names = {
+        event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"
+    }
+    timed_events = [event for event in events if event["ph"] != "M"]
+    shown = [(names[event["pid"]], event["name"], event["ts"]) for event in timed_events]
     assert shown == [
         (str(x.device), "product", 0),
         (str(x.device), f"copy from {x.device} to {y.device}", 1e6),

@@ -45,7 +45,8 @@ def test_a_zero_dim_cpu_label_or_index_is_refused():
 
 
 def test_a_fill_value_may_be_anywhere():
-    x, value = torch.zeros(2, device="virt:1"), torch.tensor(3.0, device="virt:0")
+    x = torch.zeros(2, device="virt:1")
+    value = torch.tensor(3.0, device="virt:0")
     assert x.masked_fill(x == 0, value).tolist() == x.fill_(value).tolist() == [3, 3]
 
 
@@ -75,7 +76,8 @@ def test_an_event_belongs_to_one_device():
 
 def test_out_arguments_are_resized_and_hidden_writes_land():
     x = torch.tensor([[1.0, 5.0], [3.0, 7.0]], device="virt:1")
-    values, indices = x.new_empty(0), x.new_empty(0, dtype=torch.long)
+    values = x.new_empty(0)
+    indices = x.new_empty(0, dtype=torch.long)
     torch.max(x, 0, out=(values, indices))
     assert (values.tolist(), indices.tolist()) == ([3, 7], [1, 1])
     norm = torch.nn.BatchNorm1d(2, momentum=1.0).to("virt:1")
@@ -86,13 +88,16 @@ def test_out_arguments_are_resized_and_hidden_writes_land():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_use_after_fork_is_refused():
     x = torch.ones(2, device="virt:0")
-    if not (child := os.fork()):
+    refused_status = 7
+    child = os.fork()
+    if child == 0:
         try:
             x + 1
         except RuntimeError as error:
-            os._exit(7 if "forked subprocess" in str(error) else 1)
+            os._exit(refused_status if "forked subprocess" in str(error) else 1)
         os._exit(0)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    _, status = os.waitpid(child, 0)
+    assert os.waitstatus_to_exitcode(status) == refused_status
 
 
 def test_enabling_after_a_backward_pass_says_so_and_breaks_nothing():

@@ -12,23 +12,38 @@ from support.numerics import assert_near, backward_both, exact, leaf
 pytestmark = pytest.mark.virtual_gpus
 
 
-def on(device, *shape):
+def ones_on(device, *shape):
     return torch.ones(shape, device=device)
 
 
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: on(0, 2) + on(1, 2), "but found at least two devices, cuda:0 and cuda:1!"),
-        (lambda: on(0, 2, 2) @ on("cpu", 2, 2), "but got mat2 is on cpu, different from other"),
-        (lambda: torch.cat([on(0, 2), on(1, 2)]), "but got tensors is on cuda:1, different from"),
-        (lambda: on("cpu", 2)[on(0, 2).long()], "indices should be either on cpu or on the same"),
         (
-            lambda: F.conv1d(on("cpu", 1, 1, 2), on(0, 1, 1, 1)),
+            lambda: ones_on(0, 2) + ones_on(1, 2),
+            "but found at least two devices, cuda:0 and cuda:1!",
+        ),
+        (
+            lambda: ones_on(0, 2, 2) @ ones_on("cpu", 2, 2),
+            "but got mat2 is on cpu, different from other",
+        ),
+        (
+            lambda: torch.cat([ones_on(0, 2), ones_on(1, 2)]),
+            "but got tensors is on cuda:1, different from",
+        ),
+        (
+            lambda: ones_on("cpu", 2)[ones_on(0, 2).long()],
+            "indices should be either on cpu or on the same",
+        ),
+        (
+            lambda: F.conv1d(ones_on("cpu", 1, 1, 2), ones_on(0, 1, 1, 1)),
             r"Input type \(torch.FloatTensor\) and weight type \(torch.cuda.FloatTensor\) should",
         ),
-        (lambda: nn.GRU(2, 2).cuda()(on("cpu", 1, 2)), "Input and parameter tensors are not at"),
-        (lambda: on(0, 2).numpy(), "can't convert cuda:0 device type tensor to numpy"),
+        (
+            lambda: nn.GRU(2, 2).cuda()(ones_on("cpu", 1, 2)),
+            "Input and parameter tensors are not at",
+        ),
+        (lambda: ones_on(0, 2).numpy(), "can't convert cuda:0 device type tensor to numpy"),
     ],
 )
 def test_a_mistake_fails_with_torchs_words(mistake, message):
