@@ -1,14 +1,13 @@
 """Starts the process group that a program forgot, or started only where it found a GPU."""
 
 import atexit
-import contextlib
 import multiprocessing
 import os
 import re
 import weakref
 from collections.abc import Collection
-from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 
 from pydevsync._align.missing import log
@@ -33,19 +32,23 @@ def _read_number(variable: str) -> int:
     return int(value) if re.fullmatch("[0-9]{1,9}", value) else 0
 
 
-def _has_sibling_processes() -> bool:
-    """Whether the parent has another child than multiprocessing's own helper, or may have."""
-    if not Path("/proc/self/status").exists():
+def _may_be_worker(process: psutil.Process) -> bool:
+    """Return whether a child of our parent may be a worker, and not multiprocessing's helper."""
+    try:
+        return not any("resource_tracker" in word for word in process.cmdline())
+    except (psutil.ZombieProcess, psutil.AccessDenied):
         return True
-    parent_line = f"\nPPid:\t{os.getppid()}\n".encode()
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):  # it may have ended meanwhile
-            if int(process.name) == os.getpid():
-                continue
-            is_sibling = parent_line in (process / "status").read_bytes()
-            if is_sibling and b"resource_tracker" not in (process / "cmdline").read_bytes():
-                return True
-    return False
+    except psutil.NoSuchProcess:  # It has ended meanwhile.
+        return False
+
+
+def _has_sibling_processes() -> bool:
+    """Return whether this process's parent has, or may have, another worker."""
+    try:
+        children = psutil.Process(os.getppid()).children()
+    except (psutil.Error, OSError):
+        return True
+    return any(_may_be_worker(child) for child in children if child.pid != os.getpid())
 
 
 def _is_one_of_several_children() -> bool:

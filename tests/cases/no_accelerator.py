@@ -37,5 +37,7 @@ assert torch.accelerator.max_memory_allocated(0) == 0  # repaired
 assert nn.parallel.data_parallel(torch.add, x, [0, 1], module_kwargs={"other": 1})[0]  # repaired
 
 # A worker that is forked has the repairs too.
-loader = DataLoader([x, x], num_workers=1, collate_fn=lambda batch: batch[0].cuda())
+loader = DataLoader(
+    [x, x], num_workers=1, multiprocessing_context="fork", collate_fn=lambda batch: batch[0].cuda()
+)
 assert [batch.tolist() for batch in loader] == [[1, 1], [1, 1]]

@@ -5,10 +5,10 @@ What asks about a device, such as ``is_available`` or ``get_device_properties``,
 
 import collections
 import functools
-import os
 import sys
 from collections.abc import Callable, Mapping
 
+import psutil
 import torch
 
 from pydevsync._align.missing import devices, log
@@ -107,10 +107,9 @@ def _memory_summary(*args: object, **kwargs: object) -> str:
 
 
 def _host_memory_info(device: object = None) -> tuple[int, int]:
-    """Return the bytes of the host's memory that are free, and all of them."""
-    total = os.sysconf("SC_PHYS_PAGES")
-    free = os.sysconf("SC_AVPHYS_PAGES") if "SC_AVPHYS_PAGES" in os.sysconf_names else total
-    return free * os.sysconf("SC_PAGE_SIZE"), total * os.sysconf("SC_PAGE_SIZE")
+    """Return the bytes of the host's memory that a program can still get, and all of them."""
+    memory = psutil.virtual_memory()
+    return memory.available, memory.total
 
 
 def _skip_nvtx_call(function: Callable[..., int], *args: object, **kwargs: object) -> int:
