@@ -6,6 +6,7 @@ import sys
 import threading
 import types
 import warnings
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -31,14 +32,25 @@ def _uninstall():
     pydevsync.uninstall()
 
 
+class Identity(NamedTuple):
+    """What changes when an attribute is replaced, or a function's code is."""
+
+    value: object
+    code: types.CodeType | None
+
+
 def identity(value):
-    """Return what changes when an attribute is replaced, or a function's code is."""
-    return value, value.__code__ if type(value) is types.FunctionType else None
+    code = value.__code__ if type(value) is types.FunctionType else None
+    return Identity(value, code)
+
+
+def is_same(first, second):
+    return first.value is second.value and first.code is second.code
 
 
 def snapshot():
-    """Return each function and class of the libraries' modules, and each method of those."""
-    found = {}
+    """Return the identity of each function, class and method of the libraries."""
+    identities = {}
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] not in LIBRARIES or not isinstance(module, types.ModuleType):
             continue
@@ -46,27 +58,29 @@ def snapshot():
         for owner in (module, *classes):
             for attribute, value in list(vars(owner).items()):
                 if callable(value):
-                    found[id(owner), attribute] = identity(value)
-    return found
+                    identities[id(owner), attribute] = identity(value)
+    return identities
 
 
 def differences(before, after):
     """Return the attributes that differ, of the owners that are there both times."""
-    absent = (None, None)
+    absent = Identity(None, None)
     owners = {owner for owner, _ in before} & {owner for owner, _ in after}
-    return {
-        key
-        for key in before.keys() | after.keys()
-        if key[0] in owners
-        and list(map(id, before.get(key, absent))) != list(map(id, after.get(key, absent)))
-    }
+    changed = set()
+    for key in before.keys() | after.keys():
+        owner, _ = key
+        if owner in owners and not is_same(before.get(key, absent), after.get(key, absent)):
+            changed.add(key)
+    return changed
 
 
 def keys_of(patches):
+    """Return the keys that these patches' targets have in a snapshot."""
     present = [patch for patch in patches if patch.applies and patch.find_owner() is not None]
     return {(id(patch.find_owner()), patch.name) for patch in present}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:pydevsync. the process group uses gloo")
 def test_install_changes_what_the_table_lists_and_uninstall_restores_it(monkeypatch):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: False)
@@ -76,20 +90,22 @@ def test_install_changes_what_the_table_lists_and_uninstall_restores_it(monkeypa
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     dist.destroy_process_group()
     during = snapshot()
-    listed |= {(id(cls), "forward") for cls in every_model._seen_classes} & differences(
-        before, during
-    )
+    model_forwards = {(id(cls), "forward") for cls in every_model._seen_classes}
     pydevsync.uninstall()
 
     changed = differences(before, during)
+    listed |= model_forwards & changed
     assert listed <= changed
     # A function whose code is replaced changes under each of its names.
-    listed_values = {id(before[key][0]) for key in listed if key in before}
+    listed_values = {id(before[key].value) for key in listed if key in before}
     for key in changed - listed:
-        assert before[key][0] is during[key][0] and id(before[key][0]) in listed_values, key[1]
+        _, name = key
+        assert before[key].value is during[key].value, name
+        assert id(before[key].value) in listed_values, name
     assert differences(before, snapshot()) == set()
 
 
+@pytest.mark.slow
 def test_auto_align_makes_only_its_own_patches():
     listed = keys_of(align_patches.PATCHES)
     before = snapshot()
@@ -122,6 +138,7 @@ def test_the_page_is_up_to_date():
     assert stored.read_text() == patch_page.page(), command
 
 
+# The patches that install() applies at once, and whose targets must exist.
 REQUIRED = [
     patch
     for heading, patches in patch_table.TABLE.items()
@@ -150,8 +167,7 @@ def test_a_missing_target_disables_its_own_feature_and_no_other(dropped, monkeyp
     (warning,) = caught
     assert f"has no {dropped.path}. This disables {dropped.feature}." in str(warning.message)
     for patch, old, new in zip(REQUIRED, before, targets(), strict=True):
-        is_untouched = old[0] is new[0] and old[1] is new[1]
-        assert is_untouched == (patch.feature == dropped.feature), patch.path
+        assert is_same(old, new) == (patch.feature == dropped.feature), patch.path
 
 
 @pytest.mark.virtual

@@ -1,8 +1,7 @@
-"""auto_align."""
+"""auto_align repairs calls whose operands are on several devices, and leaves others alone."""
 
 import functools
 import inspect
-import itertools
 import threading
 
 import pytest
@@ -51,14 +50,16 @@ BINARY = (
     "isclose allclose equal logical_and matmul mm inner kron dist cdist tensordot isin add_ mul_ "
     "div_ pow_ clamp_min_ copy_ __iadd__ __rsub__ __matmul__ __rpow__"
 )
+
+
+def call_binary(name, x, y, i):
+    owner = torch.Tensor if hasattr(torch.Tensor, name) else torch
+    return getattr(owner, name)(x, y)
+
+
+# x is on one device. y, and the indices i, are on the other.
 OPERATIONS = {
-    **{
-        name: functools.partial(
-            lambda name, x, y, i: (getattr(torch.Tensor, name, None) or getattr(torch, name))(x, y),
-            name,
-        )
-        for name in BINARY.split()
-    },
+    **{name: functools.partial(call_binary, name) for name in BINARY.split()},
     "einsum": lambda x, y, i: torch.einsum("ij,jk,ki->i", x, y, x),
     "addmm_": lambda x, y, i: x.addmm_(y, y),
     "lerp": lambda x, y, i: torch.lerp(x, y, weight=y),
@@ -109,9 +110,9 @@ def test_operators_and_what_they_write(pair, name):
         return OPERATIONS[name](*operands), operands
 
     with auto_align():
-        actual = run(*pair)
-    torch.testing.assert_close(actual, run(CPU, CPU), **NEAR)
-    assert [t.device for t in actual[1]] == [pair[0], pair[1], pair[1]]
+        result, operands = run(*pair)
+    torch.testing.assert_close((result, operands), run(CPU, CPU), **NEAR)
+    assert [operand.device for operand in operands] == [pair[0], pair[1], pair[1]]
 
 
 def test_a_write_that_nothing_announces_is_not_lost(pair):
@@ -127,18 +128,19 @@ def test_a_write_that_nothing_announces_is_not_lost(pair):
 
 
 @pytest.mark.distinct_devices(2)
-def test_the_device_and_the_record(devices, monkeypatch):
-    big, small, host = (
-        torch.ones(9, 9).to(devices[1]),
-        torch.ones(9).to(devices[0]),
-        torch.ones(99, 9),
-    )
+def test_the_chosen_device_and_the_log_of_moves(devices, monkeypatch):
+    big = torch.ones(9, 9).to(devices[1])
+    small = torch.ones(9).to(devices[0])
+    host = torch.ones(99, 9)
     with auto_align() as alignment:
         for _ in range(3):
-            line, result = inspect.currentframe().f_lineno, small + big
-        assert result.device == devices[1] and (host * small).device == devices[0]
-    route = str(devices[0]), str(devices[1])
-    assert alignment.moves[1] == moves.Move(__file__, line, "add", *route, 3, 108)
+            result = small + big
+            line = inspect.currentframe().f_lineno - 1
+        assert result.device == devices[1]
+        assert (host * small).device == devices[0]
+    assert alignment.moves[1] == moves.Move(
+        __file__, line, "add", source=str(devices[0]), target=str(devices[1]), count=3, bytes=108
+    )
     monkeypatch.setattr(moves, "MAX_ENTRIES", 2)
     with alignment:
         for operation in (torch.mul, torch.sub, torch.div):
@@ -148,7 +150,8 @@ def test_the_device_and_the_record(devices, monkeypatch):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_what_torch_accepts_is_left_alone(devices, strict):
-    x, other = torch.ones(4, 4, device=devices[0]), torch.full((4, 4), 2.0, device=devices[1])
+    x = torch.ones(4, 4, device=devices[0])
+    other = torch.full((4, 4), 2.0, device=devices[1])
     two = torch.tensor(2)
     with auto_align(strict=strict) as alignment:
         assert (x * two)[torch.tensor([1, 2])].device == x.view_as(other).device == devices[0]
@@ -162,7 +165,8 @@ def test_what_torch_accepts_is_left_alone(devices, strict):
 
 @pytest.mark.virtual
 def test_no_copy_is_cached_and_a_bad_pair_is_avoided(devices, unprobed):
-    weight, x = torch.ones(2, device=devices[0]), torch.ones(3, 2, device=devices[1])
+    weight = torch.ones(2, device=devices[0])
+    x = torch.ones(3, 2, device=devices[1])
     with (
         auto_align(),
         faulty_pair(*devices[:2], "zeros"),
@@ -173,17 +177,18 @@ def test_no_copy_is_cached_and_a_bad_pair_is_avoided(devices, unprobed):
         assert (first.sum().item(), (x * weight).sum().item()) == (6, 12)
 
 
-@pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "custom function"])
+@pytest.mark.parametrize("construct", ["reentrant", "non-reentrant", "custom function"])
 @pytest.mark.parametrize("inside", [False, True], ids=["backward outside", "backward inside"])
-def test_backward(pair, how, inside):
+def test_backward(pair, construct, inside):
     def run(a, b):
         torch.manual_seed(0)
         x, gain = leaf(5, 3, device=a), leaf(3, device=b)
         with auto_align():
-            if how == "custom function":
-                output = cases._Gate.apply(x, gain)
+            if construct == "custom function":
+                output = cases.Gate.apply(x, gain)
             else:
-                output = checkpoint(lambda x: (x * gain).sin(), x, use_reentrant=how == "reentrant")
+                is_reentrant = construct == "reentrant"
+                output = checkpoint(lambda x: (x * gain).sin(), x, use_reentrant=is_reentrant)
             if inside:
                 x.register_hook(lambda gradient: gradient.clone().mul_(gain.detach()))
                 output.sum().backward()
@@ -203,10 +208,10 @@ def test_a_custom_function_bound_early_with_inputs_that_need_no_gradient(pair):
             return ctx.factor * x * gain
 
         @staticmethod
-        def backward(ctx, upstream):
+        def backward(ctx, grad_output):
             x, gain = ctx.saved_tensors
-            upstream = upstream * ctx.factor
-            return None, None, upstream * gain, (upstream * x).sum(0)
+            grad_output = grad_output * ctx.factor
+            return None, None, grad_output * gain, (grad_output * x).sum(0)
 
     scale = Scale.apply
 
@@ -225,7 +230,7 @@ def test_a_custom_function_bound_early_with_inputs_that_need_no_gradient(pair):
 @pytest.mark.distinct_devices(2)
 def test_an_optimizer_whose_state_was_left_behind(devices, options):
     results = []
-    for place in (devices[0], devices[1]):
+    for later_device in (devices[0], devices[1]):
         torch.manual_seed(0)
         layer = nn.Linear(3, 2).to(devices[0])
         optimizer = torch.optim.Adam(layer.parameters(), 0.1, **options)
@@ -234,7 +239,7 @@ def test_an_optimizer_whose_state_was_left_behind(devices, options):
                 layer(torch.ones(3)).square().sum().backward()
                 nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
                 optimizer.step()
-                layer.to(place)
+                layer.to(later_device)
         results.append(layer.state_dict())
     torch.testing.assert_close(*results, **NEAR)
 
@@ -242,10 +247,13 @@ def test_an_optimizer_whose_state_was_left_behind(devices, options):
 @pytest.mark.distinct_devices(2)
 def test_compile_still_compiles(devices):
     graphs = []
+
+    def recording_backend(graph, example_inputs):
+        graphs.append(graph)
+        return graph
+
     torch.compiler.reset()
-    function = torch.compile(
-        lambda x, y: (x.sin() * y).cos(), backend=lambda graph, _: graphs.append(graph) or graph
-    )
+    function = torch.compile(lambda x, y: (x.sin() * y).cos(), backend=recording_backend)
     x = torch.randn(3)
     with auto_align():
         assert_same(function(x, x), (x.sin() * x).cos())
@@ -255,22 +263,22 @@ def test_compile_still_compiles(devices):
 
 @pytest.mark.distinct_devices(4)
 def test_as_a_decorator_in_workers_and_nested(devices):
-    stray = torch.ones(2, device=devices[3])
+    off_device = torch.ones(2, device=devices[3])
 
     class Net(nn.Module):
         def forward(self, x):
-            return x + stray
+            return x + off_device
 
     @auto_align()
     def run():
         with pytest.raises(DeviceMismatch), auto_align(strict=True):
-            stray + torch.ones((), device=devices[0])
+            off_device + torch.ones((), device=devices[0])
         with torch.device("cpu"):
             return pydevsync.DataParallel(Net(), devices[:2])(torch.ones(6, 2))
 
     assert run().sum() == run().sum() == 24
     with pytest.raises(RuntimeError, match="Expected all tensors"):
-        stray + torch.ones(2)
+        off_device + torch.ones(2)
 
 
 def test_other_threads_are_not_aligned(pair):
@@ -278,7 +286,7 @@ def test_other_threads_are_not_aligned(pair):
 
     def work():
         with pytest.raises(RuntimeError) as caught:
-            cases._Gate.apply(leaf(2, device=pair[0]), leaf(2, device=pair[1]))
+            cases.Gate.apply(leaf(2, device=pair[0]), leaf(2, device=pair[1]))
         errors.append(caught.value)
 
     with auto_align():
@@ -305,10 +313,12 @@ class Pinned(torch.Tensor):
 
 @pytest.mark.distinct_devices(2)
 def test_refusals_come_before_any_write(devices):
-    a, b = torch.zeros(4, 4, device=devices[0]), torch.ones(4, 4, device=devices[1])
-    meta, host = torch.ones(4, 4, device="meta"), torch.zeros(4, 4)
+    a = torch.zeros(4, 4, device=devices[0])
+    b = torch.ones(4, 4, device=devices[1])
+    meta = torch.ones(4, 4, device="meta")
+    host = torch.zeros(4, 4)
     indices = torch.zeros(1, dtype=torch.long, device=devices[1]).expand(4)
-    for options, bad, words in [
+    for options, refused_call, message in [
         (
             {"strict": True},
             lambda: a.add_(b),
@@ -328,12 +338,13 @@ def test_refusals_come_before_any_write(devices):
             "written back",
         ),
     ]:
-        with pytest.raises(DeviceMismatch, match=words), auto_align(**options):
-            bad()
+        with pytest.raises(DeviceMismatch, match=message), auto_align(**options):
+            refused_call()
         assert not a.any() and not host.any()
 
 
-@pytest.mark.parametrize(("strict", "shape"), list(itertools.product([False, True], [(), (3,)])))
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("shape", [(), (3,)], ids=str)
 def test_the_programs_own_errors_pass_through(devices, strict, shape):
     with (
         auto_align(strict=strict),
@@ -350,7 +361,8 @@ def test_the_programs_own_errors_pass_through(devices, strict, shape):
 class OwnLoss(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body, self.head = tiny("Llama", "Model", use_cache=False), nn.Linear(16, 97)
+        self.body = tiny("Llama", "Model", use_cache=False)
+        self.head = nn.Linear(16, 97)
 
     def forward(self, input_ids, labels):
         logits = self.head(self.body(input_ids).last_hidden_state)
@@ -359,18 +371,20 @@ class OwnLoss(nn.Module):
 
 @pytest.mark.distinct_devices(2)
 def test_trainer_trains_a_split_model_that_takes_its_own_loss(devices, tmp_path):
-    def place(trainer):
-        trainer.model.body.to(devices[0]), trainer.model.head.to(devices[1])
+    def split_model(trainer):
+        trainer.model.body.to(devices[0])
+        trainer.model.head.to(devices[1])
         trainer.accelerator.device_placement = False
 
     with auto_align():
-        actual = train(OwnLoss(), tmp_path, prepare=place)
+        actual = train(OwnLoss(), tmp_path, prepare=split_model)
     torch.testing.assert_close(actual, train(OwnLoss(), tmp_path), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.distinct_devices(2)
-def test_first_gradients_and_the_results_of_hooks_go_home(devices):
-    x, mask = leaf(3, device=devices[0]), torch.full((3,), 2.0, device=devices[1])
+def test_grad_outputs_and_the_results_of_hooks_go_to_their_tensors_device(devices):
+    x = leaf(3, device=devices[0])
+    mask = torch.full((3,), 2.0, device=devices[1])
     with auto_align():
         x.register_hook(lambda gradient: mask * gradient)
         (x * 3).backward(torch.ones(3))
@@ -402,7 +416,8 @@ def test_a_decorated_generator(pair):
 @torch.no_grad()
 def test_the_encoders_fast_path_is_kept():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
-    x, padding = torch.randn(2, 3, 8), torch.tensor([[False] * 3, [False, True, True]])
+    x = torch.randn(2, 3, 8)
+    padding = torch.tensor([[False] * 3, [False, True, True]])
     expected = encoder(x, src_key_padding_mask=padding)
     with auto_align():
         assert_same(encoder(x, src_key_padding_mask=padding), expected)

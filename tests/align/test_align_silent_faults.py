@@ -62,7 +62,7 @@ DETACHED_COPIES = {
 def test_a_copy_and_its_gradient_avoid_a_bad_pair(devices, name, direction):
     x = leaf(3, 2, device=devices[0])
     grad_output = torch.rand(3, 2)
-    pair = devices[:2] if direction == "forward" else devices[1::-1]
+    pair = (devices[0], devices[1]) if direction == "forward" else (devices[1], devices[0])
     with faulty_pair(*pair, "garbage"):
         with auto_align():
             output = COPIES[name](x, torch.zeros(3, 2, device=devices[1]))
@@ -117,7 +117,7 @@ def test_a_device_mapped_model_trains_on_a_bad_pair(devices):
     expected.square().sum().backward()
     try:
         pydevsync.install()
-        with faulty_pair(*devices[:2], "zeros"), faulty_pair(*devices[1::-1], "zeros"):
+        with faulty_pair(*devices[:2], "zeros"), faulty_pair(devices[1], devices[0], "zeros"):
             accelerate.dispatch_model(model, {"0": devices[0], "1": devices[1]})
             output = model(x)
             output.square().sum().backward()
@@ -140,8 +140,11 @@ def test_a_fused_optimizer_skips_a_step_that_overflows(
 
     def step(factors):
         optimizer.zero_grad()
-        terms = [(w.square() * factor).sum() for w, factor in zip(weights, factors, strict=True)]
-        scaler.scale(sum(term.to(devices[0]) for term in terms)).backward()
+        losses = [
+            (weight.square() * factor).sum()
+            for weight, factor in zip(weights, factors, strict=True)
+        ]
+        scaler.scale(sum(loss.to(devices[0]) for loss in losses)).backward()
         if unscale_first:
             scaler.unscale_(optimizer)
         scaler.step(optimizer)

@@ -122,7 +122,7 @@ def compare(info, sample, form, training):
     return "same"
 
 
-def spread(samples, count):
+def pick_evenly(samples, count):
     """Return ``count`` of the samples, evenly spaced, or all if it is None."""
     if count is None or len(samples) <= count:
         return samples
@@ -144,7 +144,7 @@ def main():
             info, device="cpu", dtype=torch.float64, requires_grad=training, training=training
         )
         samples = [sample for sample in samples if sample.forward_input is not None]
-        for sample, form in itertools.product(spread(samples, options.samples), options.forms):
+        for sample, form in itertools.product(pick_evenly(samples, options.samples), options.forms):
             try:
                 counts[form][compare(info, sample, form, training)] += 1
             except Exception as error:
@@ -152,7 +152,8 @@ def main():
                 case = f"{info.name}, {sample.desc!r}, {form}, training={training}"
                 print(f"{case}: {type(error).__name__}: {str(error)[:400]}", flush=True)
     print(json.dumps(counts))
-    return int(any(count["different"] for count in counts.values()))
+    has_differences = any(count["different"] for count in counts.values())
+    return 1 if has_differences else 0
 
 
 if __name__ == "__main__":

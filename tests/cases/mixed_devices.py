@@ -168,7 +168,7 @@ def case_checkpoint(a, b):
     return _checkpointed(a, b, reentrant=False)
 
 
-class _Gate(torch.autograd.Function):
+class Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, gain):
         ctx.save_for_backward(x, gain)
@@ -184,7 +184,7 @@ def case_custom_function(a, b):
     """A hand-written backward mixes devices, and each gradient must return to its own input."""
     torch.manual_seed(21)
     x, gain = _leaf(a, 5, 3), _leaf(b, 3)
-    out = _Gate.apply(x, gain)
+    out = Gate.apply(x, gain)
     out.square().sum().backward()
     return out.detach(), x.grad, gain.grad
 

@@ -19,11 +19,11 @@ with torch.cuda.device_of(x), torch.cuda.stream(None):
 assert torch.device("cuda", 1).index == 1
 assert not torch.cuda.is_available() and torch.cuda.device_count() == 0
 
-made = [x.to(0), x.to(np.int64(1)), x.to(device=2), x.to(x.get_device())]  # repaired
-made += [torch.ones(2, device=0), torch.ones(2, device=torch.device(0))]  # repaired
-made += [x.pin_memory(), torch.ones(2, pin_memory=True)]  # repaired
-made += [x.to(torch.cuda.current_device())]  # repaired
-for tensor in made:
+copies = [x.to(0), x.to(np.int64(1)), x.to(device=2), x.to(x.get_device())]  # repaired
+copies += [torch.ones(2, device=0), torch.ones(2, device=torch.device(0))]  # repaired
+copies += [x.pin_memory(), torch.ones(2, pin_memory=True)]  # repaired
+copies += [x.to(torch.cuda.current_device())]  # repaired
+for tensor in copies:
     assert tensor.is_cpu and tensor.tolist() == [1, 1] and tensor.data_ptr() != x.data_ptr()
 
 model = nn.Linear(2, 2).to(0, torch.float64)  # repaired

@@ -17,6 +17,7 @@ from support.fused_heads import counting_products
 
 pytestmark = [
     pytest.mark.architectures,
+    pytest.mark.slow,
     pytest.mark.filterwarnings(
         "ignore",
         "error:DataParallel",
@@ -26,6 +27,17 @@ pytestmark = [
 ]
 CASES = [(family, name, "text") for family, names in FAMILIES.items() for name in names]
 CASES += [("image_text", name, "images") for name in FAMILIES["image_text"]]
+
+
+def build_or_skip(family, model_type, inputs):
+    try:
+        return tiny_architecture(family, model_type, with_images=inputs == "images")
+    except CannotBuild as error:
+        pytest.skip(f"cannot be built tiny: {error}")
+
+
+def messages_with(words, caught):
+    return [str(warning.message) for warning in caught if words in str(warning.message)]
 
 
 def step(model, batch):
@@ -45,10 +57,7 @@ def step(model, batch):
 
 @pytest.mark.parametrize(("family", "model_type", "inputs"), CASES)
 def test_an_architecture_matches_one_device(devices, family, model_type, inputs):
-    try:
-        model, make_batch = tiny_architecture(family, model_type, inputs == "images")
-    except CannotBuild as error:
-        pytest.skip(f"cannot be built tiny: {error}")
+    model, make_batch = build_or_skip(family, model_type, inputs)
     # Equal chunks, and then unequal ones.
     batches = [pydevsync.migrate(make_batch(rows), devices[0]) for rows in (6, 5)]
     try:
@@ -64,35 +73,32 @@ def test_an_architecture_matches_one_device(devices, family, model_type, inputs)
         )
 
 
-def in_blocks_over(model, devices):
+def dispatch_in_blocks(model, devices):
     """Spread each stack of layers over the devices, and put the rest on the first."""
     names = list(map(str, devices))
 
-    def places(module, path):
+    def device_map_of(module, path):
         if isinstance(module, torch.nn.ModuleList):
             count = len(module)
             return {f"{path}{i}": names[i * len(names) // count] for i in range(count)}
         if not any(isinstance(inner, torch.nn.ModuleList) for inner in module.modules()):
             return {path.rstrip("."): names[0]}
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        found = {path + name: names[0] for name, _ in own}
+        device_map = {path + name: names[0] for name, _ in own}
         for name, child in module.named_children():
-            found |= places(child, f"{path}{name}.")
-        return found
+            device_map |= device_map_of(child, f"{path}{name}.")
+        return device_map
 
-    return dispatch_model(model, places(model, ""), main_device=names[0], force_hooks=True)
+    return dispatch_model(model, device_map_of(model, ""), main_device=names[0], force_hooks=True)
 
 
 @pytest.mark.parametrize(("family", "model_type", "inputs"), CASES)
 def test_an_architecture_matches_its_uncut_self(devices, family, model_type, inputs):
-    try:
-        model, make_batch = tiny_architecture(family, model_type, inputs == "images")
-    except CannotBuild as error:
-        pytest.skip(f"cannot be built tiny: {error}")
+    model, make_batch = build_or_skip(family, model_type, inputs)
     batches = [pydevsync.migrate(make_batch(rows), devices[0]) for rows in (6, 5)]
     with pydevsync.auto_align():
         try:
-            model = in_blocks_over(model, devices[:2])
+            model = dispatch_in_blocks(model, devices[:2])
             expected = [step(model, batch) for batch in batches]
         except Exception as error:
             pytest.skip(f"does not run with a device map: {error!r:.200}")
@@ -101,7 +107,8 @@ def test_an_architecture_matches_its_uncut_self(devices, family, model_type, inp
             warnings.simplefilter("always", pydevsync.DeviceWarning)
             actual = [step(model, batch) for batch in batches]
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
-    if reasons := [str(each.message) for each in seen if "runs uncut" in str(each.message)]:
+    reasons = messages_with("runs uncut", seen)
+    if reasons:
         pytest.xfail(reasons[0][:200])
 
 
@@ -117,10 +124,7 @@ def loss_step(model, batch):
 
 @pytest.mark.parametrize(("family", "model_type", "inputs"), CASES)
 def test_an_architecture_matches_its_unfused_self(family, model_type, inputs):
-    try:
-        model, make_batch = tiny_architecture(family, model_type, inputs == "images")
-    except CannotBuild as error:
-        pytest.skip(f"cannot be built tiny: {error}")
+    model, make_batch = build_or_skip(family, model_type, inputs)
     batch = make_batch(3)
     try:
         expected = loss_step(copy.deepcopy(model).train(), batch)
@@ -136,5 +140,5 @@ def test_an_architecture_matches_its_unfused_self(family, model_type, inputs):
     was_fused = fused.calls and not built.calls
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
     if not was_fused:
-        reasons = [str(each.message) for each in seen if "builds its logits" in str(each.message)]
+        reasons = messages_with("builds its logits", seen)
         pytest.xfail(reasons[0] if reasons else "it has no linear head")

@@ -56,8 +56,8 @@ def test_a_lone_process_gets_a_group_of_one_rank(installed, capsys, environment)
     model = nn.Linear(2, 1)
     with mock.patch.dict(os.environ, environment):
         wrapper = DDP(model)
-    said = capsys.readouterr().err
-    assert said == "pydevsync: DDP has no process group; starting a group of one rank.\n"
+    stderr = capsys.readouterr().err
+    assert stderr == "pydevsync: DDP has no process group; starting a group of one rank.\n"
     wrapper(torch.ones(3, 2)).sum().backward()
     assert dist.get_world_size() == 1
     assert model.weight.grad.tolist() == [[3, 3]]
@@ -115,16 +115,18 @@ def test_nccl_becomes_gloo_wherever_it_is_missing(installed, backend, has_gpu, r
 
 def test_nccl_is_kept_where_it_works(installed):
     pydevsync.uninstall()
-    asked = []
+    requested_backends = []
     with (
-        mock.patch.object(dist, "init_process_group", lambda backend: asked.append(backend)),
+        mock.patch.object(
+            dist, "init_process_group", lambda backend: requested_backends.append(backend)
+        ),
         mock.patch.object(devices, "has_cuda", return_value=True),
         mock.patch.object(dist, "is_nccl_available", return_value=True),
     ):
         pydevsync.install()
         dist.init_process_group("nccl")
         pydevsync.uninstall()
-    assert asked == ["nccl"]
+    assert requested_backends == ["nccl"]
 
 
 def test_only_a_freed_wrapper_is_announced(installed, capsys):

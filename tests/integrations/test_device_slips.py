@@ -26,6 +26,7 @@ def installed(request):
 
 @pytest.fixture
 def last(devices):
+    """The accelerator with the highest index."""
     return accelerators()[-1]
 
 
@@ -89,7 +90,8 @@ def test_torch_cuda_wraps_round(last, beyond):
 
 @pytest.mark.parametrize(("save", "load"), [(torch.save, torch.load), (pickle.dump, pickle.load)])
 def test_a_checkpoints_index_wraps_round(last, beyond, save, load):
-    weight, file = torch.randn(3), io.BytesIO()
+    weight = torch.randn(3)
+    file = io.BytesIO()
     with mock.patch("torch.serialization.location_tag", lambda storage: str(beyond)):
         save(weight, file)
     file.seek(0)
@@ -99,7 +101,8 @@ def test_a_checkpoints_index_wraps_round(last, beyond, save, load):
 
 
 def test_data_parallel_takes_more_ids_than_there_are_devices(devices, beyond):
-    model, x = nn.Linear(2, 2), torch.randn(4, 2)
+    model = nn.Linear(2, 2)
+    x = torch.randn(4, 2)
     expected = model(x)
     wrapper = nn.DataParallel(model.to(devices[0]), device_ids=[0, beyond.index])
     torch.testing.assert_close(wrapper(x).cpu(), expected)
@@ -143,6 +146,7 @@ def fill_a_slice(device, generator):
     return whole
 
 
+# Each draws numbers for a device, from the generator g.
 DRAWS = {
     "randn": lambda device, g: torch.randn(40, generator=g, device=device),
     "leaf": lambda device, g: torch.rand(3, generator=g, device=device, requires_grad=True),
@@ -165,12 +169,14 @@ DRAWS = {
 
 @pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 def test_a_cpu_generator_fills_a_device_tensor_with_the_cpus_numbers(last, draw):
-    ours, theirs = seeded(), seeded()
-    result, expected = draw(last, ours), draw("cpu", theirs)
+    generator = seeded()
+    reference_generator = seeded()
+    result = draw(last, generator)
+    expected = draw("cpu", reference_generator)
     assert result.device == last and result.is_leaf
     assert result.requires_grad == expected.requires_grad
     assert_same(result, expected)
-    assert_same(ours.get_state(), theirs.get_state())
+    assert_same(generator.get_state(), reference_generator.get_state())
 
 
 def test_a_devices_generator_fills_a_cpu_tensor(last):
@@ -185,7 +191,8 @@ def test_a_draw_still_refuses_to_overwrite_a_parameter(last):
 
 
 def test_random_states_that_were_loaded_onto_a_device(last):
-    generator, file = seeded(), io.BytesIO()
+    generator = seeded()
+    file = io.BytesIO()
     torch.save([torch.get_rng_state(), generator.get_state()], file)
     expected = torch.rand(3), torch.rand(3, generator=generator)
     file.seek(0)

@@ -21,11 +21,12 @@ from support.fused_heads import (
     own_loss,
     smoothed_loss,
     staying_fused,
+    taking_our_loss,
 )
 from support.models import VOCABULARY, batch, gradients, split, tiny, train, with_lora
 
 IDS, LABELS = batch().values()
-pytestmark = pytest.mark.filterwarnings("error:patch_transformers")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:patch_transformers")]
 
 
 def fused(model):
@@ -33,6 +34,7 @@ def fused(model):
 
 
 def check_step(model, reference, device="cpu"):
+    """Assert that a training step stays fused, and matches that of the reference."""
     with staying_fused():
         output = model(**pydevsync.migrate(batch(), device))
         assert output.logits is None
@@ -56,17 +58,18 @@ def evaluate(model, folder, compute_metrics=None, **arguments):
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_trainers_evaluation_of_the_loss(tmp_path, smoothing):
     with staying_fused():
-        found = evaluate(fused(tiny("Gemma2")), tmp_path, label_smoothing_factor=smoothing)
+        actual = evaluate(fused(tiny("Gemma2")), tmp_path, label_smoothing_factor=smoothing)
     expected = evaluate(tiny("Gemma2"), tmp_path, label_smoothing_factor=smoothing)
-    torch.testing.assert_close(found, expected, **NEAR)
+    torch.testing.assert_close(actual, expected, **NEAR)
 
 
 def test_trainers_metrics_get_the_logits(tmp_path):
     def metrics(prediction):
         return {"sum": float(prediction.predictions.sum())}
 
-    found = evaluate(fused(tiny("Llama")), tmp_path, metrics)
-    torch.testing.assert_close(found, evaluate(tiny("Llama"), tmp_path, metrics), **NEAR)
+    with taking_our_loss():
+        actual = evaluate(fused(tiny("Llama")), tmp_path, metrics)
+    torch.testing.assert_close(actual, evaluate(tiny("Llama"), tmp_path, metrics), **NEAR)
 
 
 @pytest.mark.parametrize("name", ["Llama", "Gemma2"])
@@ -74,9 +77,9 @@ def test_trainers_metrics_get_the_logits(tmp_path):
 def test_trainers_label_smoothing(tmp_path, name, bf16):
     options = {"label_smoothing_factor": 0.1, "bf16": bf16}
     with staying_fused():
-        found = train(fused(tiny(name)), tmp_path, **options)
+        actual = train(fused(tiny(name)), tmp_path, **options)
     tolerance = {"rtol": 0.03, "atol": 0} if bf16 else NEAR
-    torch.testing.assert_close(found, train(tiny(name), tmp_path, **options), **tolerance)
+    torch.testing.assert_close(actual, train(tiny(name), tmp_path, **options), **tolerance)
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings", "ignore:.*lora_bias")
@@ -85,6 +88,7 @@ def test_trainers_label_smoothing(tmp_path, name, bf16):
 @pytest.mark.parametrize("adapters", [1, 2])
 def test_an_adapter_on_the_head_gets_its_gradients(name, options, adapters):
     peft = pytest.importorskip("peft")
+    settings = {"init_lora_weights": True} | options
 
     def adapted():
         model = with_lora(tiny(name), target_modules=["lm_head", "q_proj"], **settings)
@@ -97,7 +101,6 @@ def test_an_adapter_on_the_head_gets_its_gradients(name, options, adapters):
                 parameter.data.normal_(std=0.2)
         return model.train()
 
-    settings = {"init_lora_weights": True} | options
     model, reference = fused(adapted()), adapted()
     with staying_fused():
         torch.manual_seed(5)
@@ -155,12 +158,12 @@ def test_a_head_inside_another_module(is_patched_first):
 def test_hooks_that_are_removed_and_added_again(devices, steps):
     """P patches, D dispatches, and R removes the hooks."""
     model = split(tiny("Llama"), None, None)
-    places = {"model": str(devices[0]), "lm_head": str(devices[1])}
+    device_map = {"model": str(devices[0]), "lm_head": str(devices[1])}
     for step in steps:
         if step == "P":
             fused(model)
         elif step == "D":
-            accelerate.dispatch_model(model, places, force_hooks=True)
+            accelerate.dispatch_model(model, device_map, force_hooks=True)
         else:
             accelerate.hooks.remove_hook_from_submodules(model)
     check_step(model, split(tiny("Llama"), None, None), devices[0])
@@ -171,10 +174,10 @@ def test_hooks_that_are_removed_and_added_again(devices, steps):
 def test_mixed_precision_that_is_unwrapped(is_patched_first, monkeypatch):
     monkeypatch.setattr(accelerate.state.AcceleratorState, "_shared_state", {})
     accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
-    model = tiny("Llama")
-    model = (
-        accelerator.prepare(fused(model)) if is_patched_first else fused(accelerator.prepare(model))
-    )
+    if is_patched_first:
+        model = accelerator.prepare(fused(tiny("Llama")))
+    else:
+        model = fused(accelerator.prepare(tiny("Llama")))
     with staying_fused():
         assert model.eval()(**batch()).logits.dtype == torch.float32
     check_step(accelerator.unwrap_model(model, keep_fp32_wrapper=False).train(), tiny("Llama"))
@@ -264,7 +267,8 @@ def test_only_trainers_steps_that_discard_the_logits_skip_their_copy(devices, tm
         "metrics": lambda: trainer.prediction_step(model, inputs, prediction_loss_only=False)[1],
         "own call": lambda: model(**inputs).logits,
     }[call]
-    work()
+    with taking_our_loss():
+        work()
     with traffic() as counts:
         result = work()
     is_copied = counts.bytes >= IDS.numel() * VOCABULARY * 4
@@ -284,7 +288,7 @@ def test_across_ranks(rank_results, name):
 
 
 def add_trls_head(model):
-    """Does to a model's forward what trl.trainer.add_fused_lm_head does."""
+    """Do to a model's forward what trl.trainer.add_fused_lm_head does."""
     original = model.forward
 
     @functools.wraps(type(model).forward)
@@ -338,16 +342,18 @@ def test_a_use_that_cannot_be_fused_under_torch_compile(use):
         logits *= 3
         return own_loss(halved + logits.clamp(max=1), labels)
 
+    def double_if_tensor(module, args, output):
+        return output * 2 if torch.is_tensor(output) else output
+
     model, reference = fused(tiny("Llama")), tiny("Llama")
     for each in (model, reference):
         if use == "hook":
-            each.lm_head.register_forward_hook(
-                lambda _, given, out: out * (1 + torch.is_tensor(out))
-            )
+            each.lm_head.register_forward_hook(double_if_tensor)
         else:
             each.loss_function = loss_function
     torch.compiler.reset()
-    loss = torch.compile(model, backend="aot_eager")(**batch(), use_cache=False).loss
+    with taking_our_loss():
+        loss = torch.compile(model, backend="aot_eager")(**batch(), use_cache=False).loss
     assert_same_step(loss, model, reference(**batch()).loss, reference)
 
 
@@ -362,7 +368,9 @@ def test_returned_logits_under_torch_compile(part):
         model.loss_function = torch.compile(reference.loss_function, backend="aot_eager")
     else:
         model.compile(backend="aot_eager")
-    output, expected = model(**batch(), use_cache=False), reference(**batch())
+    with taking_our_loss():
+        output = model(**batch(), use_cache=False)
+    expected = reference(**batch())
     torch.testing.assert_close(output.logits, expected.logits, **NEAR)
     assert_same_step(output.loss, model, expected.loss, reference)
 

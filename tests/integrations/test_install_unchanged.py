@@ -25,6 +25,7 @@ PROGRAMS = {}
 
 
 def program(function):
+    """Register a function whose results must be the same with and without install."""
     PROGRAMS[function.__name__] = function
     return function
 
@@ -247,6 +248,20 @@ def an_optimizers_step_in_one_graph():
     return weights
 
 
+# These compile, export or script, or load much of torch's compiler.
+SLOW_PROGRAMS = {
+    jagged_training,
+    jagged_from_padded,
+    jagged_compiled,
+    scripted_and_traced_transformers,
+    exported_and_compiled_transformers,
+    shapes_from_a_meta_model,
+    one_graph_with_higher_order_operators,
+    one_graph_with_copies_and_a_hook,
+    an_optimizers_step_in_one_graph,
+}
+
+
 @pytest.fixture
 def _uninstall():
     yield
@@ -254,7 +269,13 @@ def _uninstall():
 
 
 @pytest.mark.usefixtures("_uninstall")
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if function in SLOW_PROGRAMS else [])
+        for name, function in PROGRAMS.items()
+    ],
+)
 def test_the_result_is_torchs(name):
     if name.startswith("scripted_and_traced") and not HAS_TORCHSCRIPT:
         pytest.skip("this torch has no TorchScript")
@@ -334,6 +355,7 @@ def test_a_subclass_may_take_operands_from_several_devices(devices, strict):
     assert alignment.moves == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["pydevsync.install()", "pydevsync.auto_align().__enter__()"])
 def test_a_process_ends_quietly_with_the_patches_in_place(start):
     done = run_python(f"import pydevsync; kept = {start}")
@@ -351,6 +373,7 @@ def run_catalogue(*options):
     return {form: count["same"] for form, count in counts.items()}
 
 
+@pytest.mark.slow
 def test_a_few_modules_of_torchs_catalogue():
     modules = ["nn.Embedding", "nn.BatchNorm1d", "nn.CrossEntropyLoss", "nn.TransformerEncoder"]
     counts = run_catalogue("--samples", "1", "--modules", *modules)
@@ -360,6 +383,7 @@ def test_a_few_modules_of_torchs_catalogue():
     assert counts["compiled"] >= len(modules)
 
 
+@pytest.mark.slow
 @pytest.mark.catalogue
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("form", ["eager", "scripted", "compiled", "meta"])

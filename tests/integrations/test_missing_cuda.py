@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import threading
+import types
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -39,6 +40,7 @@ CPU = torch.device("cpu")
 NO_CUDA = (AssertionError, RuntimeError, TypeError)  # which one depends on torch's build
 VALUES = [[1.0, 2.0], [3.0, 4.0]]
 
+# Each sends the values of x to a GPU.
 TRANSFERS = {
     "cuda()": lambda x: x.cuda(),
     "cuda(index)": lambda x: x.cuda(3, True),
@@ -103,15 +105,15 @@ def test_it_raises_with_the_repair_off_and_after_uninstall(transfer):
 
 
 @pytest.mark.parametrize(
-    "place",
+    "send_to_gpu",
     [
         lambda model: model.cuda(),
         lambda model: model.to("cuda:1").double(),
         lambda model: copy.deepcopy(model.cuda()),
     ],
 )
-def test_weights_put_aside_on_the_cpu_stop_training(installed, place):
-    model = place(nn.Linear(2, 2))
+def test_weights_put_aside_on_the_cpu_stop_training(installed, send_to_gpu):
+    model = send_to_gpu(nn.Linear(2, 2))
     before = model.weight.tolist()
     by_method = model.state_dict()["weight"].cpu()
     by_name = model.weight.detach().to("cpu")
@@ -120,6 +122,12 @@ def test_weights_put_aside_on_the_cpu_stop_training(installed, place):
     assert by_method.cpu() is by_method
 
 
+def gradient_of(x):
+    x.requires_grad_().square().sum().backward()
+    return x.grad
+
+
+# Each makes a tensor that would be on the GPU if x were.
 DERIVED = {
     "operator": lambda x: x * 2,
     "keywords": lambda x: torch.add(input=x, other=1),
@@ -129,7 +137,7 @@ DERIVED = {
     "like": lambda x: torch.ones_like(x, device=None),
     "its device": lambda x: torch.ones(2, device=x.device),
     "module": lambda x: nn.Linear(2, 2).to(x.device).weight.data,
-    "gradient": lambda x: (x.requires_grad_().square().sum().backward(), x.grad)[1],
+    "gradient": gradient_of,
 }
 
 
@@ -435,7 +443,7 @@ def test_uninstall_restores_every_attribute_and_every_functions_code():
     owners += [torch.Generator, torch.cuda.Stream, torch.cuda.Event]
 
     def state(value):
-        if type(value) is type(state):
+        if type(value) is types.FunctionType:
             return id(value), value.__code__, value.__kwdefaults__, list(vars(value))
         return id(value)
 

@@ -1,4 +1,4 @@
-"""patch_transformers."""
+"""A model keeps its loss and its gradients under patch_transformers, fused or not."""
 
 import copy
 import inspect
@@ -11,27 +11,32 @@ from accelerate import cpu_offload
 
 import pydevsync
 from support.commands import run_python
-from support.models import batch, gradients, split, tiny, train, with_lora
+from support.fused_heads import NEAR, staying_fused, taking_our_loss
+from support.models import VOCABULARY, batch, gradients, split, tiny, train, with_lora
 from support.numerics import record_product_rows
 
-NEAR = {"rtol": 1e-4, "atol": 1e-5}
 both_ways = pytest.mark.parametrize("fuse", [False, True], ids=["loss", "fused"])
 
 
 def uses_our_loss(loss):
-    found, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return any(type(node).__name__ == "LossFunctionBackward" for node in found)
+    """Return whether the graph of a loss has our autograd node."""
+    visited = set()
+    to_visit = [loss.grad_fn]
+    while to_visit:
+        node = to_visit.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
+            to_visit += [next_node for next_node, _ in node.next_functions]
+    return any(type(node).__name__ == "LossFunctionBackward" for node in visited)
 
 
-def compare(model, reference, fuse, device="cpu", **extras):
-    output, expected = (
-        model(**pydevsync.migrate(batch(), device), **extras),
-        reference(**batch(), **extras),
-    )
+def expecting_our_loss(fuse):
+    return staying_fused() if fuse else taking_our_loss()
+
+
+def assert_matches_reference(model, reference, fuse, device="cpu", **extras):
+    output = model(**pydevsync.migrate(batch(), device), **extras)
+    expected = reference(**batch(), **extras)
     assert uses_our_loss(output.loss)
     assert (output.logits is None) == fuse
     for loss in (output.loss, expected.loss):
@@ -50,32 +55,37 @@ def _tiny_inputs_reach_the_kernels(monkeypatch):
 @both_ways
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
-@pytest.mark.parametrize("placed", [False, True], ids=["one device", "split"])
+@pytest.mark.parametrize("is_split", [False, True], ids=["one device", "split"])
 @pytest.mark.parametrize("name", ["GPT2", "Llama", "Qwen2", "Gemma2", "T5"])
-def test_loss_and_every_gradient(devices, name, placed, lora, fuse):
+def test_loss_and_every_gradient(devices, name, is_split, lora, fuse):
     model, reference = tiny(name), tiny(name)
-    if placed:
+    if is_split:
         model, reference = split(model, *devices[:2]), split(reference, None, None)
     if lora:
         model, reference = with_lora(model), with_lora(reference)
     assert pydevsync.patch_transformers(model, fuse_head=fuse) is model
-    compare(model, reference, fuse, devices[0] if placed else "cpu")
+    assert_matches_reference(model, reference, fuse, devices[0] if is_split else "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Cohere", "Bert", "Bart"])
 def test_a_scale_and_a_bias_are_honoured(name):
     model, reference = tiny(name), tiny(name)
-    for each in (model, reference) if name == "Bart" else ():
-        each.final_logits_bias += torch.linspace(0, 3, 97)
-    compare(pydevsync.patch_transformers(model, fuse_head=True), reference, True)
+    if name == "Bart":
+        model.final_logits_bias += torch.linspace(0, 3, VOCABULARY)
+        reference.final_logits_bias += torch.linspace(0, 3, VOCABULARY)
+    assert_matches_reference(
+        pydevsync.patch_transformers(model, fuse_head=True), reference, fuse=True
+    )
 
 
+@pytest.mark.slow
 @both_ways
 def test_a_token_count_checkpoints_and_a_trainable_copy_of_the_head(fuse):
     model, reference = (with_lora(tiny("Llama"), modules_to_save=["lm_head"]) for _ in range(2))
     model.gradient_checkpointing_enable()
     pydevsync.patch_transformers(model, fuse_head=fuse)
-    compare(model, reference, fuse, num_items_in_batch=torch.tensor(5))
+    assert_matches_reference(model, reference, fuse, num_items_in_batch=torch.tensor(5))
 
 
 @pytest.mark.parametrize("name", ["Llama", "T5"])
@@ -115,7 +125,7 @@ def test_ignored_tokens_stay_out_of_the_products(
 def test_labels_that_the_model_adds_are_not_skipped(devices, in_place):
     def filling_loss(logits, labels, **_):
         fill = labels.masked_fill_ if in_place else labels.masked_fill
-        return F.cross_entropy(logits.view(-1, 97), fill(labels < 0, 5).view(-1))
+        return F.cross_entropy(logits.view(-1, VOCABULARY), fill(labels < 0, 5).view(-1))
 
     model, reference = tiny("Llama").to(devices[0]), tiny("Llama")
     model.loss_function = reference.loss_function = filling_loss
@@ -123,36 +133,48 @@ def test_labels_that_the_model_adds_are_not_skipped(devices, in_place):
     ids = batch()["input_ids"]
     labels = ids.masked_fill(ids % 2 == 0, -100)
 
-    loss = model(ids.to(devices[0]), labels=labels.to(devices[0])).loss
+    with staying_fused():
+        loss = model(ids.to(devices[0]), labels=labels.to(devices[0])).loss
 
     torch.testing.assert_close(loss.cpu(), reference(ids, labels=labels).loss, **NEAR)
 
 
 def test_an_offloaded_head():
     model = cpu_offload(tiny("Llama"), torch.device("cpu"))
-    loss = pydevsync.patch_transformers(model, fuse_head=True)(**batch()).loss
+    pydevsync.patch_transformers(model, fuse_head=True)
+    with staying_fused():
+        loss = model(**batch()).loss
     torch.testing.assert_close(loss, tiny("Llama")(**batch()).loss)
 
 
 @both_ways
 @pytest.mark.parametrize("autocast", [False, True])
 def test_16_bit_logits_are_not_copied_to_float32(fuse, autocast):
-    model, saved = tiny("Llama") if autocast else tiny("Llama").bfloat16(), []
+    saved = []
+
+    def record(tensor):
+        saved.append(tensor)
+        return tensor
+
+    model = tiny("Llama") if autocast else tiny("Llama").bfloat16()
     with torch.autocast("cpu", enabled=autocast):
         expected = model(**batch()).loss
         pydevsync.patch_transformers(model, fuse_head=fuse)
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
             loss = model(**batch()).loss
     torch.testing.assert_close(loss, expected, rtol=5e-3, atol=0)
-    logits = [t.dtype for t in saved if t.numel() == 3 * 6 * 97]
-    assert logits == ([] if fuse else [torch.bfloat16])
+    logit_count = batch()["labels"].numel() * VOCABULARY
+    dtypes_of_saved_logits = [tensor.dtype for tensor in saved if tensor.numel() == logit_count]
+    assert dtypes_of_saved_logits == ([] if fuse else [torch.bfloat16])
 
 
 @pytest.mark.filterwarnings("ignore:patch_transformers")
 def test_evaluation_and_generation_get_logits():
-    model, reference = pydevsync.patch_transformers(tiny("GPT2"), fuse_head=True), tiny("GPT2")
+    model = pydevsync.patch_transformers(tiny("GPT2"), fuse_head=True)
+    reference = tiny("GPT2")
     ids = batch()["input_ids"]
-    assert model(**batch(), return_dict=False)[1] is None and model(ids).logits is not None
+    assert model(**batch(), return_dict=False)[1] is None
+    assert model(ids).logits is not None
     with torch.no_grad():
         assert model(**batch()).logits is not None
     torch.testing.assert_close(model.eval()(**batch())[:2], reference.eval()(**batch())[:2])
@@ -161,36 +183,42 @@ def test_evaluation_and_generation_get_logits():
     )
 
 
+@pytest.mark.slow
 @both_ways
 def test_trainer_gives_the_same_losses(tmp_path, fuse):
     model = pydevsync.patch_transformers(tiny("Llama"), fuse_head=fuse)
-    torch.testing.assert_close(train(model, tmp_path), train(tiny("Llama"), tmp_path), **NEAR)
+    with expecting_our_loss(fuse):
+        losses = train(model, tmp_path)
+    torch.testing.assert_close(losses, train(tiny("Llama"), tmp_path), **NEAR)
 
 
 def test_saving_copying_and_unpatching(tmp_path, devices):
     model = tiny("Llama")
-    stock, signature = type(model), inspect.signature(model.forward)
+    stock = type(model)
+    signature = inspect.signature(model.forward)
     pydevsync.patch_transformers(pydevsync.patch_transformers(model), fuse_head=True)
     assert inspect.signature(model.forward) == signature
     model.save_pretrained(tmp_path)
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        compare(twin, stock.from_pretrained(tmp_path).train(), True)
+    for model_copy in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_matches_reference(model_copy, stock.from_pretrained(tmp_path).train(), fuse=True)
     assert type(pydevsync.unpatch_transformers(model)) is stock
 
-    for order in (1, -1):
-        model = tiny("Llama")
-        for step in [lambda m: split(m, *devices[:2]), pydevsync.patch_transformers][::order]:
-            step(model)
+    split_first = pydevsync.patch_transformers(split(tiny("Llama"), *devices[:2]))
+    patched_first = split(pydevsync.patch_transformers(tiny("Llama")), *devices[:2])
+    for model in (split_first, patched_first):
         assert uses_our_loss(model(**batch()).loss)
         assert not uses_our_loss(pydevsync.unpatch_transformers(model)(**batch()).loss)
 
 
+@pytest.mark.slow
 @both_ways
 def test_under_torch_compile(fuse):
     model = pydevsync.patch_transformers(tiny("Llama"), fuse_head=fuse)
     reference = tiny("Llama")
-    for each in (torch.compile(model, backend="aot_eager"), reference):
-        each(**batch(), use_cache=False).loss.backward()
+    torch.compiler.reset()
+    with expecting_our_loss(fuse):
+        torch.compile(model, backend="aot_eager")(**batch(), use_cache=False).loss.backward()
+    reference(**batch(), use_cache=False).loss.backward()
     torch.testing.assert_close(gradients(model), gradients(reference), **NEAR)
 
 
@@ -206,6 +234,7 @@ def test_what_cannot_be_patched_says_so():
         pydevsync.patch_transformers(regression)(batch()["input_ids"], labels=torch.ones(3))
 
 
+@pytest.mark.slow
 def test_transformers_is_optional():
     done = run_python("import sys, pydevsync; assert 'transformers' not in sys.modules")
     assert done.returncode == 0, done.stderr

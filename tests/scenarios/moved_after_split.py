@@ -51,11 +51,13 @@ config = Qwen2Config(
     num_key_value_heads=2,
     use_cache=False,
 )
-qwen, embeddings, mask = Qwen2ForCausalLM(config), torch.randn(6, 5, 32), torch.zeros(6, 20)
+qwen = Qwen2ForCausalLM(config)
+embeddings = torch.randn(6, 5, 32)
+mask = torch.zeros(6, 20)
 mask[:, 3] = -torch.inf
 expected = step(Policy(copy.deepcopy(qwen), "cpu"), State(embeddings, mask))
 
-places = {
+device_indices = {
     "model.embed_tokens": 0,
     "model.layers.0": 0,
     "model.layers.1": 1,
@@ -64,7 +66,7 @@ places = {
     "lm_head": 1,
 }
 qwen = dispatch_model(
-    qwen, {name: f"virt:{index}" for name, index in places.items()}, main_device="virt:0"
+    qwen, {name: f"virt:{index}" for name, index in device_indices.items()}, main_device="virt:0"
 )
 wrapped = nn.DataParallel(Policy(qwen, "virt:0").to("virt:0"), device_ids=[0, 1])
 actual = step(wrapped.module, State(embeddings.to("virt:0"), mask.to("virt:0")))

@@ -15,7 +15,8 @@ enable_virtual_devices(3)
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.out = nn.Embedding(50, 16), nn.Linear(16, 5)
+        self.embed = nn.Embedding(50, 16)
+        self.out = nn.Linear(16, 5)
 
     def forward(self, tokens, tags, metadata):
         mask = (tokens["ids"] > 0).to(dtype=next(self.parameters()).dtype)
@@ -28,12 +29,14 @@ class Tagger(nn.Module):
 
 def batch(seed, device):
     generator = torch.Generator().manual_seed(seed)
-    ids, tags = (torch.randint(n, (3, 7), generator=generator).to(device) for n in (50, 5))
+    ids = torch.randint(50, (3, 7), generator=generator).to(device)
+    tags = torch.randint(5, (3, 7), generator=generator).to(device)
     return {"tokens": {"ids": ids}, "tags": tags, "metadata": [{"text": "a sentence"}] * 3}
 
 
 torch.manual_seed(0)
-model, device_ids = Tagger(), [0, 1, 2]
+model = Tagger()
+device_ids = [0, 1, 2]
 reference = copy.deepcopy(model)
 torch.stack([reference(**batch(i, "cpu"))["loss"] for i in device_ids]).mean().backward()
 

@@ -41,7 +41,9 @@ def train(model, ids, labels):
 
 
 torch.manual_seed(0)
-model, ids, labels = RemoteModel(), torch.randint(211, (4, 9)), torch.randint(211, (4, 9))
+model = RemoteModel()
+ids = torch.randint(211, (4, 9))
+labels = torch.randint(211, (4, 9))
 labels[:, -2:] = -100
 expected = train(copy.deepcopy(model), ids, labels)
 split = dispatch_model(model, {"body": "virt:0", "head": "virt:7"}, main_device="virt:0")

@@ -14,7 +14,7 @@ FAMILIES = {
 VOCABULARY = 128
 TEXT_LENGTH = 11
 MAX_PARAMETERS = 10_000_000
-_PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
+_EAGER_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 # Each size, and the names that configs have for it.
 _NAMES = {
@@ -59,13 +59,13 @@ def _has_3d_positions(settings):
     return is_text and any(part in model_type for part in ("_vl", "4v", "_ocr", "qwen3_5"))
 
 
-def _shrunk(settings, with_layers):
+def _shrink(settings, with_layers):
     """Return a config's dict with small sizes, and token ids that fit the small vocabulary."""
     layers = settings.get("num_hidden_layers", settings.get("num_layers"))
     small = {}
     for name, value in settings.items():
         if isinstance(value, dict) and name.endswith("config"):
-            value = _shrunk(value, with_layers)
+            value = _shrink(value, with_layers)
         elif type(value) is int and name in SIZES:
             counts_layers = "layer" in name.rpartition("_")[2] or name == "depth"
             if with_layers or not counts_layers:
@@ -74,8 +74,10 @@ def _shrunk(settings, with_layers):
             if value >= VOCABULARY:
                 value = 100 + value % 28
         elif isinstance(value, list) and len(value) == layers and with_layers:
-            # It has an entry for each layer, often of two kinds.
-            value = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
+            # It has an entry for each layer, often of two types. One of each is kept.
+            first = value[0]
+            second = next((entry for entry in value if entry != first), first)
+            value = [first, second]
         elif value is None and name in _LEFT_OPEN:
             value = SIZES[name]
         elif name == "image_size" and type(settings.get("patch_size")) is int:
@@ -93,18 +95,18 @@ def _shrunk(settings, with_layers):
 
 
 def _build(model_class, default, with_layers):
-    config = type(default).from_dict(_shrunk(default.to_dict(), with_layers))
+    config = type(default).from_dict(_shrink(default.to_dict(), with_layers))
     is_causal = model_class.__name__.endswith(("CausalLM", "HeadModel", "WithLMHead"))
     if hasattr(config, "is_decoder") and is_causal:
         config.is_decoder = True
     if getattr(config, "pad_token_id", 0) is None:
         config.pad_token_id = 0
     with torch.device("meta"):
-        count = model_class._from_config(config, **_PLAIN).num_parameters()
+        count = model_class._from_config(config, **_EAGER_KERNELS).num_parameters()
     if count > MAX_PARAMETERS:
         raise CannotBuild(f"it still has {count:,} parameters")
     torch.manual_seed(0)
-    return model_class._from_config(config, **_PLAIN).float().eval()
+    return model_class._from_config(config, **_EAGER_KERNELS).float().eval()
 
 
 def text_batch(rows):
@@ -135,7 +137,9 @@ def _with_images(model, rows, tokens):
     if tokens:
         placeholders = torch.full((rows, tokens), model.config.image_token_id)
         batch["input_ids"] = torch.cat([placeholders, batch["input_ids"]], 1)
-        batch["attention_mask"] = torch.cat([placeholders * 0 + 1, batch["attention_mask"]], 1)
+        batch["attention_mask"] = torch.cat(
+            [torch.ones_like(placeholders), batch["attention_mask"]], 1
+        )
     if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
         batch["mm_token_type_ids"] = (batch["input_ids"] == model.config.image_token_id).int()
     return batch
@@ -158,7 +162,7 @@ def tiny_architecture(family, model_type, with_images):
     Raises:
         CannotBuild: No way that is tried here gives a small model that runs.
     """
-    problem = None
+    first_error = None
     # The pattern of some models' layers cannot be shortened.
     for with_layers in (True, False):
         try:
@@ -166,7 +170,7 @@ def tiny_architecture(family, model_type, with_images):
             default = model_class.config_class()
             model = _build(model_class, default, with_layers)
         except Exception as error:
-            problem = problem or error
+            first_error = first_error or error
             continue
         for make_batch in _batch_makers(model, with_images):
             try:
@@ -175,5 +179,5 @@ def tiny_architecture(family, model_type, with_images):
                 # A new one, which has not installed its hooks or filled its caches.
                 return _build(model_class, default, with_layers), make_batch
             except Exception as error:
-                problem = problem or error
-    raise CannotBuild(f"{type(problem).__name__}: {problem}"[:200])
+                first_error = first_error or error
+    raise CannotBuild(f"{type(first_error).__name__}: {first_error}"[:200])

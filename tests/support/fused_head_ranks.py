@@ -21,7 +21,7 @@ def loss_of(model, inputs, is_smoothed):
     return model(**inputs, use_cache=False).loss
 
 
-def compare(model, reference, is_smoothed):
+def assert_trains_like_reference(model, reference, is_smoothed):
     """Train for two steps. The reference takes the batches of both ranks."""
     batches = [batch(seed=rank) for rank in range(2)]
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, reference)]
@@ -45,24 +45,24 @@ def compare(model, reference, is_smoothed):
 def under_ddp(find_unused, is_smoothed):
     model = pydevsync.patch_transformers(tiny("Gemma2"), fuse_head=True)
     wrapped = DistributedDataParallel(model, find_unused_parameters=find_unused)
-    compare(wrapped, tiny("Gemma2"), is_smoothed)
+    assert_trains_like_reference(wrapped, tiny("Gemma2"), is_smoothed)
 
 
-def under_fsdp(how, is_smoothed):
+def under_fsdp(setup, is_smoothed):
     model, reference = tiny("Llama"), tiny("Llama")
-    if how == "adapter":
+    if setup == "adapter":
         model, reference = (
             with_lora(each, target_modules=["lm_head"]) for each in (model, reference)
         )
-    if how == "patched first":
+    if setup == "patched first":
         pydevsync.patch_transformers(model, fuse_head=True)
     mesh = init_device_mesh("cpu", (2,))
-    if how in ("head apart", "adapter"):
+    if setup in ("head apart", "adapter"):
         fully_shard(model.lm_head, mesh=mesh)
-    fully_shard(model, mesh=mesh, reshard_after_forward=how == "resharded")
-    if how != "patched first":
+    fully_shard(model, mesh=mesh, reshard_after_forward=setup == "resharded")
+    if setup != "patched first":
         pydevsync.patch_transformers(model, fuse_head=True)
-    compare(model, reference, is_smoothed)
+    assert_trains_like_reference(model, reference, is_smoothed)
 
 
 def in_our_collectives():
@@ -71,7 +71,9 @@ def in_our_collectives():
     own = batches[dist.get_rank()]
     expected = torch.cat([tiny("Llama")(**inputs).logits for inputs in batches])
     labels = torch.cat([inputs["labels"] for inputs in batches])
-    gathered = pydevsync.distributed.all_gather(model(**own).logits)
+    with staying_fused():
+        logits = model(**own).logits
+    gathered = pydevsync.distributed.all_gather(logits)
     torch.testing.assert_close(gathered, expected)
     loss = pydevsync.distributed.sharded_cross_entropy(
         model(**own).logits, labels, dim=0, class_dim=-1
@@ -80,16 +82,16 @@ def in_our_collectives():
 
 
 CHECKS = {"our collectives": in_our_collectives}
-for is_smoothed, loss in enumerate(["own loss", "smoothed"]):
+for loss, is_smoothed in {"own loss": False, "smoothed": True}.items():
     for find_unused in (False, True):
         name = f"DDP, find_unused_parameters={find_unused}, {loss}"
         CHECKS[name] = functools.partial(under_ddp, find_unused, is_smoothed)
-    for how in ("patched first", "sharded first", "resharded", "head apart", "adapter"):
-        CHECKS[f"FSDP, {how}, {loss}"] = functools.partial(under_fsdp, how, is_smoothed)
+    for setup in ("patched first", "sharded first", "resharded", "head apart", "adapter"):
+        CHECKS[f"FSDP, {setup}, {loss}"] = functools.partial(under_fsdp, setup, is_smoothed)
 
 
 def run_checks():
-    """Returns the traceback of each check, or None if it passed."""
+    """Return the traceback of each check, or None if it passed."""
     warnings.filterwarnings("error", "patch_transformers")
     results = dict.fromkeys(CHECKS)
     for name, check in CHECKS.items():

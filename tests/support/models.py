@@ -17,6 +17,7 @@ _DECODER = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+# For each model, the rest of its class's name and the arguments of its config.
 _MODELS = {
     "GPT2": (
         "LMHeadModel",
@@ -37,6 +38,7 @@ _MODELS = {
 
 
 def tiny(name, task=None, **changes):
+    """Return a model in training mode. Each call gives the same weights."""
     torch.manual_seed(0)
     default_task, sizes = _MODELS[name]
     config = getattr(hf, f"{name}Config")(vocab_size=VOCABULARY, **sizes, **changes)
@@ -47,14 +49,14 @@ def tiny(name, task=None, **changes):
 
 
 def split(model, first, second):
-    """The head goes to the second device, with a weight of its own."""
+    """Untie the head, and put it on the second device. With None for both, only untie it."""
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     if first is None:
         return model
-    places = {
+    device_map = {
         name: str(second if name == "lm_head" else first) for name, _ in model.named_children()
     }
-    return dispatch_model(model, places, main_device=str(first), force_hooks=True)
+    return dispatch_model(model, device_map, main_device=str(first), force_hooks=True)
 
 
 def with_lora(model, **options):
@@ -66,16 +68,17 @@ def with_lora(model, **options):
 
 
 def batch(rows=3, seed=1):
+    """Return rows of six tokens, with about a third of their labels ignored."""
     ids = torch.randint(3, VOCABULARY, (rows, 6), generator=torch.Generator().manual_seed(seed))
     return {"input_ids": ids, "labels": ids.masked_fill(ids % 3 == 0, -100)}
 
 
 def gradients(model):
-    return [None if p.grad is None else p.grad.cpu() for p in model.parameters()]
+    return [None if weight.grad is None else weight.grad.cpu() for weight in model.parameters()]
 
 
 def train(model, folder, *, prepare=lambda trainer: None, **arguments):
-    """The losses of a short Trainer run with gradient accumulation."""
+    """Return each step's loss and gradient norm, in a short Trainer run that accumulates."""
     data = batch(24)
     rows = [{key: value[row] for key, value in data.items()} for row in range(24)]
     settings = {

@@ -44,13 +44,13 @@ def run_checks():
     return outcomes
 
 
-def own(whole, sizes=None):
+def own_share(whole, sizes=None):
     """Return this rank's share of a batch."""
     shares = whole.chunk(2) if sizes is None else whole.split(sizes)
     return shares[dist.get_rank()]
 
 
-def summed(tensor):
+def sum_over_ranks(tensor):
     total = tensor.clone()
     dist.all_reduce(total)
     return total
@@ -92,19 +92,19 @@ def sync_batch_norm_is_that_of_the_whole_batch(
         expected = reference(exact_input)
         expected.backward(grad_output.double())
 
-        input = own(whole, sizes).clone().requires_grad_()
+        input = own_share(whole, sizes).clone().requires_grad_()
         output = layer(input).mul_(1)  # the next layer may write to it
-        output.backward(own(grad_output, sizes))
+        output.backward(own_share(grad_output, sizes))
 
-        pairs.append((output, own(expected, sizes)))
-        pairs.append((input.grad, own(exact_input.grad, sizes)))
+        pairs.append((output, own_share(expected, sizes)))
+        pairs.append((input.grad, own_share(exact_input.grad, sizes)))
     for name, parameter in layer.named_parameters():
-        pairs.append((summed(parameter.grad), reference.get_parameter(name).grad))
+        pairs.append((sum_over_ranks(parameter.grad), reference.get_parameter(name).grad))
 
     assert output.dtype == dtype
     assert output.is_contiguous(memory_format=memory_format)
-    for actual, wanted in pairs:
-        assert_near(actual, wanted, slack=slack, floor=1)
+    for actual, exact_value in pairs:
+        assert_near(actual, exact_value, slack=slack, floor=1)
     for name, buffer in layer.named_buffers():
         assert_near(buffer.float(), reference.get_buffer(name), slack=4)
 
@@ -116,7 +116,7 @@ def sync_batch_norm_trains_under_ddp():
     model = nn.SyncBatchNorm.convert_sync_batchnorm(model).cuda()
     wrapper = DDP(model, device_ids=[dist.get_rank()])
     whole = torch.randn(8, 4)
-    wrapper(own(whole).cuda()).exp().mean().backward()
+    wrapper(own_share(whole).cuda()).exp().mean().backward()
     reference(whole.double()).exp().mean().backward()
     for name, parameter in model.named_parameters():
         assert_near(parameter.grad, reference.get_parameter(name).grad, slack=20)
@@ -127,14 +127,14 @@ def sync_batch_norm_trains_under_ddp():
 def sync_batch_norm_keeps_to_its_group():
     groups = [dist.new_group([rank], backend="nccl") for rank in range(2)]
     layer = nn.SyncBatchNorm(3, process_group=groups[dist.get_rank()])
-    input = own(torch.randn(8, 3))
+    input = own_share(torch.randn(8, 3))
     assert_near(layer(input), nn.BatchNorm1d(3).double()(input.double()), slack=4)
 
 
 @check()
 def sync_batch_norm_refuses_what_batch_norm_refuses():
     with pytest.raises(ValueError, match="more than 1 value per channel"):
-        nn.SyncBatchNorm(3)(own(torch.ones(1, 3), (1, 0)))
+        nn.SyncBatchNorm(3)(own_share(torch.ones(1, 3), (1, 0)))
     with pytest.raises(RuntimeError, match="has 1 channels, but the layer has 3"):
         nn.SyncBatchNorm(3)(torch.ones(4, 1))
 
@@ -183,7 +183,7 @@ def a_temporary_wrapper_synchronizes(pack=lambda x: x, unpack=lambda x: x, **opt
     for _ in range(2):
         model.zero_grad()
         whole = torch.randn(8, 4)
-        loss = unpack(DDP(model, **options)(own(whole))).square().mean()
+        loss = unpack(DDP(model, **options)(own_share(whole))).square().mean()
         gc.collect()
         loss.backward()
         torch.testing.assert_close(model.weight.grad, whole_batch_gradient(model, whole))
@@ -193,7 +193,7 @@ def a_temporary_wrapper_synchronizes(pack=lambda x: x, unpack=lambda x: x, **opt
 def a_temporary_wrapper_outlasts_a_pass_that_keeps_the_graph():
     model = Model()
     whole = torch.randn(8, 4)
-    input = own(whole).requires_grad_()
+    input = own_share(whole).requires_grad_()
     loss = DDP(model)(input).square().mean()
     torch.autograd.grad(loss, input, create_graph=True)
     loss.backward()
@@ -224,7 +224,7 @@ def a_new_wrapper_takes_over_from_a_temporary_one():
     unrelated_output, unrelated_reducer = watched_output(Model())
     stale_output, _ = watched_output(model)
     wrapper = DDP(model)
-    input = own(torch.randn(8, 4))
+    input = own_share(torch.randn(8, 4))
     with wrapper.no_sync():
         wrapper(input).square().mean().backward()
     torch.testing.assert_close(model.weight.grad, whole_batch_gradient(model, input))
@@ -244,7 +244,7 @@ def a_compiled_wrapper_keeps_its_one_graph(wrap):
     for step in range(3):
         model.zero_grad()
         whole = torch.randn(8, 4)
-        loss = wrapper(own(whole).clone()).square().mean()
+        loss = wrapper(own_share(whole).clone()).square().mean()
         if step == 2:
             del wrapper
             gc.collect()
