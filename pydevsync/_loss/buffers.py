@@ -26,6 +26,15 @@ _IDLE_SECONDS = 10.0
 
 @dataclasses.dataclass(eq=False)
 class _Buffer:
+    """A storage of the pool.
+
+    Attributes:
+        address: Where its memory was when the pool adopted it.
+        capacity: How many bytes it had then.
+        used_bytes: How many of them its last tensor had.
+        lent_at: When that tensor got it, by ``time.monotonic``.
+    """
+
     storage: torch.UntypedStorage
     address: int
     capacity: int
@@ -33,15 +42,15 @@ class _Buffer:
     lent_at: float
 
     def is_idle(self) -> bool:
-        """Whether no tensor uses the storage, and no variable but ours names it."""
+        """Return whether no tensor uses the storage, and no variable but ours names it."""
         is_unnamed = sys.getrefcount(self.storage) == 2  # our field, and the call's argument
         return is_unnamed and _torch_private.storage_use_count(self.storage) == 1
 
     def is_unchanged(self) -> bool:
-        """Whether its last user has left it as it was: not resized, shared or given to NumPy."""
+        """Return whether its last user has neither resized it, shared it nor given it to NumPy."""
         storage = self.storage
-        is_in_place = (storage.data_ptr(), storage.nbytes()) == (self.address, self.capacity)
-        return is_in_place and storage.resizable()
+        is_in_place = storage.data_ptr() == self.address and storage.nbytes() == self.capacity
+        return is_in_place and storage.resizable()  # NumPy's use turns that off
 
 
 class _Pool:
@@ -54,7 +63,7 @@ class _Pool:
         """Start empty. A forked child must, since it has neither our thread nor an unheld lock."""
         self._lock = threading.Lock()
         self._buffers: list[_Buffer] = []
-        self._is_watched = False
+        self._has_watcher = False
 
     def clear(self) -> None:
         with self._lock:
@@ -63,18 +72,25 @@ class _Pool:
     def reuse(self, tensor: Tensor, limit: int) -> bool:
         """Move a new tensor to the smallest idle buffer that fits, or else adopt its own storage.
 
-        Batches vary in length, so a buffer also serves a tensor of down to half its size.
+        Batches vary in length, so a buffer also takes a tensor of down to half its size.
+
+        Args:
+            limit: The most bytes that the pool may hold.
+
+        Returns:
+            Whether the tensor got a buffer that had been used before.
         """
         size = tensor.nbytes
         with self._lock:
             self._forget_beyond(limit)
             if size > limit:
                 return False
-            idle = self._idle_buffers()
+            idle = self._collect_idle()
             fitting = [buffer for buffer in idle if size <= buffer.capacity <= 2 * size]
             if fitting:
                 self._lend(min(fitting, key=lambda buffer: buffer.capacity), tensor)
                 return True
+            # The new storage fits whatever the slightly smaller buffers did, so it replaces them.
             for buffer in idle:
                 if buffer.capacity < size <= 2 * buffer.capacity:
                     self._buffers.remove(buffer)
@@ -82,9 +98,12 @@ class _Pool:
             self._forget_beyond(limit)
             return False
 
-    def _idle_buffers(self) -> list[_Buffer]:
+    def _collect_idle(self) -> list[_Buffer]:
+        """Return the buffers that can be lent, and drop the idle ones that were changed."""
         idle = []
-        for buffer in [buffer for buffer in self._buffers if buffer.is_idle()]:
+        for buffer in list(self._buffers):
+            if not buffer.is_idle():
+                continue
             if buffer.is_unchanged():
                 idle.append(buffer)
             else:
@@ -96,40 +115,46 @@ class _Pool:
         tensor.set_(buffer.storage, 0, tensor.shape, tensor.stride())
         if size < buffer.used_bytes:
             # torch.save writes a whole storage, and must not find an earlier gradient there.
-            tensor.new_empty(0, dtype=torch.uint8).set_(buffer.storage)[
-                size : buffer.used_bytes
-            ].zero_()
+            all_bytes = tensor.new_empty(0, dtype=torch.uint8).set_(buffer.storage)
+            all_bytes[size : buffer.used_bytes].zero_()
         buffer.used_bytes = size
         buffer.lent_at = time.monotonic()
         self._buffers.remove(buffer)
         self._buffers.append(buffer)
 
     def _adopt(self, storage: torch.UntypedStorage) -> None:
-        if not self._is_watched:
-            watcher = threading.Thread(target=self._watch, name="pydevsync-buffers", daemon=True)
+        """Add a storage to the pool, unless no thread can be started to drop it later."""
+        if not self._has_watcher:
+            watcher = threading.Thread(
+                target=self._drop_unused_buffers, name="pydevsync-buffers", daemon=True
+            )
             try:
                 watcher.start()
             except RuntimeError:  # Python is ending, or the process may have no more threads
                 return
-            self._is_watched = True
+            self._has_watcher = True
         size = storage.nbytes()
-        self._buffers.append(_Buffer(storage, storage.data_ptr(), size, size, time.monotonic()))
+        buffer = _Buffer(
+            storage, storage.data_ptr(), capacity=size, used_bytes=size, lent_at=time.monotonic()
+        )
+        self._buffers.append(buffer)
 
     def _forget_beyond(self, limit: int) -> None:
         """Drop the oldest buffers. One that is still lent is freed by its last tensor, as usual."""
         total = sum(buffer.capacity for buffer in self._buffers)
         while total > limit:
-            total -= self._buffers.pop(0).capacity
+            oldest = self._buffers.pop(0)
+            total -= oldest.capacity
 
-    def _watch(self) -> None:
+    def _drop_unused_buffers(self) -> None:
         """Drop each buffer when it has not been asked for in a while, and end with the last."""
         while True:
             time.sleep(_IDLE_SECONDS / 10)
             with self._lock:
-                oldest = time.monotonic() - _IDLE_SECONDS
-                self._buffers = [buffer for buffer in self._buffers if buffer.lent_at > oldest]
+                cutoff = time.monotonic() - _IDLE_SECONDS
+                self._buffers = [buffer for buffer in self._buffers if buffer.lent_at > cutoff]
                 if not self._buffers:
-                    self._is_watched = False
+                    self._has_watcher = False
                     return
 
 
@@ -140,9 +165,9 @@ atexit.register(_pool.clear)
 
 
 def prepare_buffer(tensor: Tensor) -> Tensor:
-    """Return a tensor that was just allocated, with the memory that is quickest to write to."""
+    """Give a tensor that was just allocated the memory that is quickest to write, and return it."""
     if tensor.nbytes < _SMALLEST_BYTES:
         return tensor
-    if tensor.is_cpu and _pool.reuse(tensor, _settings.recycle_bytes()):
+    if tensor.is_cpu and _pool.reuse(tensor, limit=_settings.recycle_bytes()):
         return tensor
     return backend_for(tensor.device).fresh(tensor)

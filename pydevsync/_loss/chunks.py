@@ -1,7 +1,11 @@
 """The operators of a fused head, which take its tokens in chunks, so the whole logits never exist.
 
 For each chunk, a product makes its logits, the objective takes their statistics and turns them
-into their gradient, and two more products carry that to the features and the weight.
+into their gradient, and two more products carry that to the features and the weight. A *product*
+is a matrix multiplication.
+
+With few tokens, all their logits take less memory than a float32 sum for the weight's gradient.
+Then there is one *kept chunk*, whose gradient is held until backward does the weight's product.
 """
 
 from collections.abc import Sequence
@@ -22,9 +26,11 @@ from pydevsync._backends.products import (
 )
 from pydevsync._loss import ops, token_ops
 from pydevsync._loss.buffers import prepare_buffer
-from pydevsync._loss.objectives import OBJECTIVES
+from pydevsync._loss.cross_entropy_ops import ROW_OPTIONS
+from pydevsync._loss.objectives import KERNEL_OBJECTIVES
 from pydevsync._loss.teacher import Teacher, TeacherChunks
 
+# The memory that a chunk's logits should take, within the limits on their rows.
 _WORKSPACE_BYTES = 256 << 20
 # Each chunk reads and writes the weight's whole gradient, so it must not be too short. A GPU
 # multiplies so much faster than it moves memory that it needs the longer ones.
@@ -34,19 +40,21 @@ _MOST_ROWS = 16_384
 
 
 class HeadOperands(NamedTuple):
-    """The operands of ``head_chunks``.
+    """The operands of ``head_chunks``, in the order and with the names of its schema.
 
     Attributes:
         features: (tokens, features).
         adapter_features: If given, its product with ``adapter_weight`` is added to the logits.
+        weight: The class weights.
         label_count: On the CPU, at least the number of tokens that are not ignored. If it is given,
             only that many go through the products.
-        factor: For the objective's gradient, if any is needed.
+        factor: For the objective's gradient, or None if no gradient is needed.
         needs_grad: For each of the first five operands.
-        dtype: That of the products' operands.
-        wide_products: Whether the logits have the wide dtype, and not that one.
+        dtype: The dtype of the products' operands.
+        wide_products: Whether the logits have the compute dtype, and are not rounded to ``dtype``.
         chunk_rows: The tokens in a chunk, or 0 to choose.
         keep_chunk: Take all tokens at once, and return the logits' gradient for the weight's.
+        objective: A key of ``KERNEL_OBJECTIVES``.
     """
 
     features: Tensor
@@ -72,7 +80,7 @@ class HeadOperands(NamedTuple):
 class HeadResults(NamedTuple):
     """What one pass over the chunks gives. Each tensor that was not asked for is empty.
 
-    The gradients that are sums over tokens have the wide dtype.
+    The gradients that are sums over tokens have the compute dtype.
     """
 
     stats: Tensor
@@ -85,18 +93,22 @@ class HeadResults(NamedTuple):
 
 
 class _Product(NamedTuple):
-    """One product that the logits are the sum of, and its gradients, if they are wanted."""
+    """One of the products whose sum is the logits. A gradient that is not needed is None."""
 
     features: Tensor
-    matrix: Tensor
+    weight: Tensor
     features_gradient: Tensor | None
     weight_gradient: Tensor | None
 
 
 def workspace_dtypes(head: HeadOperands) -> tuple[torch.dtype, torch.dtype]:
-    """Return the dtypes of a chunk's logits and of their gradient. If equal, they share memory."""
-    dtype = product_dtype(head.dtype, head.linear_weight.device)
-    return compute_dtype_for(dtype) if head.wide_products else dtype, dtype
+    """Return the dtypes of a chunk's logits and of their gradient. If equal, they share memory.
+
+    The gradient is an operand of products, so the second is also the dtype of the other operands.
+    """
+    operand_dtype = product_dtype(head.dtype, head.linear_weight.device)
+    logits_dtype = compute_dtype_for(operand_dtype) if head.wide_products else operand_dtype
+    return logits_dtype, operand_dtype
 
 
 def rows_in_chunk(head: HeadOperands) -> int:
@@ -104,37 +116,23 @@ def rows_in_chunk(head: HeadOperands) -> int:
     if head.chunk_rows:
         return head.chunk_rows
     logits_dtype, _ = workspace_dtypes(head)
-    fewest = _FEWEST_CPU_ROWS if head.linear_weight.is_cpu else _FEWEST_ACCELERATOR_ROWS
-    fitting = _WORKSPACE_BYTES // (len(head.linear_weight) * logits_dtype.itemsize)
-    rows = min(max(fitting - fitting % _FEWEST_CPU_ROWS, fewest), _MOST_ROWS)
+    row_bytes = len(head.linear_weight) * logits_dtype.itemsize
+    rows = _WORKSPACE_BYTES // row_bytes
+    rows -= rows % _FEWEST_CPU_ROWS
+    fewest_rows = _FEWEST_CPU_ROWS if head.linear_weight.is_cpu else _FEWEST_ACCELERATOR_ROWS
+    rows = min(max(rows, fewest_rows), _MOST_ROWS)
     # A teacher's logits take as much room again.
     return rows if head.teacher_features is None else rows // 2
 
 
-def _new_results(head: HeadOperands) -> HeadResults:
-    features = head.features
-    tokens = features.shape[0]
-    wide = compute_dtype_for(head.dtype)
-    for_features, for_weight, for_bias, for_adapter_features, for_adapter_weight = head.needs_grad
-
-    def new_gradient(operand: Tensor | None, is_wanted: bool, is_sum: bool) -> Tensor:
-        if operand is None or not is_wanted:
-            return features.new_empty(0)
-        return features.new_empty(operand.shape, dtype=wide if is_sum else operand.dtype)
-
-    kept_rows = tokens if head.keep_chunk else 0
-    return HeadResults(
-        features.new_empty((tokens, OBJECTIVES[head.objective].stats_width), dtype=wide),
-        new_gradient(features, for_features, is_sum=False),
-        new_gradient(head.linear_weight, for_weight and not head.keep_chunk, is_sum=True),
-        new_gradient(head.bias, for_bias, is_sum=True),
-        new_gradient(head.adapter_features, for_adapter_features, is_sum=False),
-        new_gradient(head.adapter_weight, for_adapter_weight, is_sum=True),
-        new_logits(head.linear_weight, kept_rows, workspace_dtypes(head)[1]),
-    )
+def zero_ignored_tokens(features: Tensor, target: Tensor, options: LossOptions) -> Tensor:
+    """Return the features with zeros for ignored tokens, since 0 times their NaN would be NaN."""
+    if target.is_floating_point():
+        return features
+    return features.where(target.unsqueeze(-1) != options.ignore_index, 0)
 
 
-def _chosen_tokens(target: Tensor, count: Tensor | None, options: LossOptions) -> Tensor | None:
+def _select_tokens(target: Tensor, count: Tensor | None, options: LossOptions) -> Tensor | None:
     """Return the indices of ``count`` tokens that include all the counted ones, or None for all."""
     if count is None or int(count) >= len(target):
         return None
@@ -142,121 +140,168 @@ def _chosen_tokens(target: Tensor, count: Tensor | None, options: LossOptions) -
     return is_ignored.argsort(stable=True)[: int(count)]
 
 
-def counted_features(features: Tensor, target: Tensor, options: LossOptions) -> Tensor:
-    """Zero the features of ignored tokens, since a zero gradient times their NaN would be NaN."""
-    if target.is_floating_point():
-        return features
-    return features.where(target.unsqueeze(-1) != options.ignore_index, 0)
+def _new_results(head: HeadOperands) -> HeadResults:
+    """Allocate the results, without filling them."""
+    features = head.features
+    tokens = features.shape[0]
+    compute_dtype = compute_dtype_for(head.dtype)
+    _, operand_dtype = workspace_dtypes(head)
+    stats_width = KERNEL_OBJECTIVES[head.objective].stats_width
+    for_features, for_weight, for_bias, for_adapter_features, for_adapter_weight = head.needs_grad
+
+    def new_gradient(operand: Tensor | None, is_needed: bool, *, is_sum: bool) -> Tensor:
+        if operand is None or not is_needed:
+            return features.new_empty(0)
+        return features.new_empty(operand.shape, dtype=compute_dtype if is_sum else operand.dtype)
+
+    sums_weight_gradient = for_weight and not head.keep_chunk
+    kept_rows = tokens if head.keep_chunk else 0
+    return HeadResults(
+        stats=features.new_empty((tokens, stats_width), dtype=compute_dtype),
+        features_gradient=new_gradient(features, for_features, is_sum=False),
+        weight_gradient=new_gradient(head.linear_weight, sums_weight_gradient, is_sum=True),
+        bias_gradient=new_gradient(head.bias, for_bias, is_sum=True),
+        adapter_features_gradient=new_gradient(
+            head.adapter_features, for_adapter_features, is_sum=False
+        ),
+        adapter_weight_gradient=new_gradient(head.adapter_weight, for_adapter_weight, is_sum=True),
+        logits_gradient=new_logits(head.linear_weight, kept_rows, operand_dtype),
+    )
 
 
-def _products(head: HeadOperands, results: HeadResults, dtype: torch.dtype) -> list[_Product]:
-    """Return the head's own product, and then its adapter's, if it has one."""
-
-    def product(features: Tensor, weight: Tensor, *gradients: Tensor) -> _Product:
-        wanted = [gradient if gradient.numel() else None for gradient in gradients]
-        return _Product(features, weight.to(dtype), *wanted)
-
-    own_gradients = results.features_gradient, results.weight_gradient
-    products = [product(head.features, head.linear_weight, *own_gradients)]
-    if head.adapter_features is not None and head.adapter_weight is not None:
-        gradients = results.adapter_features_gradient, results.adapter_weight_gradient
-        products.append(product(head.adapter_features, head.adapter_weight, *gradients))
-    return products
+def _none_if_empty(gradient: Tensor) -> Tensor | None:
+    return gradient if gradient.numel() else None
 
 
-class _Pass:
-    """One pass over the chunks of a head, which fills ``results``."""
+def _list_products(head: HeadOperands, results: HeadResults, dtype: torch.dtype) -> list[_Product]:
+    """Return the head's own product, and then its adapter's, with their weights in ``dtype``."""
+    own = _Product(
+        features=head.features,
+        weight=head.linear_weight.to(dtype),
+        features_gradient=_none_if_empty(results.features_gradient),
+        weight_gradient=_none_if_empty(results.weight_gradient),
+    )
+    if head.adapter_features is None or head.adapter_weight is None:
+        return [own]
+    adapter = _Product(
+        features=head.adapter_features,
+        weight=head.adapter_weight.to(dtype),
+        features_gradient=_none_if_empty(results.adapter_features_gradient),
+        weight_gradient=_none_if_empty(results.adapter_weight_gradient),
+    )
+    return [own, adapter]
+
+
+class _ChunkRunner:
+    """Holds the workspace of one pass over a head's chunks, and fills ``results`` from each.
+
+    Args:
+        token_count: How many tokens all the chunks have together.
+    """
 
     def __init__(
-        self, head: HeadOperands, results: HeadResults, tokens: int, options: LossOptions
+        self, head: HeadOperands, results: HeadResults, token_count: int, options: LossOptions
     ) -> None:
         self._head = head
         self._results = results
         self._options = options
+        self._objective = KERNEL_OBJECTIVES[head.objective]
         weight = head.linear_weight
-        logits_dtype, dtype = workspace_dtypes(head)
-        self._products = _products(head, results, dtype)
-        self._bias = None if head.bias is None else head.bias.to(dtype)
-        self.chunk_rows = tokens if head.keep_chunk else min(rows_in_chunk(head), tokens)
+        logits_dtype, operand_dtype = workspace_dtypes(head)
+        self._products = _list_products(head, results, operand_dtype)
+        self._bias = None if head.bias is None else head.bias.to(operand_dtype)
+
         if head.keep_chunk:
+            self.chunk_rows = token_count
             self._logits = results.logits_gradient
         else:
+            self.chunk_rows = min(rows_in_chunk(head), token_count)
             self._logits = prepare_buffer(new_logits(weight, self.chunk_rows, logits_dtype))
-        self._narrow_gradient = None
-        if dtype != logits_dtype and head.factor is not None:
-            self._narrow_gradient = prepare_buffer(new_logits(weight, self.chunk_rows, dtype))
+        # The gradient goes over the logits, unless it has another dtype.
+        self._gradient = None
+        if operand_dtype != logits_dtype and head.factor is not None:
+            self._gradient = prepare_buffer(new_logits(weight, self.chunk_rows, operand_dtype))
+
         self._teacher = None
         if head.teacher_features is not None:
             self._teacher = TeacherChunks(
                 Teacher(head.teacher_features, head.teacher_weight, head.teacher_bias),
                 weight.device,
-                tokens=tokens,
+                token_count=token_count,
                 chunk_rows=self.chunk_rows,
             )
 
-    def run(self, tokens: slice | Tensor, is_first: bool) -> None:
-        """Take the statistics of one chunk, and add its part to the gradients."""
+    def run(self, tokens: slice | Tensor, *, is_first: bool) -> None:
+        """Take the statistics of the chunk with these tokens, and add its part to the gradients."""
         head = self._head
         options = self._options
-        objective = OBJECTIVES[head.objective]
         target = head.target[tokens]
-        features = [
-            counted_features(product.features[tokens], target, options).to(product.matrix.dtype)
+        classes = len(head.linear_weight)
+        features_by_product = [
+            zero_ignored_tokens(product.features[tokens], target, options).to(product.weight.dtype)
             for product in self._products
         ]
-        classes = len(head.linear_weight)
         logits = self._logits[: len(target), :classes]
-        write_logits(logits, features[0], self._products[0].matrix, self._bias)
-        if len(features) > 1:
-            add_logits(logits, features[1], self._products[1].matrix)
+        self._write_logits(logits, features_by_product)
         teacher = None if self._teacher is None else self._teacher.logits(tokens)
-        rows = Rows(logits, target, head.weight, 0, classes, teacher)
+        rows = Rows(
+            logits, target, head.weight, first_class=0, total_classes=classes, teacher=teacher
+        )
         if head.factor is None:
-            self._results.stats[tokens] = objective.stats(rows, options)
+            self._results.stats[tokens] = self._objective.stats(rows, options)
             return
 
-        gradient = logits
-        if self._narrow_gradient is not None:
-            gradient = self._narrow_gradient[: len(target), :classes]
-        factor = head.factor[tokens] if head.factor.dim() else head.factor
-        self._results.stats[tokens] = objective.stats_and_gradient_(gradient, rows, factor, options)
-        for product, chunk in zip(self._products, features, strict=True):
+        gradient = logits if self._gradient is None else self._gradient[: len(target), :classes]
+        factor = head.factor if head.factor.dim() == 0 else head.factor[tokens]
+        self._results.stats[tokens] = self._objective.stats_and_gradient_(
+            gradient, rows, factor, options
+        )
+        for product, features in zip(self._products, features_by_product, strict=True):
             if product.features_gradient is not None:
-                part = counted_features(
-                    features_gradient(gradient, product.matrix), target, options
-                )
-                product.features_gradient[tokens] = part.to(product.features_gradient.dtype)
+                chunk_gradient = features_gradient(gradient, product.weight)
+                chunk_gradient = zero_ignored_tokens(chunk_gradient, target, options)
+                product.features_gradient[tokens] = chunk_gradient.to(product.features.dtype)
             if product.weight_gradient is not None:
-                add_weight_gradient(product.weight_gradient, gradient, chunk, is_first=is_first)
+                add_weight_gradient(product.weight_gradient, gradient, features, is_first=is_first)
         bias_gradient = self._results.bias_gradient
         if bias_gradient.numel():
             bias_gradient.add_(gradient.sum(0, dtype=bias_gradient.dtype))
+
+    def _write_logits(self, logits: Tensor, features_by_product: Sequence[Tensor]) -> None:
+        """Write the sum of the bias and of the products of one chunk."""
+        own_features, *adapter_features = features_by_product
+        own, *adapters = self._products
+        write_logits(logits, own_features, own.weight, self._bias)
+        for features, adapter in zip(adapter_features, adapters, strict=True):
+            add_logits(logits, features, adapter.weight)
 
 
 def _head_chunks(*operands: Any, options: LossOptions) -> tuple[Tensor, ...]:
     """Take the statistics of every token's logits, and the gradients that are asked for."""
     head = HeadOperands(*operands)
-    memory.check_allocated(head.linear_weight)
+    memory.check_allocated(head.linear_weight)  # an offloaded weight has a shape but no storage
     results = _new_results(head)
     for result in results:
-        prepare_buffer(result)
-    chosen = _chosen_tokens(head.target, head.label_count, options)
-    tokens = len(head.target if chosen is None else chosen)
+        prepare_buffer(result)  # it works in place
+    selected = _select_tokens(head.target, head.label_count, options)
+    token_count = len(head.target) if selected is None else len(selected)
+
+    # Zero what is only added to, and what no chunk will write.
     results.bias_gradient.zero_()
-    if chosen is not None:
+    if selected is not None:
         results.stats.zero_()
         results.features_gradient.zero_()
         results.adapter_features_gradient.zero_()
-    if not tokens:
+    if token_count == 0:
         results.weight_gradient.zero_()
         results.adapter_weight_gradient.zero_()
         return tuple(results)
 
     with torch.autocast(head.features.device.type, enabled=False):
-        one_pass = _Pass(head, results, tokens, options)
-        for start in range(0, tokens, one_pass.chunk_rows):
-            chunk = slice(start, start + one_pass.chunk_rows)
-            one_pass.run(chunk if chosen is None else chosen[chunk], is_first=start == 0)
+        runner = _ChunkRunner(head, results, token_count, options)
+        for start in range(0, token_count, runner.chunk_rows):
+            chunk = slice(start, start + runner.chunk_rows)
+            runner.run(chunk if selected is None else selected[chunk], is_first=start == 0)
     return tuple(results)
 
 
@@ -269,7 +314,7 @@ _head_chunks_operator = ops.define(
         "Tensor? factor, bool[] needs_grad, ScalarType dtype, bool wide_products, "
         "SymInt chunk_rows, bool keep_chunk, str objective"
     ),
-    fields=(*ops.ROW_OPTIONS, "z_loss", "all_statistics", *token_ops.TEACHER_OPTIONS),
+    fields=(*ROW_OPTIONS, "z_loss", "all_statistics", *token_ops.TEACHER_OPTIONS),
     results="(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     kernel=_head_chunks,
     fake=lambda *operands, options: tuple(_new_results(HeadOperands(*operands))),
@@ -295,14 +340,16 @@ def _kept_chunk_product(
 
     The factor goes on the features, which are small, and the product straight into the result.
     """
-    chosen = _chosen_tokens(target, count, options)
-    if chosen is not None:
-        features = features[chosen]
-        target = target[chosen]
-    if not len(features):
+    selected = _select_tokens(target, count, options)
+    if selected is not None:
+        features = features[selected]
+        target = target[selected]
+    if len(features) == 0:
         return linear_weight.new_zeros(linear_weight.shape)
     dtype = logits_gradient.dtype
-    scaled = counted_features(features.to(factor.dtype) * factor, target, options).to(dtype)
+    scaled = features.to(factor.dtype) * factor
+    scaled = zero_ignored_tokens(scaled, target, options)
+    scaled = scaled.to(dtype)
     total_dtype = dtype if dtype == linear_weight.dtype else compute_dtype_for(dtype)
     total = prepare_buffer(linear_weight.new_empty(linear_weight.shape, dtype=total_dtype))
     with torch.autocast(features.device.type, enabled=False):
@@ -319,5 +366,5 @@ kept_chunk_product = ops.define(
     fields=("ignore_index",),
     results="Tensor",
     kernel=_kept_chunk_product,
-    fake=lambda gradient, features, matrix, *others, options: matrix.new_empty(matrix.shape),
+    fake=lambda gradient, features, weight, *others, options: weight.new_empty(weight.shape),
 )

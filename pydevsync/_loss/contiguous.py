@@ -1,10 +1,10 @@
-"""The short way for the commonest call: contiguous logits and their labels, on one device.
+"""The fast path for the commonest call: contiguous logits and their labels, on one device.
 
 It takes one native call for each pass, which matters wherever the host is the limit. It declines
 whatever it does not fully handle, so every error comes from the pipeline.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,11 +14,10 @@ from pydevsync._backends import backend_for, memory
 from pydevsync._backends.interface import LossOptions, Rows, compute_dtype_for
 from pydevsync._backends.native import NativeBackend
 from pydevsync._loss.buffers import prepare_buffer
-from pydevsync._loss.function import LossFunction, differentiate
+from pydevsync._loss.function import Context, LossFunction, OptionalTensors, differentiate
 from pydevsync._loss.objectives import CROSS_ENTROPY, Outputs
-from pydevsync._loss.sources import OptionalTensors
 
-_apply = _torch_private.bare_apply(LossFunction)
+_apply_loss_function = _torch_private.bare_apply(LossFunction)
 
 
 class _BadLabel(Exception):
@@ -26,50 +25,63 @@ class _BadLabel(Exception):
 
 
 class _ContiguousLoss:
-    """The two passes, for ``LossFunction``. Its tensors are the logits and the labels."""
+    """The ``Computation`` of the fast path. Its tensors are the logits and the labels."""
 
-    def __init__(self, backend: NativeBackend, dtype: torch.dtype, options: LossOptions) -> None:
+    def __init__(
+        self, backend: NativeBackend, output_dtype: torch.dtype, options: LossOptions
+    ) -> None:
         self._backend = backend
-        self._dtype = dtype
+        self._output_dtype = output_dtype
         self._options = options
 
     def evaluate(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        result = self._backend.contiguous_loss(logits, labels, self._dtype, self._options)
+        """Return the loss, and the numbers that the gradient needs of each row."""
+        result = self._backend.contiguous_loss(logits, labels, self._output_dtype, self._options)
         if result is None:
             raise _BadLabel
+        # The problem is the kernel's arguments, with addresses, which backward uses again.
         loss, saved, self._problem = result
         return loss, saved
 
-    def forward(self, ctx: Any, tensors: Any) -> Tensor:
-        loss, saved = self.evaluate(*tensors)
-        ctx.save_for_backward(*tensors, saved)
+    def forward(self, ctx: Context, tensors: Sequence[Tensor]) -> Tensor:
+        logits, labels = tensors
+        loss, saved = self.evaluate(logits, labels)
+        ctx.save_for_backward(logits, labels, saved)
         return loss
 
-    def _reference(self, tensors: Any) -> Outputs:
+    def _reference(self, tensors: OptionalTensors) -> Outputs:
         logits, labels = tensors
+        assert logits is not None and labels is not None
         rows = Rows(logits, labels, weight=None, first_class=0, total_classes=logits.shape[-1])
-        (loss,), _ = CROSS_ENTROPY.reference([rows], None, self._options)
-        return (loss.to(self._dtype),)
+        (loss,) = CROSS_ENTROPY.reference([rows], weight=None, options=self._options).outputs
+        return (loss.to(self._output_dtype),)
 
-    def backward(self, ctx: Any, grad_outputs: Any) -> OptionalTensors:
+    def backward(self, ctx: Context, grad_outputs: OptionalTensors) -> OptionalTensors:
         logits, labels, saved = ctx.saved_tensors
         (grad_output,) = grad_outputs
-        if (
+        assert grad_output is not None
+        needs_reference = (
             torch.is_grad_enabled()
             or _torch_private.is_traced()
             or not memory.is_materialized(grad_output)
             or not self._problem.describes(logits, labels, saved)
-        ):
-            for operand in (logits, labels):
-                memory.check_allocated(operand)
-            return differentiate(self._reference, [logits, labels], [True, False], grad_outputs)
-        out = prepare_buffer(torch.empty_like(logits))
-        self._backend.contiguous_gradient(out, self._problem, grad_output.contiguous())
-        return out, None
+        )
+        if needs_reference:
+            memory.check_allocated(logits)
+            memory.check_allocated(labels)
+            return differentiate(
+                self._reference,
+                [logits, labels],
+                needs_grad=[True, False],
+                grad_outputs=grad_outputs,
+            )
+        gradient = prepare_buffer(torch.empty_like(logits))
+        self._backend.contiguous_gradient(gradient, self._problem, grad_output.contiguous())
+        return gradient, None
 
 
-def _fits(logits: Tensor, labels: Tensor, class_dim: int) -> bool:
-    """Whether there is one label for each row of the logits, and both are laid out densely."""
+def _have_contiguous_rows(logits: Tensor, labels: Tensor, class_dim: int) -> bool:
+    """Return whether the classes come last, each row has a label, and both are contiguous."""
     shape = logits.shape
     return (
         len(shape) > 1
@@ -96,19 +108,21 @@ def try_loss(logits: Tensor, labels: Tensor, options: LossOptions) -> Tensor | N
     device = logits.device
     if labels.device != device or options.output_device not in (None, device):
         return None
-    if not _fits(logits, labels, options.class_dim):
+    if not _have_contiguous_rows(logits, labels, options.class_dim):
         return None
     backend = backend_for(device)
-    dtype = options.output_dtype
-    if dtype is None:
+    output_dtype = options.output_dtype
+    if output_dtype is None:
         is_autocast = torch.is_autocast_enabled(device.type)
-        dtype = compute_dtype_for(logits.dtype) if is_autocast else logits.dtype
-    if not isinstance(backend, NativeBackend) or dtype not in memory.DTYPE_CODES:
+        output_dtype = compute_dtype_for(logits.dtype) if is_autocast else logits.dtype
+    if not isinstance(backend, NativeBackend) or output_dtype not in memory.DTYPE_CODES:
         return None
-    computation = _ContiguousLoss(backend, dtype, options)
+
+    computation = _ContiguousLoss(backend, output_dtype, options)
     try:
         if logits.requires_grad and torch.is_grad_enabled():
-            return _apply(computation, logits, labels)
-        return computation.evaluate(logits, labels)[0]
+            return _apply_loss_function(computation, logits, labels)
+        loss, _ = computation.evaluate(logits, labels)
     except _BadLabel:
         return None
+    return loss

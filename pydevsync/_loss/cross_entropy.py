@@ -1,4 +1,8 @@
-"""``cross_entropy`` and ``CrossEntropyLoss``."""
+"""``cross_entropy`` and ``CrossEntropyLoss``.
+
+A call takes the first of three routes that accepts it: torch's own loss for tiny inputs, the fast
+path of ``contiguous.py``, or the pipeline. Only the pipeline reports bad operands.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +24,7 @@ _TINY_DTYPES = (torch.float32, torch.float64)  # in 16 bits torch's CPU loss dro
 
 
 def _is_tiny(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
-    """Whether these are few enough float32 or float64 logits on the CPU to leave them to torch."""
+    """Return whether these are so few float32 or float64 CPU logits that torch is faster."""
     return (
         type(input) is Tensor
         and input.dtype in _TINY_DTYPES
@@ -53,7 +57,7 @@ def cross_entropy(
     output_dtype: torch.dtype | None = None,
     output_device: DeviceLike | None = None,
 ) -> Tensor:
-    """``torch.nn.functional.cross_entropy``, with each operand on any device.
+    """Return ``torch.nn.functional.cross_entropy``, with each operand on any device.
 
     The logits never travel: the other operands go to them, and the loss stays there. Forward reads
     the logits once and keeps a few floats a row; backward reads them once and writes the gradient.
@@ -82,10 +86,11 @@ def cross_entropy(
         return record_call(cross_entropy, locals())
     if size_average is not None or reduce is not None:
         reduction = _torch_private.legacy_reduction(size_average, reduce)
+    # This is written out, since on a tiny input even one more Python call shows.
     has_only_torchs_keywords = (
         (class_dim == 1 or (class_dim == -1 and type(input) is Tensor and input.dim() == 2))
         and type(label_smoothing) is type(logit_scale) is type(z_loss) is float
-        and label_smoothing >= 0
+        and label_smoothing >= 0  # torch would take a negative one for 0
         and logit_scale == 1
         and z_loss == 0
         and inplace is False
@@ -98,7 +103,12 @@ def cross_entropy(
     if has_only_torchs_keywords and _is_tiny(input, target, weight):
         try:
             return F.cross_entropy(
-                input, target, weight, None, ignore_index, None, reduction, label_smoothing
+                input,
+                target,
+                weight,
+                ignore_index=ignore_index,
+                reduction=reduction,
+                label_smoothing=label_smoothing,
             )
         except (IndexError, RuntimeError, TypeError, ValueError):
             pass  # the checks below say what is wrong, and how to fix it

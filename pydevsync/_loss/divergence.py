@@ -1,4 +1,4 @@
-"""``divergence`` and ``linear_divergence``."""
+"""``divergence`` and ``linear_divergence``: the losses of distillation."""
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ from pydevsync._loss.teacher import Teacher
 from pydevsync._loss.validation import LogitsInfo, check_tensors
 
 
-def _labels_for(mask: Tensor | None, student: LogitsInfo, options: LossOptions) -> Tensor:
-    """Return labels that are 0 for the tokens that count, and ignored for the others."""
+def _labels_from_mask(mask: Tensor | None, student: LogitsInfo, options: LossOptions) -> Tensor:
+    """Return labels that are 0 for the tokens that count, and ``ignore_index`` for the others."""
     shape = student.shape[: student.class_dim]
     if mask is None:
         return torch.zeros(shape, dtype=torch.int64, device=student.device)
@@ -32,18 +32,20 @@ def _labels_for(mask: Tensor | None, student: LogitsInfo, options: LossOptions) 
             f"{options.caller}: mask is {describe(mask)}, but must be of bools or integers. Pass "
             "mask.bool(). To weight the tokens, use reduction='none'."
         )
-    return (mask == 0).long() * options.ignore_index
+    is_masked = mask == 0
+    return is_masked.long() * options.ignore_index
 
 
 def _divergence(
     student: Source,
     teacher: Teacher,
-    teacher_operands: dict[str, object],
     *,
+    teacher_operands: dict[str, object],
     mask: Tensor | None,
     normalizer: Tensor | float | None,
     options: LossOptions,
 ) -> Tensor:
+    """Run the pipeline. ``teacher_operands`` are the teacher's arguments, by their public names."""
     operands = {**student.operands(), **teacher_operands}
     if mask is not None:
         operands["mask"] = mask
@@ -52,7 +54,7 @@ def _divergence(
         DIVERGENCE,
         [student],
         LocalGroup(),
-        target=_labels_for(mask, student.check(options), options),
+        target=_labels_from_mask(mask, student.check(options), options),
         teacher=teacher,
         weight=None,
         normalizer=normalizer,
@@ -117,7 +119,7 @@ def divergence(
     return _divergence(
         Logits(input),
         Teacher(teacher_input),
-        {"teacher_input": teacher_input},
+        teacher_operands={"teacher_input": teacher_input},
         mask=mask,
         normalizer=normalizer,
         options=options,
@@ -176,7 +178,7 @@ def linear_divergence(
     return _divergence(
         LinearHead(input, linear_weight, linear_bias, wide_products=True),
         Teacher(teacher_input, teacher_weight, teacher_bias),
-        teacher_operands,
+        teacher_operands=teacher_operands,
         mask=mask,
         normalizer=normalizer,
         options=options,

@@ -1,4 +1,7 @@
-"""How the shards of a loss meet. Here all are in this process; in ``distributed``, on ranks."""
+"""How the shards of a loss exchange their results.
+
+Here all of them are in this process. ``distributed`` has the group for shards on ranks.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ class Group(Protocol):
     """All the shards of one call. The pipeline works on those that this process has.
 
     Attributes:
-        dim: The dimension along which the logits are cut, as the caller gave it, or None.
+        dim: The dimension along which the logits are split, as the caller gave it, or None.
         is_local: Whether this process has every shard. If not, another may yet refuse the call,
             so nothing is written during it, and autograd cannot follow what ``gather`` returns.
     """
@@ -29,14 +32,17 @@ class Group(Protocol):
         """Return where each of our shards starts along ``dim``, and the length of the whole."""
 
     def gather(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        """Given a small tensor from each of our shards, return every shard's, beside our first."""
+        """Take a small tensor from each of our shards, and return one from every shard.
+
+        The results are on the device of the first tensor that was given.
+        """
 
     def confirm(self, loss: Tensor) -> Tensor:
-        """Return the loss, or NaN if a device found that the shards were given unlike operands."""
+        """Return the loss, or NaN if a device found that the shards' shared operands differ."""
 
 
 class LocalGroup:
-    """Shards on any devices of this process. Logits that are not cut are one shard."""
+    """Shards on any devices of this process. Logits that are not split are one shard."""
 
     is_local = True
 
@@ -46,7 +52,8 @@ class LocalGroup:
     def locate(
         self, shards: Sequence[LogitsInfo], dim: int, options: LossOptions
     ) -> tuple[list[int], int]:
-        *starts, total = itertools.accumulate([0, *[shard.shape[dim] for shard in shards]])
+        lengths = [shard.shape[dim] for shard in shards]
+        *starts, total = itertools.accumulate([0, *lengths])
         return starts, total
 
     def gather(self, parts: Sequence[Tensor]) -> list[Tensor]:

@@ -15,6 +15,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,10 +25,15 @@ from pydevsync import _torch_private
 from pydevsync._backends import memory
 from pydevsync._backends.interface import LossOptions
 
-Edge = tuple[Node, int]  # a node, and which of its outputs
+
+class _Edge(NamedTuple):
+    """A node of the autograd graph, and which of its forward outputs a gradient belongs to."""
+
+    node: Node
+    output_index: int
 
 
-def _edges_to_base(logits: Tensor) -> list[Edge] | None:
+def _edges_to_base(logits: Tensor) -> list[_Edge] | None:
     """Follow the nodes of a chain of views to the one that wrote the logits' memory.
 
     Returns None if that memory is a parameter's, or if the chain cannot be followed.
@@ -37,39 +43,48 @@ def _edges_to_base(logits: Tensor) -> list[Edge] | None:
         return None
     if base.is_leaf and base.requires_grad:
         return None
-    edges = [(logits.grad_fn, logits.output_nr)]
-    while edges[-1][0] is not base.grad_fn:
-        inputs = [(node, output) for node, output in edges[-1][0].next_functions if node]
-        # A custom function can return a view of a buffer that autograd does not know.
-        if base.grad_fn is None and not inputs:
-            leaf = getattr(edges[-1][0], "variable", None)
-            is_parameter = leaf is not None and memory.share_storage([leaf, logits])
-            return None if is_parameter else edges[:1]
-        if len(inputs) != 1:
-            return edges[:1] if base.grad_fn is None else None
-        edges.append(inputs[0])
+    first_edge = _Edge(logits.grad_fn, logits.output_nr)
+    edges = [first_edge]
+    while edges[-1].node is not base.grad_fn:
+        node = edges[-1].node
+        inputs = [_Edge(other, index) for other, index in node.next_functions if other is not None]
+        if len(inputs) == 1:
+            edges.append(inputs[0])
+            continue
+        if base.grad_fn is not None:
+            return None
+        # A custom function can return a view of a buffer that autograd does not know. The chain
+        # then never reaches the base, and ends at a leaf or at a node with several inputs.
+        leaf = None if inputs else getattr(node, "variable", None)
+        is_parameter = leaf is not None and memory.share_storage([leaf, logits])
+        return None if is_parameter else [first_edge]
     return edges
 
 
 def _has_other_views(logits: Tensor) -> bool:
-    """Whether the logits are part of a tensor, and a write would spoil another view of it."""
+    """Return whether the logits are part of a tensor, and a write would spoil another view."""
     base = _torch_private.base_of(logits)
-    return logits.numel() < base.numel() and _torch_private.tensor_use_count(base) > 2
+    own_uses = 2  # the base's Python object, and the logits as its view
+    return logits.numel() < base.numel() and _torch_private.tensor_use_count(base) > own_uses
 
 
 def _has_other_users(logits: Tensor) -> bool:
-    """Whether a node has saved the logits, or another tensor has their memory."""
+    """Return whether a node has saved the logits, or another tensor has their memory."""
     base = _torch_private.base_of(logits)
-    tensors = 1 if base is logits else 2
+    own_tensors = 1 if base is logits else 2
+    own_storage_uses = own_tensors + 1  # the storage's Python object counts too
     return (
         _torch_private.tensor_use_count(logits) > 1
-        or _torch_private.tensor_use_count(base) > tensors
-        or _torch_private.storage_use_count(logits.untyped_storage()) > tensors + 1
+        or _torch_private.tensor_use_count(base) > own_tensors
+        or _torch_private.storage_use_count(logits.untyped_storage()) > own_storage_uses
     )
 
 
 class Overwrite:
     """The permission to write a gradient over some logits.
+
+    Args:
+        producer: The node of the operation that wrote the logits' memory.
 
     Attributes:
         in_forward: Whether they may be given up during the call, and not only in backward.
@@ -78,7 +93,7 @@ class Overwrite:
     def __init__(self, logits: Tensor, producer: Node, options: LossOptions) -> None:
         base = _torch_private.base_of(logits)
         self._caller = options.caller
-        self._tensors = weakref.ref(logits), weakref.ref(base)
+        self._weak_tensors = weakref.ref(logits), weakref.ref(base)
         self._producer_number = _torch_private.sequence_number(producer)
         # If autograd has recorded nothing since the logits, no other node has used them yet.
         newest = _torch_private.next_sequence_number() - 1
@@ -91,23 +106,27 @@ class Overwrite:
             and not _torch_private.has_gradient_hooks(logits)
             and not _torch_private.has_gradient_hooks(base)
         )
-        self._edges: list[Edge] = []
+        self._edges: list[_Edge] = []
         self._gradient: Tensor | None = None
 
-    def follow(self, logits: Tensor) -> None:
-        """Note the way that the gradient will take from the view that the kernels get."""
-        self._edges = _edges_to_base(logits) or []
+    def record_gradient_path(self, logits: Tensor) -> None:
+        """Note the nodes between the producer and ``logits``, the view that the kernels get."""
+        edges = _edges_to_base(logits)
+        self._edges = [] if edges is None else edges
 
-    def delay(self, node: Node) -> None:
+    def delay_backward(self, node: Node) -> None:
         """Make autograd run the loss's node as late as it can: just before the logits' own."""
         number = min(self._producer_number, _torch_private.sequence_number(node))
         _torch_private.set_sequence_number(node, number)
 
-    def holds_in_backward(self) -> bool:
-        """Whether to write now. A retained graph may have a second pass, through another node."""
+    def can_write_in_backward(self) -> bool:
+        """Return whether the backward pass that is running may write over the logits.
+
+        A retained graph may have a second pass, through another node that reads them.
+        """
         return self._is_newest or not _torch_private.backward_retains_graph()
 
-    def watch(self, gradient: Tensor, *, was_written_in_forward: bool) -> None:
+    def watch_for_readers(self, gradient: Tensor, *, was_written_in_forward: bool) -> None:
         """Check, as ``gradient`` goes to the logits' producer, that nothing else has read them."""
         if torch.compiler.is_compiling():
             return
@@ -117,20 +136,27 @@ class Overwrite:
         self._next_number = _torch_private.next_sequence_number()
         self._reference_counts = self._count_references()
         # The nodes will hold this object, so it must let go of them.
-        edges, self._edges = self._edges, []
-        for node, output in edges:
-            node.register_prehook(functools.partial(self._check, output))
-        for node, _ in edges[:-1]:
-            node.register_hook(self._pass_on)
+        edges = self._edges
+        self._edges = []
+        for edge in edges:
+            check = functools.partial(self._check_arriving_gradient, edge.output_index)
+            edge.node.register_prehook(check)
+        view_edges = edges[:-1]  # the last is the producer's
+        for edge in view_edges:
+            edge.node.register_hook(self._follow_gradient)
 
     def _count_references(self) -> list[int]:
-        tensors = [reference() for reference in self._tensors]
+        """Return Python's reference counts of the logits and of their base."""
+        tensors = [reference() for reference in self._weak_tensors]
         return [0 if tensor is None else sys.getrefcount(tensor) for tensor in tensors]
 
-    def _pass_on(self, grad_inputs: Sequence[Tensor | None], _: object) -> None:
-        self._gradient = next((each for each in grad_inputs if each is not None), None)
+    def _follow_gradient(self, grad_inputs: Sequence[Tensor | None], _: object) -> None:
+        """Take the gradient that leaves a view's node as the one that the next node should get."""
+        present = (gradient for gradient in grad_inputs if gradient is not None)
+        self._gradient = next(present, None)
 
     def _may_have_been_read(self) -> bool:
+        """Return whether there is a sign that another node has read the logits since the write."""
         if _torch_private.backward_pass_id() != self._pass_id:
             return True
         # A checkpoint makes new nodes when it computes its function again.
@@ -144,9 +170,13 @@ class Overwrite:
         was_released = any(now < before for now, before in counts)
         return self._is_newest or was_released or _torch_private.backward_retains_graph()
 
-    def _check(self, output: int, grad_outputs: Sequence[Tensor | None]) -> None:
-        ours, self._gradient = self._gradient, None
-        arrived = grad_outputs[output]
+    def _check_arriving_gradient(
+        self, output_index: int, grad_outputs: Sequence[Tensor | None]
+    ) -> None:
+        """Raise if another gradient has been added to ours, and may come from a late read."""
+        ours = self._gradient
+        self._gradient = None
+        arrived = grad_outputs[output_index]
         if arrived is not None and arrived is not ours and self._may_have_been_read():
             mode = "'forward'" if self._was_written_in_forward else "True"
             fix = "inplace=True" if self._was_written_in_forward else "inplace=False"
@@ -157,23 +187,23 @@ class Overwrite:
             )
 
 
-def _permit(logits: Tensor, options: LossOptions) -> Overwrite | None:
-    if not (logits.requires_grad and logits.numel() and memory.has_one_address_each(logits)):
+def _permit_overwrite(logits: Tensor, options: LossOptions) -> Overwrite | None:
+    if not (logits.requires_grad and logits.numel() > 0 and memory.has_one_address_each(logits)):
         return None
     edges = _edges_to_base(logits)
     if edges is None or _has_other_views(logits):
         return None
-    if any(_torch_private.saved_through_hooks(node) for node, _ in edges):
+    if any(_torch_private.saved_through_hooks(edge.node) for edge in edges):
         return None
-    return Overwrite(logits, edges[-1][0], options)
+    return Overwrite(logits, producer=edges[-1].node, options=options)
 
 
 def permit_overwrites(
-    shards: Sequence[Tensor], others: Sequence[object], options: LossOptions
+    shards: Sequence[Tensor], other_operands: Sequence[object], options: LossOptions
 ) -> list[Overwrite | None]:
     """Return for each shard of the logits the permission to overwrite it, if that is safe.
 
-    Call it before making any view of the shards. ``others`` are the loss's other operands.
+    Call it before making any view of the shards.
     """
     refused: list[Overwrite | None] = [None] * len(shards)
     if (
@@ -184,11 +214,13 @@ def permit_overwrites(
         or not _torch_private.supports(_torch_private.Feature.INPLACE_LOSS)
     ):
         return refused
-    tensors = [value for value in others if isinstance(value, Tensor)]
-    if not all(map(memory.is_dense, [*shards, *tensors])):
+    other_tensors = [value for value in other_operands if isinstance(value, Tensor)]
+    if not all(map(memory.is_dense, [*shards, *other_tensors])):
         return refused
     if not all(map(memory.holds_its_values, shards)):
         return refused
-    if memory.share_storage(shards) or any(memory.share_storage([*shards, t]) for t in tensors):
+    if memory.share_storage(shards):
         return refused
-    return [_permit(shard, options) for shard in shards]
+    if any(memory.share_storage([*shards, other]) for other in other_tensors):
+        return refused
+    return [_permit_overwrite(shard, options) for shard in shards]

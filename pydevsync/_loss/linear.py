@@ -1,6 +1,4 @@
-"""``linear_cross_entropy``."""
-
-from typing import Any
+"""``linear_cross_entropy``: the loss of a linear layer's logits, which never exist in full."""
 
 import torch
 from torch import Tensor
@@ -13,23 +11,27 @@ from pydevsync._loss.objectives import CROSS_ENTROPY
 from pydevsync._loss.options import loss_options, refusal
 from pydevsync._tracing import is_symbolic, record_call
 
-CALLER = "linear_cross_entropy"
+_CALLER = "linear_cross_entropy"
 
 
 def _chunk_rows(options: object) -> int:
     """Return the ``batch_chunk_size`` of torch's options, or 0 if there is none."""
     if options is None:
         return 0
+    # An object that lacks the attribute gets 0, and so is refused.
     rows = getattr(options, "batch_chunk_size", 0)
-    if rows is not None and not (type(rows) is int and rows > 0):
+    if rows is None:
+        return 0
+    if type(rows) is not int or rows <= 0:
         raise ValueError(
-            f"{CALLER}: options is {options!r}, but must have a batch_chunk_size above 0 or None, "
+            f"{_CALLER}: options is {options!r}, but must have a batch_chunk_size above 0 or None, "
             "as a torch.nn.LinearCrossEntropyOptions has."
         )
-    return rows or 0
+    return rows
 
 
 def check_skip_ignored(caller: str, skip_ignored: object) -> None:
+    """Raise ValueError unless ``skip_ignored`` is a bool or None."""
     if skip_ignored is not None and not isinstance(skip_ignored, bool):
         raise refusal(caller, "skip_ignored", skip_ignored, "a bool or None")
 
@@ -44,7 +46,7 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    options: Any = None,
+    options: object = None,
     skip_ignored: bool | None = None,
     shift: bool = False,
     logit_scale: float = 1.0,
@@ -54,11 +56,12 @@ def linear_cross_entropy(
     output_dtype: torch.dtype | None = None,
     output_device: DeviceLike | None = None,
 ) -> Tensor:
-    """:func:`cross_entropy` of ``F.linear(input, linear_weight, linear_bias)``, without the logits.
+    """Return :func:`cross_entropy` of a linear layer's output, without holding that output.
 
-    The work is done on the weight's device, in chunks of tokens, and the other operands go there.
-    The weight's gradient accumulates in at least float32, and costs nothing if it is frozen.
-    :func:`cross_entropy` explains the keywords from ``shift`` on, and the errors.
+    The logits are ``F.linear(input, linear_weight, linear_bias)``. The work is done on the weight's
+    device, in chunks of tokens, and the other operands go there. The weight's gradient accumulates
+    in at least float32, and costs nothing if the weight is frozen. :func:`cross_entropy` explains
+    the keywords from ``shift`` on, and the errors.
 
     Args:
         input: (..., features).
@@ -72,7 +75,7 @@ def linear_cross_entropy(
     """
     if is_symbolic(input, target):
         return record_call(linear_cross_entropy, locals())
-    check_skip_ignored(CALLER, skip_ignored)
+    check_skip_ignored(_CALLER, skip_ignored)
     head = LinearHead(
         input,
         linear_weight,
@@ -80,8 +83,8 @@ def linear_cross_entropy(
         skip_ignored=skip_ignored,
         chunk_rows=_chunk_rows(options),
     )
-    settings = loss_options(
-        CALLER,
+    checked_options = loss_options(
+        _CALLER,
         ignore_index=-100 if ignore_index is None else ignore_index,
         reduction=reduction,
         label_smoothing=label_smoothing,
@@ -102,6 +105,6 @@ def linear_cross_entropy(
         target=target,
         weight=weight,
         normalizer=normalizer,
-        options=settings,
+        options=checked_options,
     )
     return loss

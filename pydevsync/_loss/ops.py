@@ -1,50 +1,54 @@
-"""The back ends' loss functions as torch operators, so that torch.compile can trace through them.
+"""Makes torch operators of the kernels, so that torch.compile can trace through the losses.
 
-They have no gradient of their own, and are private to the pipeline. An exported program names
-them, so a schema may change only under a new name.
+The operators have no gradient of their own, and are private to the pipeline. An exported program
+names them, so a schema may change only under a new name.
+
+The two that every objective uses are here. The others are in ``cross_entropy_ops.py``,
+``token_ops.py``, ``chunks.py`` and ``stored_ops.py``.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._backends import backend_for, memory
-from pydevsync._backends.interface import (
-    SAVED_WIDTH,
-    STATS_WIDTH,
-    LossOptions,
-    Rows,
-    compute_dtype_for,
-)
-from pydevsync._loss.buffers import prepare_buffer
+from pydevsync._backends.interface import LossOptions, compute_dtype_for
 from pydevsync._loss.validation import check_labels
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 _library = torch.library.Library("pydevsync", "FRAGMENT")
 
-# The type and the name that a field of LossOptions has in a schema.
-_OPTION_ARGUMENTS = {
-    "caller": ("str", "who"),
-    "ignore_index": ("SymInt", "ignore_index"),
-    "reduction": ("str", "reduction"),
-    "label_smoothing": ("float", "smoothing"),
-    "logit_scale": ("float", "scale"),
-    "softcap": ("float", "softcap"),
-    "z_loss": ("float", "z_loss"),
-    "shift": ("bool", "shift"),
-    "all_statistics": ("bool", "all_statistics"),
-    "beta": ("float", "beta"),
-    "teacher_logit_scale": ("float", "teacher_scale"),
-    "teacher_softcap": ("float", "teacher_softcap"),
+
+class _SchemaArgument(NamedTuple):
+    type: str
+    name: str
+
+
+# How each field of LossOptions appears in a schema.
+_SCHEMA_ARGUMENTS = {
+    "caller": _SchemaArgument("str", "who"),
+    "ignore_index": _SchemaArgument("SymInt", "ignore_index"),
+    "reduction": _SchemaArgument("str", "reduction"),
+    "label_smoothing": _SchemaArgument("float", "smoothing"),
+    "logit_scale": _SchemaArgument("float", "scale"),
+    "softcap": _SchemaArgument("float", "softcap"),
+    "z_loss": _SchemaArgument("float", "z_loss"),
+    "shift": _SchemaArgument("bool", "shift"),
+    "all_statistics": _SchemaArgument("bool", "all_statistics"),
+    "beta": _SchemaArgument("float", "beta"),
+    "teacher_logit_scale": _SchemaArgument("float", "teacher_scale"),
+    "teacher_softcap": _SchemaArgument("float", "teacher_softcap"),
 }
-ROW_OPTIONS = ("ignore_index", "label_smoothing", "logit_scale", "softcap")
-_TARGET = "Tensor target, Tensor? weight, SymInt first_class, SymInt total_classes"
 
 
 def _can_skip_dispatcher(operands: Sequence[object]) -> bool:
+    """Return whether a kernel can read the operands' memory as it is."""
     tensors = [value for value in operands if isinstance(value, Tensor)]
     return memory.are_base_tensors(tensors) and all(map(memory.holds_its_values, tensors))
 
@@ -55,44 +59,63 @@ def define(
     operands: str,
     fields: Sequence[str],
     results: str,
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-) -> Callable[..., Any]:
-    """Register an operator, and return a function that calls it.
+    kernel: Callable[_Parameters, _Result],
+    fake: Callable[..., _Result],
+) -> Callable[_Parameters, _Result]:
+    """Register the operator ``pydevsync::name``, and return a function that calls it.
 
-    That function, ``kernel`` and ``fake`` all take the operands and then ``options=``. The
-    operator takes the named ``fields`` of the options in its place.
+    That function, ``kernel`` and ``fake`` all take the operands and then ``options=``. A schema has
+    no type for a ``LossOptions``, so the operator takes some of its fields in its place.
+
+    Args:
+        operands: The schema's arguments before those fields.
+        fields: The fields of ``LossOptions`` that the kernel reads.
+        results: The schema's return type.
+        kernel: Computes the results.
+        fake: Returns empty results of the right shapes, for tracing.
     """
-    arguments = [_OPTION_ARGUMENTS[field] for field in fields]
-    keywords = {keyword: field for (_, keyword), field in zip(arguments, fields, strict=True)}
-    signature = ", ".join([operands, *(" ".join(argument) for argument in arguments)])
-    operand_count = operands.count(",") + 1
+    arguments = [_SCHEMA_ARGUMENTS[field] for field in fields]
+    field_by_keyword = {_SCHEMA_ARGUMENTS[field].name: field for field in fields}
+    declarations = [f"{argument.type} {argument.name}" for argument in arguments]
+    signature = ", ".join([operands, *declarations])
+    operand_count = len(operands.split(","))
 
-    def from_operator(function: Callable[..., Any]) -> Callable[..., Any]:
-        def unflattened(*flat: Any) -> Any:
-            options = LossOptions(**dict(zip(fields, flat[operand_count:], strict=True)))
-            return function(*flat[:operand_count], options=options)
+    def for_dispatcher(function: Callable[..., _Result]) -> Callable[..., _Result]:
+        def with_options(*args: Any) -> _Result:
+            option_values = args[operand_count:]
+            options = LossOptions(**dict(zip(fields, option_values, strict=True)))
+            return function(*args[:operand_count], options=options)
 
-        return unflattened
+        return with_options
 
     _library.define(f"{name}({signature}) -> {results}")
-    _library.impl(name, from_operator(kernel), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"pydevsync::{name}", from_operator(fake), lib=_library)
+    _library.impl(name, for_dispatcher(kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"pydevsync::{name}", for_dispatcher(fake), lib=_library)
     operator = getattr(torch.ops.pydevsync, name).default
+    # A ParamSpec cannot say that ``options`` is one of the kernel's keywords.
+    run_kernel: Callable[..., _Result] = kernel
 
-    def call(*args: Any, options: LossOptions, **kwargs: Any) -> Any:
+    def call(*args: object, options: LossOptions, **kwargs: object) -> _Result:
         if _torch_private.is_traced() or not _can_skip_dispatcher([*args, *kwargs.values()]):
-            flat = {keyword: getattr(options, field) for keyword, field in keywords.items()}
-            return operator(*args, **kwargs, **flat)
-        # The dispatcher's way round costs more than the kernels do on a small input.
+            flat_options = {
+                keyword: getattr(options, field) for keyword, field in field_by_keyword.items()
+            }
+            return operator(*args, **kwargs, **flat_options)
+        # On a small input, going through the dispatcher costs more than the kernel does.
         with _torch_private.without_function_modes():
-            return kernel(*args, options=options, **kwargs)
+            return run_kernel(*args, options=options, **kwargs)
 
-    return call
+    return cast(Callable[_Parameters, _Result], call)
+
+
+def new_stats(logits: Tensor, width: int) -> Tensor:
+    """Allocate ``width`` statistics in the compute dtype for each row of the logits."""
+    rows = math.prod(logits.shape[:-1])
+    return logits.new_empty((rows, width), dtype=compute_dtype_for(logits.dtype))
 
 
 def _checked_labels(labels: Tensor, classes: int, *, options: LossOptions) -> Tensor:
-    """Return a copy of the labels, which is what keeps their check alive in a compiled graph."""
+    """Check the labels and return a copy, whose use keeps the check alive in a compiled graph."""
     check_labels(labels, classes, options)
     return labels.clone()
 
@@ -107,105 +130,16 @@ checked_labels = define(
 )
 
 
-def _row_stats(logits: Tensor, *target: Any, options: LossOptions) -> Tensor:
-    return backend_for(logits.device).row_stats(Rows(logits, *target), options)
+def _scale_(values: Tensor, factor: Tensor, *, options: LossOptions) -> None:
+    """Multiply in place by one value. Like any raw write, it leaves the version to the caller."""
+    backend_for(values.device).scale(values, factor)
 
-
-def _fake_stats(logits: Tensor) -> Tensor:
-    rows = math.prod(logits.shape[:-1])
-    return logits.new_empty((rows, STATS_WIDTH), dtype=compute_dtype_for(logits.dtype))
-
-
-row_stats = define(
-    "row_stats",
-    operands=f"Tensor logits, {_TARGET}",
-    fields=ROW_OPTIONS,
-    results="Tensor",
-    kernel=_row_stats,
-    fake=lambda logits, *target, options: _fake_stats(logits),
-)
-
-
-def _finish_rows(
-    stats: Tensor, labels: Tensor | None, weight: Tensor | None, classes: int, options: LossOptions
-) -> tuple[Tensor, Tensor, Tensor]:
-    return backend_for(stats.device).finish_rows(stats, labels, weight, classes, options)
-
-
-def _fake_finish_rows(
-    stats: Tensor, labels: Tensor | None, weight: Tensor | None, classes: int, options: LossOptions
-) -> tuple[Tensor, Tensor, Tensor]:
-    rows = stats.shape[1]
-    loss = stats.new_empty((rows,) if options.reduction == "none" else ())
-    return loss, stats.new_empty(()), stats.new_empty((rows, SAVED_WIDTH))
-
-
-finish_rows = define(
-    "finish_rows",
-    operands="Tensor stats, Tensor? labels, Tensor? weight, SymInt classes",
-    fields=("ignore_index", "z_loss", "reduction"),
-    results="(Tensor, Tensor, Tensor)",
-    kernel=_finish_rows,
-    fake=_fake_finish_rows,
-)
-
-
-def _logits_gradient(
-    saved: Tensor, factor: Tensor, logits: Tensor, *target: Any, options: LossOptions
-) -> Tensor:
-    out = prepare_buffer(torch.empty_like(logits))
-    backend_for(out.device).row_gradient(out, Rows(logits, *target), saved, factor, options)
-    return out
-
-
-logits_gradient = define(
-    "logits_gradient",
-    operands=f"Tensor saved, Tensor factor, Tensor logits, {_TARGET}",
-    fields=ROW_OPTIONS,
-    results="Tensor",
-    kernel=_logits_gradient,
-    fake=lambda saved, factor, logits, *target, options: torch.empty_like(logits),
-)
-
-# The rest write over an operand. Like any raw write, they leave its version to the caller.
-
-
-def _logits_gradient_(
-    saved: Tensor, factor: Tensor, logits: Tensor, *target: Any, options: LossOptions
-) -> None:
-    backend_for(logits.device).row_gradient(logits, Rows(logits, *target), saved, factor, options)
-
-
-logits_gradient_ = define(
-    "logits_gradient_",
-    operands=f"Tensor saved, Tensor factor, Tensor(a!) logits, {_TARGET}",
-    fields=ROW_OPTIONS,
-    results="()",
-    kernel=_logits_gradient_,
-    fake=lambda *operands, options: None,
-)
-
-
-def _stats_and_gradient_(
-    factor: Tensor, logits: Tensor, *target: Any, options: LossOptions
-) -> Tensor:
-    return backend_for(logits.device).row_stats_and_gradient(Rows(logits, *target), factor, options)
-
-
-stats_and_gradient_ = define(
-    "stats_and_gradient_",
-    operands=f"Tensor factor, Tensor(a!) logits, {_TARGET}",
-    fields=(*ROW_OPTIONS, "z_loss"),
-    results="Tensor",
-    kernel=_stats_and_gradient_,
-    fake=lambda factor, logits, *target, options: _fake_stats(logits),
-)
 
 scale_ = define(
     "scale_",
     operands="Tensor(a!) values, Tensor factor",
     fields=(),
     results="()",
-    kernel=lambda values, factor, options: backend_for(values.device).scale(values, factor),
+    kernel=_scale_,
     fake=lambda values, factor, options: None,
 )

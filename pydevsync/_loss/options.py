@@ -33,6 +33,7 @@ def _check_normalizer(caller: str, normalizer: object, reduction: str) -> None:
 def _check_scale_and_cap(
     caller: str, logit_scale: float, softcap: float | None, *, prefix: str = ""
 ) -> None:
+    """Check the student's two keywords, or with a ``prefix`` the teacher's."""
     if not (isinstance(logit_scale, _NUMBER) and -math.inf < logit_scale < math.inf):
         expected = "a finite number; to learn a scale, multiply the logits by it"
         raise refusal(caller, f"{prefix}logit_scale", logit_scale, expected)
@@ -91,7 +92,7 @@ def loss_options(
         reduction=reduction,
         label_smoothing=float(label_smoothing),
         logit_scale=float(logit_scale),
-        softcap=float(softcap or 0),
+        softcap=0.0 if softcap is None else float(softcap),
         z_loss=float(z_loss),
         class_dim=class_dim,
         shift=shift,
@@ -118,8 +119,8 @@ def tempered_options(
 ) -> LossOptions:
     """Return the options of the token statistics or of a divergence.
 
-    To divide the logits after their cap is to divide both their scale and their cap, so the
-    temperature goes no further than this.
+    Dividing the logits after their cap is the same as dividing both their scale and their cap. So
+    the temperature is folded into those two here, and the kernels never see it.
 
     Raises:
         ValueError: A keyword has a value that it cannot have.
@@ -145,10 +146,11 @@ def tempered_options(
         output_device=output_device,
     )
     temperature = float(temperature)
+    teacher_softcap = 0.0 if teacher_softcap is None else float(teacher_softcap)
     return options._replace(
         logit_scale=options.logit_scale / temperature,
         softcap=options.softcap / temperature,
         beta=float(beta),
         teacher_logit_scale=float(teacher_logit_scale) / temperature,
-        teacher_softcap=float(teacher_softcap or 0) / temperature,
+        teacher_softcap=teacher_softcap / temperature,
     )

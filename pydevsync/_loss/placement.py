@@ -21,13 +21,21 @@ from pydevsync._transport.links import move
 # It is no named tuple, since torch 2.10 cannot compile the properties of one.
 @dataclasses.dataclass
 class Layout:
-    """How the shards of one call lie in the whole logits."""
+    """How the shards of one call lie in the whole logits.
+
+    Attributes:
+        whole: Describes the concatenation of all the shards, on the device of our first.
+        shards: Describes the shards of this process.
+        dim: The dimension along which the logits are split, or None. It is not negative.
+        starts: Where each of our shards starts along that dimension.
+        dtype: The dtype that torch's loss would have for these operands.
+    """
 
     whole: LogitsInfo
-    shards: Sequence[LogitsInfo]  # those of this process
-    dim: int | None  # along which they are cut, and not negative
+    shards: Sequence[LogitsInfo]
+    dim: int | None
     starts: Sequence[int]
-    dtype: torch.dtype  # of torch's loss for these operands
+    dtype: torch.dtype
 
     @property
     def classes(self) -> int:
@@ -35,7 +43,7 @@ class Layout:
 
     @property
     def row_dim(self) -> int | None:
-        """The dimension of the rows along which the batch is cut, or None if it is not."""
+        """The dimension of the rows along which the batch is split, or None if it is not."""
         if self.dim is None or self.dim == self.whole.class_dim:
             return None
         # Without the classes, later dimensions move down.
@@ -43,21 +51,32 @@ class Layout:
 
 
 class Shard(NamedTuple):
+    """A piece of the logits, with what it is scored against."""
+
     source: Source
     target: Target
 
 
 class Block(NamedTuple):
-    """Shards that hold the same rows, and between them all of the classes."""
+    """Shards that hold the same rows, and between them all of the classes.
+
+    Attributes:
+        weight: The weights of all the classes, on the first shard's device.
+        shape: The shape of the rows that are scored.
+        padded_shape: The same, but with the last position, which shifted probabilities lack.
+    """
 
     shards: list[Shard]
-    weight: Tensor | None  # for all classes, on the first shard's device
-    shape: Sequence[int]  # of the rows that are scored
-    padded_shape: Sequence[int]  # with the position that shifted probabilities lack
+    weight: Tensor | None
+    shape: Sequence[int]
+    padded_shape: Sequence[int]
 
 
-def _checked_labels(labels: Tensor, classes: int, options: LossOptions) -> Tensor:
-    """Check labels that are on the CPU. For others the host would wait, so the kernels give NaN."""
+def _check_cpu_labels(labels: Tensor, classes: int, options: LossOptions) -> Tensor:
+    """Check the labels if they are on the CPU, and return the tensor to go on with.
+
+    For labels on an accelerator the host would have to wait, so there the kernels give NaN.
+    """
     if not labels.is_cpu:
         return labels
     if torch.compiler.is_compiling():
@@ -80,7 +99,7 @@ def prepare_target(target: Tensor, layout: Layout, options: LossOptions) -> Tens
     # Labels that must come to the CPU anyway are checked there.
     if whole.device.type == "cpu":
         target = move(target, whole.device)
-    labels = _checked_labels(target.long().contiguous(), layout.classes, options)
+    labels = _check_cpu_labels(target.long().contiguous(), layout.classes, options)
     if options.shift:
         last = torch.full_like(labels[..., :1], options.ignore_index)
         return torch.cat([labels[..., 1:], last], -1)
@@ -88,57 +107,67 @@ def prepare_target(target: Tensor, layout: Layout, options: LossOptions) -> Tens
 
 
 def prepare_weight(weight: Tensor | None, layout: Layout) -> Tensor | None:
-    """Return the class weights in the wide dtype, on the first shard's device."""
+    """Return the class weights in the compute dtype, on the first shard's device."""
     if weight is None:
         return None
     return move(weight, layout.whole.device).to(compute_dtype_for(layout.dtype)).contiguous()
 
 
+def place(
+    sources: Sequence[Source],
+    layout: Layout,
+    *,
+    target: Tensor,
+    weight: Tensor | None,
+    teacher: Teacher | None,
+    options: LossOptions,
+) -> list[Block]:
+    """Return a block for each shard of the batch, or else one for all shards of the classes.
+
+    The target and the weights have been prepared. Logits that have a teacher are not split.
+    """
+    located_sources = zip(sources, layout.shards, layout.starts, strict=True)
+    row_dim = layout.row_dim
+    if row_dim is not None:
+        blocks = []
+        for source, info, start in located_sources:
+            end = start + without(info.shape, info.class_dim)[row_dim]
+            # Unlike narrow(), a slice may run past the end of shifted probabilities.
+            index = (slice(None),) * row_dim + (slice(start, end),)
+            own_target = Target(target[index], weight, first_class=0, total_classes=layout.classes)
+            shard = _place_shard(source, info, own_target, layout, options)
+            blocks.append(_make_block([shard], info, own_target.values, shard.target.weight))
+        return blocks
+
+    shards = []
+    for source, info, start in located_sources:
+        own_values = target
+        own_weight = weight
+        if layout.dim is not None:
+            own_classes = slice(start, start + info.shape[info.class_dim])
+            if target.is_floating_point():
+                own_values = target[..., own_classes]
+            if weight is not None:
+                own_weight = weight[own_classes]
+        own_target = Target(
+            own_values, own_weight, first_class=start, total_classes=layout.classes, teacher=teacher
+        )
+        shards.append(_place_shard(source, info, own_target, layout, options))
+    return [_make_block(shards, layout.shards[0], target, weight)]
+
+
 def _place_shard(
     source: Source, info: LogitsInfo, target: Target, layout: Layout, options: LossOptions
 ) -> Shard:
+    """Put a source's classes last, and bring its target and its class weights to its device."""
     source, values = source.place(target.values, info, layout.dtype, options)
     weight = None if target.weight is None else move(target.weight, info.device)
     teacher = None if target.teacher is None else target.teacher.place(values.shape)
     return Shard(source, Target(values, weight, target.first_class, target.total_classes, teacher))
 
 
-def _block(shards: list[Shard], info: LogitsInfo, target: Tensor, weight: Tensor | None) -> Block:
+def _make_block(
+    shards: list[Shard], info: LogitsInfo, target: Tensor, weight: Tensor | None
+) -> Block:
     shape = target.shape[:-1] if target.is_floating_point() else target.shape
     return Block(shards, weight, shape, padded_shape=without(info.shape, info.class_dim))
-
-
-def place(
-    sources: Sequence[Source],
-    target: Tensor,
-    weight: Tensor | None,
-    teacher: Teacher | None,
-    layout: Layout,
-    options: LossOptions,
-) -> list[Block]:
-    """Return a block for each shard of the batch, or else one for all shards of the classes.
-
-    The target and the weights have been prepared. Logits that have a teacher are not cut.
-    """
-    pieces = list(zip(sources, layout.shards, layout.starts, strict=True))
-    if layout.row_dim is not None:
-        blocks = []
-        for source, info, start in pieces:
-            end = start + without(info.shape, info.class_dim)[layout.row_dim]
-            own = target[(slice(None),) * layout.row_dim + (slice(start, end),)]
-            shard = _place_shard(
-                source, info, Target(own, weight, 0, layout.classes), layout, options
-            )
-            blocks.append(_block([shard], info, own, shard.target.weight))
-        return blocks
-
-    shards = []
-    for source, info, start in pieces:
-        own, own_weight = target, weight
-        if layout.dim is not None:
-            classes = slice(start, start + info.shape[info.class_dim])
-            own = target[..., classes] if target.is_floating_point() else target
-            own_weight = None if weight is None else weight[classes]
-        own_target = Target(own, own_weight, start, layout.classes, teacher)
-        shards.append(_place_shard(source, info, own_target, layout, options))
-    return [_block(shards, layout.shards[0], target, weight)]

@@ -1,4 +1,4 @@
-"""``sharded_cross_entropy``."""
+"""``sharded_cross_entropy``: the loss of logits that are split over the devices of one process."""
 
 from collections.abc import Sequence
 
@@ -35,7 +35,7 @@ def sharded_cross_entropy(
     output_dtype: torch.dtype | None = None,
     output_device: DeviceLike | None = None,
 ) -> Tensor:
-    """:func:`cross_entropy` of ``torch.cat(shards, dim)``, with each shard left where it is.
+    """Return :func:`cross_entropy` of ``torch.cat(shards, dim)``, with each shard left where it is.
 
     Only the labels and a few numbers a row travel, and the loss is on the first shard's device.
     :func:`cross_entropy` explains the other keywords, and the errors.
@@ -43,7 +43,7 @@ def sharded_cross_entropy(
     Args:
         shards: Pieces of the logits, on any devices. They may be uneven or empty.
         target: For the whole of the logits, as is ``weight``.
-        dim: The dimension that was cut: ``class_dim`` for a split head, else a batch dimension.
+        dim: The dimension that was split: ``class_dim`` for a split head, else a batch dimension.
     """
     if is_symbolic(shards, target):
         return record_call(sharded_cross_entropy, locals())

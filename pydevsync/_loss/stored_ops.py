@@ -1,4 +1,7 @@
-"""The operator that only exported programs of stored format 1 name. Importing this registers it."""
+"""Keeps the programs that ``torch.export`` wrote with release 0.1 running.
+
+They name an operator that nothing else uses any more. Importing this module registers it.
+"""
 
 from collections.abc import Sequence
 
@@ -8,6 +11,7 @@ from torch import Tensor
 from pydevsync._backends.interface import LossOptions
 from pydevsync._loss import ops
 from pydevsync._loss.chunks import HeadOperands, head_chunks
+from pydevsync._loss.cross_entropy_ops import ROW_OPTIONS
 from pydevsync._loss.objectives import CROSS_ENTROPY
 
 
@@ -17,8 +21,8 @@ def _head_pass(
     bias: Tensor | None,
     target: Tensor,
     weight: Tensor | None,
-    upstream: Tensor,
-    wanted: Sequence[bool],
+    factor: Tensor,
+    needs_grad: Sequence[bool],
     dtype: torch.dtype,
     chunk_rows: int,
     skip_ignored: bool,
@@ -31,9 +35,9 @@ def _head_pass(
 ) -> tuple[Tensor, ...]:
     """Return the loss, the mean's divisor, and the gradients of the input, weight and bias."""
     options = options._replace(z_loss=z_loss, reduction=reduction)
-    count = None
+    label_count = None
     if skip_ignored and not target.is_floating_point():
-        count = (target != options.ignore_index).sum().cpu()
+        label_count = (target != options.ignore_index).sum().cpu()
     operands = HeadOperands(
         features=input,
         linear_weight=linear_weight,
@@ -45,19 +49,20 @@ def _head_pass(
         teacher_bias=None,
         target=target,
         weight=weight,
-        label_count=count,
-        factor=upstream if any(wanted) else None,
-        needs_grad=[*wanted, False, False],
+        label_count=label_count,
+        factor=factor if any(needs_grad) else None,
+        needs_grad=[*needs_grad, False, False],  # there is no adapter
         dtype=dtype,
         wide_products=False,
         chunk_rows=chunk_rows,
         keep_chunk=False,
         objective=CROSS_ENTROPY.name,
     )
-    results = head_chunks(operands, options)
-    stats = results.stats.unsqueeze(0)
-    (loss,), divisor, _ = CROSS_ENTROPY.finish(stats, target, weight, total_classes, options)
-    return loss, divisor, results.features_gradient, results.weight_gradient, results.bias_gradient
+    head = head_chunks(operands, options)
+    stats = head.stats.unsqueeze(0)
+    result, _ = CROSS_ENTROPY.finish(stats, target, weight, total_classes, options)
+    (loss,) = result.outputs
+    return loss, result.divisor, head.features_gradient, head.weight_gradient, head.bias_gradient
 
 
 ops.define(
@@ -67,7 +72,7 @@ ops.define(
         "Tensor upstream, bool[] wanted, ScalarType dtype, SymInt chunk_rows, bool skip_ignored, "
         "float z_loss, str reduction, SymInt first_class, SymInt total_classes"
     ),
-    fields=ops.ROW_OPTIONS,
+    fields=ROW_OPTIONS,
     results="(Tensor, Tensor, Tensor, Tensor, Tensor)",
     kernel=_head_pass,
     fake=_head_pass,  # it calls only operators, which have fakes of their own

@@ -11,15 +11,24 @@ from pydevsync._backends import memory
 from pydevsync._backends.interface import LossOptions, compute_dtype_for
 from pydevsync._backends.products import new_logits, product_dtype, write_logits
 from pydevsync._loss.buffers import prepare_buffer
-from pydevsync._loss.validation import LogitsInfo, autocast_dtype, check_floating, check_head
+from pydevsync._loss.validation import (
+    HeadNames,
+    LogitsInfo,
+    autocast_dtype,
+    check_floating,
+    check_head,
+)
 from pydevsync._transport.links import move, refuse_capture, send
 
-_HEAD_NAMES = ("teacher_input", "teacher_weight", "teacher_bias")
+_HEAD_NAMES = HeadNames(features="teacher_input", weight="teacher_weight", bias="teacher_bias")
 _WEIGHT_PIECE_BYTES = 32 << 20
 
 
 class Teacher(NamedTuple):
-    """The logits ``values``, or with a weight ``F.linear(values, weight, bias)``."""
+    """A teacher's logits. They are ``values``, or with a weight ``F.linear(values, weight, bias)``.
+
+    Its tensors may be on any devices.
+    """
 
     values: Tensor
     weight: Tensor | None = None
@@ -63,77 +72,83 @@ class Teacher(NamedTuple):
             return move(self.values, device)
         features = move(self.values, self.weight.device)
         bias = None if self.bias is None else move(self.bias, self.weight.device)
-        return move(wide_linear(features, self.weight, bias, features.dtype), device)
+        return move(upcast_linear(features, self.weight, bias, features.dtype), device)
 
 
-def wide_linear(
+def upcast_linear(
     features: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Return ``F.linear`` of operands that are rounded to ``dtype``, in the wide dtype."""
-    wide = compute_dtype_for(dtype)
-    bias = None if bias is None else bias.to(dtype).to(wide)
-    with torch.autocast("cpu" if weight.is_meta else weight.device.type, enabled=False):
-        return F.linear(features.to(dtype).to(wide), weight.to(dtype).to(wide), bias)
+    """Return ``F.linear`` in the compute dtype, of operands that are first rounded to ``dtype``."""
+    compute_dtype = compute_dtype_for(dtype)
+    bias = None if bias is None else bias.to(dtype).to(compute_dtype)
+    device_type = "cpu" if weight.is_meta else weight.device.type  # autocast refuses "meta"
+    with torch.autocast(device_type, enabled=False):
+        features = features.to(dtype).to(compute_dtype)
+        weight = weight.to(dtype).to(compute_dtype)
+        return F.linear(features, weight, bias)
 
 
 def _copy_in_pieces(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return the weight on another device. Neither a cast nor the host holds more than a piece."""
     refuse_capture()
     copy = torch.empty(weight.shape, dtype=dtype, device=device)
-    classes = max(1, _WEIGHT_PIECE_BYTES // max(1, weight.shape[1] * dtype.itemsize))
-    for target, source in zip(copy.split(classes), weight.split(classes), strict=True):
-        send([target], [memory.in_memory(source.to(dtype))], non_blocking=False)
+    row_bytes = max(1, weight.shape[1] * dtype.itemsize)
+    piece_rows = max(1, _WEIGHT_PIECE_BYTES // row_bytes)
+    for destination, piece in zip(copy.split(piece_rows), weight.split(piece_rows), strict=True):
+        send([destination], [memory.in_memory(piece.to(dtype))], non_blocking=False)
     return copy
 
 
-def _weight_travels(features: Tensor, weight: Tensor, tokens: int, device: torch.device) -> bool:
+def _should_move_weight(
+    features: Tensor, weight: Tensor, token_count: int, device: torch.device
+) -> bool:
     """Return whether fewer bytes travel with the products on ``device`` than beside the weight."""
     classes, width = weight.shape
-    features_bytes = tokens * width * features.itemsize
-    with_weight = classes * width * features.itemsize
+    features_bytes = token_count * width * features.itemsize
+    bytes_if_weight_moves = classes * width * features.itemsize
     if features.device != device:
-        with_weight += features_bytes
-    with_logits = tokens * classes * compute_dtype_for(features.dtype).itemsize
+        bytes_if_weight_moves += features_bytes
+    bytes_if_logits_move = token_count * classes * compute_dtype_for(features.dtype).itemsize
     if features.device != weight.device:
-        with_logits += features_bytes
-    return with_weight < with_logits
+        bytes_if_logits_move += features_bytes
+    return bytes_if_weight_moves < bytes_if_logits_move
 
 
 class TeacherChunks:
-    """Makes the logits of a teacher's head in the wide dtype, for a chunk of tokens at a time.
+    """Computes the logits of a teacher's head in the compute dtype, a chunk of tokens at a time.
 
     The products run beside the weight, and each chunk of logits then travels to the student. If
     the weight is the smaller, it travels instead, once for all the chunks.
 
     Args:
         teacher: A head that has been placed.
-        device: The student's.
-        tokens: How many will be asked for in all.
-        chunk_rows: The most that will be asked for at once.
+        device: The student's device.
+        token_count: How many tokens will be asked for in all.
+        chunk_rows: The most tokens that will be asked for at once.
     """
 
     def __init__(
-        self, teacher: Teacher, device: torch.device, *, tokens: int, chunk_rows: int
+        self, teacher: Teacher, device: torch.device, *, token_count: int, chunk_rows: int
     ) -> None:
         features, weight, bias = teacher
         assert weight is not None
         memory.check_allocated(weight)
-        if weight.device != device and _weight_travels(features, weight, tokens, device):
+        if weight.device != device and _should_move_weight(features, weight, token_count, device):
             weight = _copy_in_pieces(weight, device, features.dtype)
         dtype = product_dtype(features.dtype, weight.device)
         self._device = device
         self._features = features
-        self._matrix = weight.to(dtype)
+        self._weight = weight.to(dtype)
         self._bias = None if bias is None else move(bias, weight.device).to(dtype)
         self._workspace = prepare_buffer(new_logits(weight, chunk_rows, compute_dtype_for(dtype)))
 
     def logits(self, tokens: slice | Tensor) -> Tensor:
-        """Return the logits of some tokens on the student's device, until the next call."""
-        matrix = self._matrix
+        """Return the logits of some tokens on the student's device, valid until the next call."""
+        weight = self._weight
         if isinstance(tokens, Tensor):
             tokens = move(tokens, self._features.device)
-        features = move(self._features[tokens], matrix.device).to(matrix.dtype)
-        logits = self._workspace[: len(features), : len(matrix)]
-        with torch.autocast(matrix.device.type, enabled=False):
-            write_logits(logits, features, matrix, self._bias)
+        features = move(self._features[tokens], weight.device).to(weight.dtype)
+        logits = self._workspace[: len(features), : len(weight)]
+        with torch.autocast(weight.device.type, enabled=False):
+            write_logits(logits, features, weight, self._bias)
         return move(logits, self._device)

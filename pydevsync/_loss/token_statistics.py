@@ -1,4 +1,4 @@
-"""``token_statistics`` and ``linear_token_statistics``."""
+"""``token_statistics`` and ``linear_token_statistics``: log-probabilities, entropies and more."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from pydevsync._loss.sources import Logits, Source
 
 
 class TokenStatistics(NamedTuple):
-    """What is known of each token. A field that was not asked for is None."""
+    """The statistics of each token. A field that was not asked for is None."""
 
     log_prob: Tensor | None = None
     entropy: Tensor | None = None
@@ -27,23 +27,23 @@ class TokenStatistics(NamedTuple):
     argmax: Tensor | None = None
 
 
-def _checked_fields(caller: str, fields: object) -> tuple[str, ...]:
-    """Return the fields that are asked for, once each and in the order of the result."""
+def _normalize_fields(caller: str, fields: object) -> tuple[str, ...]:
+    """Check the fields that are asked for, and return each once, in the order of the result."""
     names = (fields,) if isinstance(fields, str) else fields
-    known = ", ".join(TOKEN_FIELDS)
+    choices = ", ".join(TOKEN_FIELDS)
     if not isinstance(names, (tuple, list, set, frozenset)) or not names:
-        raise refusal(caller, "fields", fields, f"one or more of {known}")
+        raise refusal(caller, "fields", fields, f"one or more of {choices}")
     for name in names:
         if not isinstance(name, str) or name not in TOKEN_FIELDS:
-            raise ValueError(f"{caller}: {name!r} is no field. The fields are {known}.")
+            raise ValueError(f"{caller}: {name!r} is no field. The fields are {choices}.")
     return tuple(name for name in TOKEN_FIELDS if name in names)
 
 
-def statistics_of(
+def compute_statistics(
     source: Source, target: Tensor, fields: Sequence[str], options: LossOptions
 ) -> TokenStatistics:
     """Return the statistics of a source's logits."""
-    fields = _checked_fields(options.caller, fields)
+    fields = _normalize_fields(options.caller, fields)
     all_statistics = "mean_logit" in fields or "log_sum_squares" in fields
     outputs = pipeline.run(
         TokenFields(fields),
@@ -103,7 +103,7 @@ def token_statistics(
         softcap=softcap,
         output_device=output_device,
     )
-    return statistics_of(Logits(input), target, fields, options)
+    return compute_statistics(Logits(input), target, fields, options)
 
 
 def linear_token_statistics(
@@ -145,4 +145,4 @@ def linear_token_statistics(
     head = LinearHead(
         input, linear_weight, linear_bias, skip_ignored=skip_ignored, wide_products=True
     )
-    return statistics_of(head, target, fields, options)
+    return compute_statistics(head, target, fields, options)

@@ -17,41 +17,51 @@ _FLOATS = "float32, float64, bfloat16 or float16"
 
 
 class LogitsInfo(NamedTuple):
-    """What is known of some logits without computing them."""
+    """What is known of some logits without computing them. ``class_dim`` is not negative."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    class_dim: int  # not negative
+    class_dim: int
+
+
+class HeadNames(NamedTuple):
+    """What errors call the operands of a linear layer."""
+
+    features: str
+    weight: str
+    bias: str
 
 
 def check_tensors(caller: str, operands: Mapping[str, object]) -> None:
     """Check that all operands are dense tensors, and that either all or none have values."""
-    with_values = without_values = None
+    real_name = None
+    meta_name = None
     for name, value in operands.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{caller}: {name} is {describe(value)}, but must be a tensor.")
         if value.layout != torch.strided or value.is_nested:
             raise TypeError(f"{caller}: {name} is sparse or nested, but must be a dense tensor.")
         if value.is_meta:
-            without_values = name
+            meta_name = name
         else:
-            with_values = name
-    if with_values is not None and without_values is not None:
+            real_name = name
+    if real_name is not None and meta_name is not None:
         raise DeviceMismatch(
-            f"{caller}: {without_values} is on the meta device, so it has no values, but "
-            f"{with_values} is {describe(operands[with_values])}. Load or create "
-            f"{without_values} on a real device."
+            f"{caller}: {meta_name} is on the meta device, so it has no values, but "
+            f"{real_name} is {describe(operands[real_name])}. Load or create "
+            f"{meta_name} on a real device."
         )
 
 
 def check_floating(caller: str, name: str, tensor: Tensor) -> None:
+    """Check that a tensor has one of the floating dtypes that the kernels take."""
     if tensor.dtype not in memory.DTYPE_CODES:
         raise TypeError(f"{caller}: {name} is {describe(tensor)}, but must be {_FLOATS}.")
 
 
 def resolve_dim(caller: str, name: str, dim: int, shape: Sequence[int]) -> int:
-    """Return a dimension of the logits as a number that is not negative."""
+    """Check the argument ``name``, a dimension of the logits, and return it as non-negative."""
     if not isinstance(dim, int) or not -len(shape) <= dim < len(shape):
         raise ValueError(
             f"{caller}: {name} is {dim!r}, but logits of shape {tuple(shape)} have no such "
@@ -63,7 +73,7 @@ def resolve_dim(caller: str, name: str, dim: int, shape: Sequence[int]) -> int:
 def check_shards(caller: str, shards: Sequence[LogitsInfo], dim: int) -> None:
     """Check that the shards could be concatenated along ``dim``."""
 
-    def shown(shard: LogitsInfo) -> str:
+    def describe_shard(shard: LogitsInfo) -> str:
         return f"{dtype_name(shard.dtype)} {shard.shape} on {shard.device}"
 
     first = shards[0]
@@ -74,35 +84,45 @@ def check_shards(caller: str, shards: Sequence[LogitsInfo], dim: int) -> None:
             or shard.dtype != first.dtype
         ):
             raise ValueError(
-                f"{caller}: shards[{index}] is {shown(shard)}, but shards[0] is {shown(first)}. "
-                f"All must have one dtype and one shape, apart from dimension {dim}."
+                f"{caller}: shards[{index}] is {describe_shard(shard)}, but shards[0] is "
+                f"{describe_shard(first)}. All must have one dtype and one shape, apart from "
+                f"dimension {dim}."
             )
 
 
 def check_target(target: Tensor, logits: LogitsInfo, options: LossOptions) -> None:
     """Check that the target holds labels or probabilities for these logits."""
-    caller, shape, class_dim = options.caller, logits.shape, logits.class_dim
-    rows = shape[:class_dim] + shape[class_dim + 1 :]
-    if target.is_floating_point() and target.shape == shape:
+    caller = options.caller
+    if target.is_floating_point() and target.shape == logits.shape:
         check_floating(caller, "target", target)
         if options.ignore_index >= 0:
             raise ValueError(
                 f"{caller}: ignore_index is {options.ignore_index}, but the target holds "
                 "probabilities, which cannot be ignored. Use reduction='none' and a mask."
             )
-    elif target.shape != rows and not (len(shape) == 1 and target.shape == (1,)):
-        fix = "Labels need one value for each row, and probabilities the shape of the logits."
-        if target.shape == shape[:-1]:
-            fix = "The classes seem to come last: pass class_dim=-1."
-        elif target.shape == shape:
-            fix = "If the target holds probabilities, give it a floating dtype."
-        raise ValueError(
-            f"{caller}: target is {describe(target)}, but logits of shape {shape} with their "
-            f"classes in dimension {class_dim} need labels of shape {rows}. {fix}"
-        )
     else:
+        _check_label_shape(caller, target, logits)
         _check_label_dtype(caller, target)
     _check_shift(logits, options)
+
+
+def _check_label_shape(caller: str, labels: Tensor, logits: LogitsInfo) -> None:
+    shape = logits.shape
+    class_dim = logits.class_dim
+    row_shape = shape[:class_dim] + shape[class_dim + 1 :]
+    # As in torch, the label of a single row may also have one dimension.
+    if labels.shape == row_shape or (len(shape) == 1 and labels.shape == (1,)):
+        return
+    if labels.shape == shape[:-1]:
+        fix = "The classes seem to come last: pass class_dim=-1."
+    elif labels.shape == shape:
+        fix = "If the target holds probabilities, give it a floating dtype."
+    else:
+        fix = "Labels need one value for each row, and probabilities the shape of the logits."
+    raise ValueError(
+        f"{caller}: target is {describe(labels)}, but logits of shape {shape} with their "
+        f"classes in dimension {class_dim} need labels of shape {row_shape}. {fix}"
+    )
 
 
 def _check_label_dtype(caller: str, labels: Tensor) -> None:
@@ -144,36 +164,34 @@ def check_token_labels(target: Tensor, logits: LogitsInfo, options: LossOptions)
 
 
 def _check_head_shapes(
-    caller: str, names: Sequence[str], features: Tensor, weight: Tensor, bias: Tensor | None
+    caller: str, names: HeadNames, features: Tensor, weight: Tensor, bias: Tensor | None
 ) -> None:
-    features_name, weight_name, bias_name = names
-    if not features.dim() or weight.dim() < 2 or features.shape[-1] != weight.shape[-1]:
+    if features.dim() == 0 or weight.dim() < 2 or features.shape[-1] != weight.shape[-1]:
         raise ValueError(
-            f"{caller}: {features_name} is {describe(features)} and {weight_name} is "
+            f"{caller}: {names.features} is {describe(features)} and {names.weight} is "
             f"{describe(weight)}, but they must be (..., features) and (classes, features). A "
             "sharded or offloaded weight must be gathered first."
         )
     if bias is not None and bias.shape != weight.shape[:-1]:
         raise ValueError(
-            f"{caller}: {bias_name} is {describe(bias)}, but must have the shape "
+            f"{caller}: {names.bias} is {describe(bias)}, but must have the shape "
             f"{tuple(weight.shape[:-1])}."
         )
 
 
 def can_be_head_weight(tensor: Tensor) -> bool:
-    """Return whether a tensor is a plain floating one, and so not quantized or distributed."""
-    is_whole = memory.is_dense(tensor) or _torch_private.stands_for_plain(tensor)
-    return is_whole and tensor.is_floating_point()
+    """Return whether a tensor is dense and floating, and so not quantized or distributed."""
+    is_dense = memory.is_dense(tensor) or _torch_private.stands_for_plain(tensor)
+    return is_dense and tensor.is_floating_point()
 
 
 def check_head(
-    caller: str, names: Sequence[str], features: Tensor, weight: Tensor, bias: Tensor | None
+    caller: str, names: HeadNames, features: Tensor, weight: Tensor, bias: Tensor | None
 ) -> LogitsInfo:
-    """Describe the logits of a linear layer. ``names`` are those of its three operands."""
-    features_name, weight_name, bias_name = names
-    parameters = {weight_name: weight}
+    """Check the operands of a linear layer, and describe the logits that it would give."""
+    parameters = {names.weight: weight}
     if bias is not None:
-        parameters[bias_name] = bias
+        parameters[names.bias] = bias
     for name, tensor in parameters.items():
         if not can_be_head_weight(tensor):
             raise TypeError(
@@ -183,13 +201,13 @@ def check_head(
             )
     _check_head_shapes(caller, names, features, weight, bias)
     device = weight.device
-    check_floating(caller, features_name, features)
+    check_floating(caller, names.features, features)
     dtype = autocast_dtype(features.dtype, device)
     for name, tensor in parameters.items():
         check_floating(caller, name, tensor)
         if autocast_dtype(tensor.dtype, device) != dtype:
             raise TypeError(
-                f"{caller}: {name} is {describe(tensor)}, but {features_name} is "
+                f"{caller}: {name} is {describe(tensor)}, but {names.features} is "
                 f"{describe(features)}. They must have one dtype, or be used under autocast."
             )
     shape = (*features.shape[:-1], *weight.shape[:-1])
@@ -205,8 +223,8 @@ def check_weight(caller: str, weight: Tensor, target: Tensor, logits: LogitsInfo
             f"{caller}: weight is {describe(weight)}, but must have one value for each class, "
             f"({classes},)."
         )
-    any_dtype_serves = target.is_floating_point() or under_autocast(logits.device)
-    if not (any_dtype_serves or weight.dtype in (logits.dtype, compute_dtype_for(logits.dtype))):
+    takes_any_dtype = target.is_floating_point() or _is_autocast_enabled(logits.device)
+    if not (takes_any_dtype or weight.dtype in (logits.dtype, compute_dtype_for(logits.dtype))):
         raise TypeError(
             f"{caller}: weight is {describe(weight)}, but the logits are "
             f"{dtype_name(logits.dtype)}. Pass weight.to({logits.dtype})."
@@ -214,33 +232,38 @@ def check_weight(caller: str, weight: Tensor, target: Tensor, logits: LogitsInfo
 
 
 def check_labels(labels: Tensor, classes: int, options: LossOptions) -> None:
-    """Raise IndexError for the first bad one of these int64 labels, which are on the CPU."""
+    """Raise IndexError for the first label that is out of range. They are int64, on the CPU."""
     ignore_index = options.ignore_index
-    used = (labels[..., 1:] if options.shift else labels).contiguous()
+    scored = labels[..., 1:] if options.shift else labels
+    scored = scored.contiguous()
     backend = backend_for(CPU)
-    if isinstance(backend, CpuBackend) and backend.first_bad_label(used, classes, ignore_index) < 0:
+    if isinstance(backend, CpuBackend):
+        # The kernel is the quick way to learn that all are good, for which it returns -1.
+        first_bad_index = backend.first_bad_label(scored, classes, ignore_index)
+        if first_bad_index < 0:
+            return
+    is_out_of_range = (scored < 0) | (scored >= classes)
+    bad_positions = (is_out_of_range & (scored != ignore_index)).nonzero()
+    if len(bad_positions) == 0:
         return
-    bad = (((used < 0) | (used >= classes)) & (used != ignore_index)).nonzero()
-    if not len(bad):
-        return
-    position = bad[0].tolist()
+    position = bad_positions[0].tolist()
     if options.shift:
         position[-1] += 1
-    place = f"target[{', '.join(map(str, position))}]" if position else "target"
+    label_name = f"target[{', '.join(map(str, position))}]" if position else "target"
     raise IndexError(
-        f"{options.caller}: {place} is {int(labels[tuple(position)])}, which is out of bounds. "
-        f"With {classes} classes a label must be from 0 to {classes - 1}, or ignore_index "
+        f"{options.caller}: {label_name} is {int(labels[tuple(position)])}, which is out of "
+        f"bounds. With {classes} classes a label must be from 0 to {classes - 1}, or ignore_index "
         f"({ignore_index})."
     )
 
 
-def under_autocast(device: torch.device) -> bool:
+def _is_autocast_enabled(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """Return the dtype that an operand of a matrix product is given."""
-    if under_autocast(device) and dtype != torch.float64:
+    """Return the dtype that autocast, if it is on, gives an operand of a matrix product."""
+    if _is_autocast_enabled(device) and dtype != torch.float64:
         return torch.get_autocast_dtype(device.type)
     return dtype
 
@@ -252,4 +275,4 @@ def loss_dtype(logits: LogitsInfo, target: Tensor, weight: Tensor | None) -> tor
         dtype = torch.promote_types(dtype, target.dtype)
         if weight is not None:
             dtype = torch.promote_types(dtype, weight.dtype)
-    return compute_dtype_for(dtype) if under_autocast(logits.device) else dtype
+    return compute_dtype_for(dtype) if _is_autocast_enabled(logits.device) else dtype

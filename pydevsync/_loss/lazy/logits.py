@@ -1,8 +1,12 @@
-"""The output of a head as a lazy tensor that knows its formula."""
+"""The output of a head as a lazy tensor that knows its formula.
+
+The *symbolic form* of such a tensor is a ``Formula``, or the ``LogSoftmax`` of one. The tensor
+keeps it beside its deferred value. A loss uses the symbolic form, and any other reader the value.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -16,13 +20,28 @@ from pydevsync._loss.lazy.tensor import LazyTensor, deferring, name_of
 from pydevsync._loss.lazy.values import Input, Value
 from pydevsync._loss.sources import Source
 
-# These concern the gradient of the logits themselves, which a fused loss never makes.
+SymbolicForm = Formula | LogSoftmax
+
+# These concern the gradient of the logits themselves, which a fused loss never computes.
 _CHANGE_THE_HISTORY = ("register_hook", "retain_grad", "requires_grad_", "detach_", "__set__")
+_NEGATIONS = ("neg", "__neg__")
+# A LogSoftmax has a method of each of these names.
+_LOG_SOFTMAX_METHODS = ("gather", "sum")
 
 
-def _linear(dtype: torch.dtype, *operands: Tensor) -> Tensor:
-    with torch.autocast(operands[0].device.type, enabled=False):
-        return F.linear(*[operand.to(dtype) for operand in operands])
+def _linear(dtype: torch.dtype, features: Tensor, *parameters: Tensor) -> Tensor:
+    """Return ``F.linear`` in ``dtype``, whether or not autocast is on when the logits are read."""
+    with torch.autocast(features.device.type, enabled=False):
+        return F.linear(features.to(dtype), *[parameter.to(dtype) for parameter in parameters])
+
+
+class _LinearContext(Protocol):
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 class _LazyLinear(torch.autograd.Function):
@@ -30,29 +49,39 @@ class _LazyLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, formula: Formula, on_build: Callable[[str], None] | None, *operands: Tensor
+        ctx: _LinearContext,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        formula: Formula,
+        on_build: Callable[[str], None] | None,
     ) -> Tensor:
-        ctx.save_for_backward(*operands[:2])
+        ctx.save_for_backward(features, weight)
         ctx.set_materialize_grads(False)
+        inputs = [Input(features), Input(weight)]
+        if bias is not None:
+            inputs.append(Input(bias))
         compute = functools.partial(_linear, formula.product_dtype)
-        value = Value(compute, inputs=[Input(each) for each in operands], on_build=on_build)
-        return LazyLogits.of(value, formula.on_meta(), formula.device)
+        value = Value(compute, inputs=inputs, on_build=on_build)
+        return LazyLogits.from_value(value, formula.on_meta(), formula.device)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if grad_output is None:
-            return tuple(gradients)
-        features, weight = ctx.saved_tensors
-        for_features, for_weight, *for_bias = ctx.needs_input_grad[2:]
-        rows = grad_output.reshape(-1, grad_output.shape[-1])
-        if for_features:
-            gradients[2] = grad_output @ weight.to(rows.dtype)
-        if for_weight:
-            gradients[3] = rows.t() @ features.reshape(len(rows), weight.shape[1]).to(rows.dtype)
-        if any(for_bias):
-            gradients[4] = rows.sum(0)
-        return tuple(gradients)
+    def backward(ctx: _LinearContext, grad_output: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad_features = None
+        grad_weight = None
+        grad_bias = None
+        if grad_output is not None:
+            features, weight = ctx.saved_tensors
+            features_need_grad, weight_needs_grad, bias_needs_grad, *_ = ctx.needs_input_grad
+            grad_rows = grad_output.reshape(-1, grad_output.shape[-1])
+            if features_need_grad:
+                grad_features = grad_output @ weight.to(grad_rows.dtype)
+            if weight_needs_grad:
+                feature_rows = features.reshape(len(grad_rows), weight.shape[1])
+                grad_weight = grad_rows.t() @ feature_rows.to(grad_rows.dtype)
+            if bias_needs_grad:
+                grad_bias = grad_rows.sum(0)
+        return grad_features, grad_weight, grad_bias, None, None
 
 
 def lazy_linear(formula: Formula, on_build: Callable[[str], None] | None) -> "LazyLogits":
@@ -61,68 +90,67 @@ def lazy_linear(formula: Formula, on_build: Callable[[str], None] | None) -> "La
     Args:
         on_build: Is told what has read them, unless they have been released by then.
     """
-    operands = [formula.features, formula.weight]
-    if formula.bias is not None:
-        operands.append(formula.bias)
-    logits = _LazyLinear.apply(formula, on_build, *operands)
-    logits.follow(formula)
+    logits = _LazyLinear.apply(formula.features, formula.weight, formula.bias, formula, on_build)
+    logits.set_symbolic_form(formula)
     return logits
 
 
-def _with_hook(tensor: Tensor, hook: Callable[[Tensor], Any]) -> Tensor:
-    if tensor.requires_grad:
-        tensor = tensor.view_as(tensor)
-        tensor.register_hook(hook)
-    return tensor
-
-
 class LazyLogits(LazyTensor):
-    """A loss of them takes their head, as long as they have a formula and are not built."""
+    """Lazy logits whose loss takes their head, as long as they have a formula and are not built."""
 
-    _known: Formula | LogSoftmax | None = None
+    _symbolic_form: SymbolicForm | None = None
     # Whether they were made without autograd. A custom function may give them a history later.
     _is_untracked = False
-    _detached: Formula | LogSoftmax | None = None
+    # For such logits, the symbolic form on detached tensors.
+    _detached_form: SymbolicForm | None = None
 
-    def follow(self, known: Formula | LogSoftmax | None) -> None:
-        """Take what is known of the operation that has just made these logits."""
-        self._known = known
+    def set_symbolic_form(self, form: SymbolicForm | None) -> None:
+        """Record the symbolic form of the operation that has just made these logits."""
+        self._symbolic_form = form
         self._is_untracked = not torch.is_grad_enabled()
-        if known is not None and self._is_untracked:
-            self._detached = known.with_each_tensor(Tensor.detach)
+        if form is not None and self._is_untracked:
+            self._detached_form = form.map_tensors(Tensor.detach)
 
-    def known(self) -> Formula | LogSoftmax | None:
-        """Return what is known of them, if its gradient would go where theirs goes."""
+    def symbolic_form(self) -> SymbolicForm | None:
+        """Return the symbolic form of unbuilt logits, if its gradient goes where theirs does."""
         if self.value.tensor is not None:
             return None
         if not self._is_untracked or _torch_private.is_ddp_pass_through(self.grad_fn):
-            return self._known
-        return self._detached if self.grad_fn is None else None
+            return self._symbolic_form
+        return self._detached_form if self.grad_fn is None else None
 
     def formula(self) -> Formula | None:
         """Return the formula for a loss to take in place of these logits, if one can."""
-        known = self.known()
-        return known if isinstance(known, Formula) and self.value.can_be_made_again() else None
+        form = self.symbolic_form()
+        return form if isinstance(form, Formula) and self.value.can_be_recomputed() else None
 
     def as_source(self, options: LossOptions) -> tuple[Source, LossOptions] | None:
         formula = self.formula()
         return None if formula is None else formula.as_source(options)
 
     @classmethod
-    def join(cls, pieces: Sequence[Any], dim: int, device: torch.device) -> Tensor:
+    def join(cls, pieces: Sequence[Tensor], dim: int, device: torch.device) -> Tensor:
         joined = super().join(pieces, dim, device)
-        formulas = [_as_known(piece) for piece in pieces]
-        if isinstance(joined, cls) and all(isinstance(each, Formula) for each in formulas):
-            formula = formulas[0].joined(formulas[1:], dim)
-            joined.follow(None if formula is None else formula.moved("to", joined.device))
+        forms = [_to_symbolic(piece) for piece in pieces]
+        formulas = [form for form in forms if isinstance(form, Formula)]
+        if isinstance(joined, cls) and len(formulas) == len(pieces):
+            first, *others = formulas
+            formula = first.concatenate(others, dim)
+            if formula is not None:
+                formula = formula.move_or_cast("to", joined.device)
+            joined.set_symbolic_form(formula)
         return joined
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         with _torch_private.without_subclass_functions():
-            result = _without_building(func, args, kwargs or {})
+            result = _try_without_building(func, args, kwargs or {})
         if result is not None:
             return result
         return super().__torch_function__(func, types, args, kwargs)
@@ -131,70 +159,100 @@ class LazyLogits(LazyTensor):
 _torch_private.never_compile_alone(LazyLogits.__torch_function__)
 
 
-def _as_known(operand: Any) -> Any:
-    """Return what is known of lazy logits, which may be None, or any other operand as it is."""
+def _to_symbolic(operand: object) -> object:
+    """Return a lazy tensor's symbolic form, which may be None, or any other operand as it is."""
     if isinstance(operand, LazyLogits):
-        return operand.known()
+        return operand.symbolic_form()
     return None if isinstance(operand, LazyTensor) else operand
 
 
-def _deferred(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    with deferring():
-        return func(*args, **kwargs)
-
-
-def _by_formula(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    formula = formula_after(name_of(func), [_as_known(operand) for operand in args], kwargs)
-    if formula is None:
-        return None
-    result = _deferred(func, args, kwargs)
-    if isinstance(result, LazyLogits) and not any(result is operand for operand in args):
-        result.follow(formula.moved("to", result.dtype))
-    return result
-
-
-def _by_log_softmax(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _try_without_building(
+    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Tensor | None:
+    """Return the result of a torch function if the symbolic form gives it, and else None."""
     name = name_of(func)
-    logits, *others = args
-    known = logits.known()
-    if isinstance(known, Formula) and name == "log_softmax":
-        if not is_over_classes(known, *others, **kwargs):
-            return None
-        result = _deferred(func, args, kwargs)
-        cast = known.moved("to", result.dtype)
-        result.follow(None if cast is None else LogSoftmax(cast))
-        return result
-    if not isinstance(known, LogSoftmax):
+    if name in RULE_NAMES:
+        result = _try_formula_rule(func, args, kwargs)
+        if result is not None:
+            return result
+    if not args or not isinstance(args[0], LazyLogits):
         return None
-    if name in ("neg", "__neg__") and not kwargs:
-        result = _deferred(func, args, kwargs)
-        result.follow(known.negated())
-        return result
-    if name in ("gather", "sum") and logits.value.can_be_made_again():
-        return getattr(known, name)(*others, **kwargs)
+    logits, *others = args
+    if name in _CHANGE_THE_HISTORY:
+        _prepare_for_change_of_history(logits, name, others)
+        return None
+    if name == "log_softmax":
+        return _try_log_softmax(func, args, kwargs)
+    if name in _NEGATIONS or name in _LOG_SOFTMAX_METHODS:
+        return _try_use_of_log_softmax(func, args, kwargs)
+    if func is F.cross_entropy:
+        formula = logits.formula()
+        return None if formula is None else fused_cross_entropy(formula, *others, **kwargs)
     return None
 
 
-def _prepare_for_change(logits: LazyLogits, name: str, args: Sequence[Any]) -> None:
-    known = logits.known()
-    if name == "register_hook" and known is not None and _torch_private.is_fsdp_hook(args[0]):
+def _try_formula_rule(
+    func: Callable[..., Tensor], args: Sequence[object], kwargs: dict[str, object]
+) -> Tensor | None:
+    """Defer a function whose result has a formula, and give that result the formula."""
+    formula = formula_after(name_of(func), [_to_symbolic(operand) for operand in args], kwargs)
+    if formula is None:
+        return None
+    with deferring():
+        result = func(*args, **kwargs)
+    # A function with nothing to do, such as contiguous(), returns its operand.
+    if isinstance(result, LazyLogits) and not any(result is operand for operand in args):
+        result.set_symbolic_form(formula.move_or_cast("to", result.dtype))
+    return result
+
+
+def _try_log_softmax(
+    func: Callable[..., LazyLogits], args: Sequence[Any], kwargs: dict[str, object]
+) -> Tensor | None:
+    """Defer a ``log_softmax`` over the classes of logits that have a formula."""
+    logits, *others = args
+    form = logits.symbolic_form()
+    if not isinstance(form, Formula) or not is_over_classes(form, *others, **kwargs):
+        return None
+    with deferring():
+        result = func(*args, **kwargs)
+    formula = form.move_or_cast("to", result.dtype)
+    result.set_symbolic_form(None if formula is None else LogSoftmax(formula))
+    return result
+
+
+def _try_use_of_log_softmax(
+    func: Callable[..., LazyLogits], args: Sequence[Any], kwargs: dict[str, object]
+) -> Tensor | None:
+    """Negate, gather from or sum a lazy tensor that stands for a ``LogSoftmax``."""
+    name = name_of(func)
+    log_probs, *others = args
+    form = log_probs.symbolic_form()
+    if not isinstance(form, LogSoftmax):
+        return None
+    if name in _NEGATIONS and not kwargs:
+        with deferring():
+            result = func(*args)
+        result.set_symbolic_form(form.negate())
+        return result
+    if name in _LOG_SOFTMAX_METHODS and log_probs.value.can_be_recomputed():
+        return getattr(form, name)(*others, **kwargs)
+    return None
+
+
+def _prepare_for_change_of_history(logits: LazyLogits, name: str, args: Sequence[Any]) -> None:
+    """Build the logits, so that no loss goes around their autograd node, unless it is for FSDP."""
+    form = logits.symbolic_form()
+    if name == "register_hook" and form is not None and _torch_private.is_fsdp_hook(args[0]):
         # That hook needs only to run before the head's gradients arrive.
-        logits.follow(known.with_each_tensor(lambda each: _with_hook(each, args[0])))
+        hook = args[0]
+        logits.set_symbolic_form(form.map_tensors(lambda tensor: _view_with_hook(tensor, hook)))
     else:
         logits.value.build(name)
 
 
-def _without_building(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Return the result of a torch function if what is known gives it, and else None."""
-    name = name_of(func)
-    result = _by_formula(func, args, kwargs) if name in RULE_NAMES else None
-    if result is not None or not (args and isinstance(args[0], LazyLogits)):
-        return result
-    logits = args[0]
-    if name in _CHANGE_THE_HISTORY:
-        _prepare_for_change(logits, name, args[1:])
-    elif name in ("log_softmax", "neg", "__neg__", "gather", "sum"):
-        return _by_log_softmax(func, args, kwargs)
-    elif func is F.cross_entropy and (formula := logits.formula()) is not None:
-        return fused_cross_entropy(formula, *args[1:], **kwargs)
-    return None
+def _view_with_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.view_as(tensor)
+        tensor.register_hook(hook)
+    return tensor

@@ -1,7 +1,4 @@
-"""Torch's own ways to take a loss of logits, for logits that are a formula."""
-
-from collections.abc import Callable
-from typing import Any
+"""Takes ``F.cross_entropy`` or ``log_softmax`` of a formula, without building its logits."""
 
 import torch
 from torch import Tensor
@@ -9,13 +6,13 @@ from torch import Tensor
 from pydevsync._backends.interface import LossOptions
 from pydevsync._loss import pipeline
 from pydevsync._loss.groups import LocalGroup
-from pydevsync._loss.lazy.formula import Formula
+from pydevsync._loss.lazy.formula import Formula, TensorChange
 from pydevsync._loss.objectives import CROSS_ENTROPY
 from pydevsync._loss.options import loss_options
-from pydevsync._loss.token_statistics import statistics_of
+from pydevsync._loss.token_statistics import compute_statistics
 from pydevsync._loss.validation import LogitsInfo, loss_dtype
 
-# No index of gather() is ignored.
+# An ignore_index that no label has, since gather() ignores none.
 _NO_LABEL = -(2**63)
 
 
@@ -35,7 +32,8 @@ def fused_cross_entropy(
 ) -> Tensor | None:
     """Return ``F.cross_entropy`` without the logits, or None if it needs them.
 
-    It takes torch's arguments, and then ours. ``LinearHead`` explains the last two.
+    It takes torch's arguments, and then ours. ``LinearHead`` explains the last two, where ``count``
+    is called ``label_count``.
     """
     if size_average is not None or reduce is not None or label_smoothing < 0:
         return None
@@ -55,10 +53,10 @@ def fused_cross_entropy(
         output_dtype=output_dtype or loss_dtype(logits, target, weight),
         output_device=None,
     )
-    found = formula.as_source(options, count=count, skip_ignored=skip_ignored)
-    if found is None:
+    fused = formula.as_source(options, label_count=count, skip_ignored=skip_ignored)
+    if fused is None:
         return None
-    head, options = found
+    head, options = fused
     (loss,) = pipeline.run(
         CROSS_ENTROPY,
         [head],
@@ -72,64 +70,79 @@ def fused_cross_entropy(
 
 
 class LogSoftmax:
-    """``sign * logits.log_softmax(-1)``. One class of each token, or their sum, needs no logits.
+    """Stands for ``sign * logits.log_softmax(-1)``, where the logits are a formula.
 
-    That is how DPO scores its tokens, and how the Trainer of transformers smooths its labels.
+    To pick one class of each token, or to sum over the classes, needs no logits. That is how DPO
+    scores its tokens, and how the Trainer of transformers smooths its labels.
     """
 
     def __init__(self, formula: Formula, sign: int = 1) -> None:
         self._formula = formula
         self._sign = sign
-        # By whether autograd was on, the sum that came with the last gathered class.
+        # The sum over the classes that came with the last gather, by whether grad mode was on.
         self._sums: dict[bool, Tensor] = {}
 
-    def negated(self) -> "LogSoftmax":
+    def negate(self) -> "LogSoftmax":
         return LogSoftmax(self._formula, -self._sign)
 
-    def with_each_tensor(self, change: Callable[[Tensor], Tensor]) -> "LogSoftmax":
-        return LogSoftmax(self._formula.with_each_tensor(change), self._sign)
+    def map_tensors(self, change: TensorChange) -> "LogSoftmax":
+        """Return the same with each of the formula's tensors changed."""
+        return LogSoftmax(self._formula.map_tensors(change), self._sign)
 
-    def _at(self, labels: Tensor) -> Tensor | None:
+    def _evaluate_at(self, labels: Tensor) -> Tensor | None:
         """Return the value at each token's label, and keep the sum, which costs nothing more."""
         options = LossOptions("log_softmax", ignore_index=_NO_LABEL, reduction="none", class_dim=-1)
-        found = self._formula.as_source(options)
-        if found is None:
+        fused = self._formula.as_source(options)
+        if fused is None:
             return None
-        head, options = found
-        fields = "log_prob", "logsumexp", "mean_logit"
-        statistics: Any = statistics_of(head, labels, fields, options)
-        mean = statistics.mean_logit - statistics.logsumexp
-        self._sums[torch.is_grad_enabled()] = mean * (self._sign * self._formula.shape[-1])
+        head, options = fused
+        fields = ("log_prob", "logsumexp", "mean_logit")
+        statistics = compute_statistics(head, labels, fields, options)
+        assert statistics.log_prob is not None
+        assert statistics.mean_logit is not None and statistics.logsumexp is not None
+        mean_log_prob = statistics.mean_logit - statistics.logsumexp
+        classes = self._formula.shape[-1]
+        self._sums[torch.is_grad_enabled()] = mean_log_prob * (self._sign * classes)
         return statistics.log_prob * self._sign
 
-    def gather(self, dim: Any, index: Tensor, **others: Any) -> Tensor | None:
-        """Take the arguments of ``Tensor.gather``. Return None if they need the logits."""
+    def gather(self, dim: object, index: Tensor, **others: object) -> Tensor | None:
+        """Return ``Tensor.gather`` for these arguments, or None if that needs the logits."""
         formula = self._formula
-        is_one_each = index.shape == (*formula.shape[:-1], 1) and index.dtype == torch.int64
-        if others or not _is_last(dim, formula) or not is_one_each:
+        picks_one_class = index.shape == (*formula.shape[:-1], 1) and index.dtype == torch.int64
+        if others or not _is_class_dim(dim, formula) or not picks_one_class:
             return None
-        values = self._at(index.squeeze(-1))
+        values = self._evaluate_at(index.squeeze(-1))
         return None if values is None else values.unsqueeze(-1).to(formula.dtype)
 
     def sum(
-        self, dim: Any = None, keepdim: bool = False, dtype: Any = None, **others: Any
+        self,
+        dim: object = None,
+        keepdim: bool = False,
+        dtype: torch.dtype | None = None,
+        **others: object,
     ) -> Tensor | None:
-        """Take the arguments of ``Tensor.sum``. Return None if they need the logits."""
+        """Return ``Tensor.sum`` for these arguments, or None if that needs the logits."""
         formula = self._formula
-        if others or not _is_last(dim, formula):
+        if others or not _is_class_dim(dim, formula):
             return None
-        if torch.is_grad_enabled() not in self._sums:
-            self._at(formula.weight.new_zeros(formula.shape[:-1], dtype=torch.int64))
-        total = self._sums.pop(torch.is_grad_enabled(), None)
+        grad_enabled = torch.is_grad_enabled()
+        if grad_enabled not in self._sums:
+            # Any labels give the sum.
+            self._evaluate_at(formula.weight.new_zeros(formula.shape[:-1], dtype=torch.int64))
+        total = self._sums.pop(grad_enabled, None)
         if total is None:
             return None
-        return (total.unsqueeze(-1) if keepdim else total).to(dtype or formula.dtype)
+        if keepdim:
+            total = total.unsqueeze(-1)
+        return total.to(dtype or formula.dtype)
 
 
-def _is_last(dim: Any, formula: Formula) -> bool:
+def _is_class_dim(dim: object, formula: Formula) -> bool:
     return dim in (-1, len(formula.shape) - 1)
 
 
-def is_over_classes(formula: Formula, dim: Any = None, dtype: Any = None, **others: Any) -> bool:
-    """Take the arguments of any of torch's ``log_softmax``, and say if a LogSoftmax serves."""
-    return _is_last(dim, formula) and set(others) <= {"_stacklevel"}
+def is_over_classes(
+    formula: Formula, dim: object = None, dtype: object = None, **others: object
+) -> bool:
+    """Return whether a ``LogSoftmax`` can stand for a ``log_softmax`` with these arguments."""
+    return _is_class_dim(dim, formula) and set(others) <= {"_stacklevel"}

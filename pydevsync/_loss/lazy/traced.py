@@ -1,6 +1,6 @@
 """Stands in for a head's output under torch.compile and dispatch modes.
 
-Those follow ordinary Python and ordinary tensors, but not a tensor that puts its operators off.
+Those follow ordinary Python and ordinary tensors, but not a tensor that defers its operators.
 So this is no tensor, and it never leaves the model's forward pass.
 """
 
@@ -15,22 +15,25 @@ from torch import Tensor
 from pydevsync._loss.lazy.formula import RULE_NAMES, Formula, formula_after
 from pydevsync._loss.lazy.tensor import map_operands, operands_of_type
 
-_SHAPE_QUESTIONS = ("shape", "ndim", "size", "dim", "numel", "is_floating_point")
+_SHAPE_ATTRIBUTES = ("shape", "ndim", "size", "dim", "numel", "is_floating_point")
 
 
-def _method(name: str) -> Callable[..., Any]:
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return _apply(getattr(Tensor, name), name, args, kwargs)
+def _tensor_method(name: str) -> Callable[..., object]:
+    """Return a method of ``TracedLogits`` that does what this method of ``Tensor`` does."""
+
+    def method(*args: object, **kwargs: object) -> object:
+        return _defer_or_call(getattr(Tensor, name), name, args, kwargs)
 
     return method
 
 
 class TracedLogits:
-    """The result of a call that has not been made. A use that has no formula makes the calls.
+    """The result of a deferred call. A use of it that has no formula makes all the calls.
 
     Args:
-        calls: All those of this forward pass, in order. This one joins them.
-        function: Makes the result from the arguments, or is None for the head's own linear layer.
+        calls: All the deferred calls of this forward pass, in order. This one is appended.
+        function: Computes the result, or is None for the head's own linear layer.
+        operands: The positional and keyword arguments of ``function``.
 
     Attributes:
         tensor: None until the call has been made.
@@ -40,8 +43,8 @@ class TracedLogits:
         self,
         formula: Formula,
         calls: list["TracedLogits"],
-        function: Any = None,
-        operands: tuple[Sequence[Any], dict[str, Any]] = ((), {}),
+        function: Callable[..., Tensor] | None = None,
+        operands: tuple[Sequence[object], dict[str, object]] = ((), {}),
     ) -> None:
         self.formula = formula
         self.tensor: Tensor | None = None
@@ -55,10 +58,14 @@ class TracedLogits:
 
         They are all made together, since the result of one may be written to afterwards.
         """
+        if linear is None:
+            linear = _ordinary_linear
         for call in self.calls:
-            if call.tensor is None and call.function is None:
-                call.tensor = (linear or _plain_linear)(call.formula)
-            elif call.tensor is None:
+            if call.tensor is not None:
+                continue
+            if call.function is None:
+                call.tensor = linear(call.formula)
+            else:
                 args, kwargs = map_operands(_tensor_of, call.operands)
                 call.tensor = call.function(*args, **kwargs)
         assert self.tensor is not None
@@ -68,63 +75,73 @@ class TracedLogits:
         # torch 2.10's compiler asks for a field before it is set.
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        if self.tensor is None and name in ("dtype", "device"):
-            return getattr(self.formula, name)
-        if self.tensor is None and name in _SHAPE_QUESTIONS:
-            return getattr(self.formula.on_meta(), name)
-        if self.tensor is None and name in RULE_NAMES:
-            return functools.partial(_method(name), self)
+        if self.tensor is None:
+            if name in ("dtype", "device"):
+                return getattr(self.formula, name)
+            if name in _SHAPE_ATTRIBUTES:
+                return getattr(self.formula.on_meta(), name)
+            if name in RULE_NAMES:
+                return functools.partial(_tensor_method(name), self)
         return getattr(self.build(), name)
 
-    __getitem__ = _method("__getitem__")
-    __setitem__ = _method("__setitem__")
-    __add__ = _method("__add__")
-    __radd__ = _method("__radd__")
-    __iadd__ = _method("__iadd__")
-    __sub__ = _method("__sub__")
-    __rsub__ = _method("__rsub__")
-    __isub__ = _method("__isub__")
-    __mul__ = _method("__mul__")
-    __rmul__ = _method("__rmul__")
-    __imul__ = _method("__imul__")
-    __truediv__ = _method("__truediv__")
-    __itruediv__ = _method("__itruediv__")
-    __neg__ = _method("__neg__")
-    __pow__ = _method("__pow__")
-    __matmul__ = _method("__matmul__")
-    __lt__ = _method("__lt__")
-    __le__ = _method("__le__")
-    __gt__ = _method("__gt__")
-    __ge__ = _method("__ge__")
+    __getitem__ = _tensor_method("__getitem__")
+    __setitem__ = _tensor_method("__setitem__")
+    __add__ = _tensor_method("__add__")
+    __radd__ = _tensor_method("__radd__")
+    __iadd__ = _tensor_method("__iadd__")
+    __sub__ = _tensor_method("__sub__")
+    __rsub__ = _tensor_method("__rsub__")
+    __isub__ = _tensor_method("__isub__")
+    __mul__ = _tensor_method("__mul__")
+    __rmul__ = _tensor_method("__rmul__")
+    __imul__ = _tensor_method("__imul__")
+    __truediv__ = _tensor_method("__truediv__")
+    __itruediv__ = _tensor_method("__itruediv__")
+    __neg__ = _tensor_method("__neg__")
+    __pow__ = _tensor_method("__pow__")
+    __matmul__ = _tensor_method("__matmul__")
+    __lt__ = _tensor_method("__lt__")
+    __le__ = _tensor_method("__le__")
+    __gt__ = _tensor_method("__gt__")
+    __ge__ = _tensor_method("__ge__")
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        return _apply(func, func.__name__, args, kwargs or {})
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        return _defer_or_call(func, func.__name__, args, kwargs or {})
 
 
-def _plain_linear(formula: Formula) -> Tensor:
+def _ordinary_linear(formula: Formula) -> Tensor:
+    """Compute the logits of a formula that is only a linear layer."""
     dtype = formula.product_dtype
     bias = None if formula.bias is None else formula.bias.to(dtype)
-    # A view of the weight is not taken for the head's again.
+    # The function mode knows the head by its weight, so with a view it does not defer this again.
     weight = formula.weight.view_as(formula.weight)
     with torch.autocast(weight.device.type, enabled=False):
         return F.linear(formula.features.to(dtype), weight.to(dtype), bias)
 
 
-def _tensor_of(operand: Any) -> Any:
+def _tensor_of(operand: object) -> object:
     return operand.tensor if isinstance(operand, TracedLogits) else operand
 
 
-def _apply(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    operands = tuple(args), kwargs
-    traced = operands_of_type(TracedLogits, operands)
-    if all(each.tensor is None for each in traced):
-        known = [each.formula if isinstance(each, TracedLogits) else each for each in args]
-        formula = formula_after(name, known, kwargs)
+def _defer_or_call(
+    function: Callable[..., Any], name: str, args: Sequence[object], kwargs: dict[str, object]
+) -> object:
+    """Defer a torch function if its result has a formula, or else build the logits and call it."""
+    operands = (tuple(args), kwargs)
+    traced_operands = operands_of_type(TracedLogits, operands)
+    first = traced_operands[0]
+    if all(operand.tensor is None for operand in traced_operands):
+        symbolic_args = [arg.formula if isinstance(arg, TracedLogits) else arg for arg in args]
+        formula = formula_after(name, symbolic_args, kwargs)
         if formula is not None:
-            return TracedLogits(formula, traced[0].calls, function, operands)
-    traced[0].build()
+            return TracedLogits(formula, first.calls, function, operands)
+    first.build()  # this builds the others too
     args, kwargs = map_operands(_tensor_of, operands)
     return function(*args, **kwargs)

@@ -7,18 +7,19 @@ from torch import Tensor
 
 from pydevsync._backends import formulas
 from pydevsync._backends.interface import STATS_WIDTH, LossOptions, Rows, labels_in
-from pydevsync._loss import ops, torch_loss
-from pydevsync._loss.objectives.objective import Objective, Outputs
+from pydevsync._loss import cross_entropy_ops, torch_loss
+from pydevsync._loss.objectives.objective import BlockResult, KernelObjective
 from pydevsync._loss.validation import LogitsInfo, check_target
 from pydevsync._transport.links import move
 
 
-def _operands(rows: Rows) -> tuple[Tensor, Tensor, Tensor | None, int, int]:
+def _flatten(rows: Rows) -> tuple[Tensor, Tensor, Tensor | None, int, int]:
+    """Return the rows in the form that the operators take."""
     return rows.logits, rows.target, rows.weight, rows.first_class, rows.total_classes
 
 
-class CrossEntropy(Objective):
-    """Its one output is the loss."""
+class CrossEntropy(KernelObjective):
+    """Cross-entropy against labels or probabilities. Its one output is the loss."""
 
     name = "cross_entropy"
     stats_width = STATS_WIDTH
@@ -26,11 +27,11 @@ class CrossEntropy(Objective):
     def check(self, logits: LogitsInfo, target: Tensor, options: LossOptions) -> None:
         check_target(target, logits, options)
 
-    def default_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype
+    def default_dtype(self, loss_dtype: torch.dtype) -> torch.dtype:
+        return loss_dtype
 
     def stats(self, rows: Rows, options: LossOptions) -> Tensor:
-        return ops.row_stats(*_operands(rows), options=options)
+        return cross_entropy_ops.row_stats(*_flatten(rows), options=options)
 
     def finish(
         self,
@@ -39,18 +40,20 @@ class CrossEntropy(Objective):
         weight: Tensor | None,
         classes: int,
         options: LossOptions,
-    ) -> tuple[Outputs, Tensor, Tensor]:
+    ) -> tuple[BlockResult, Tensor]:
         labels = labels_in(target)
-        loss, divisor, saved = ops.finish_rows(stats, labels, weight, classes, options=options)
-        return (loss,), divisor, saved
+        loss, divisor, saved = cross_entropy_ops.finish_rows(
+            stats, labels, weight, classes, options=options
+        )
+        return BlockResult((loss,), divisor), saved
 
     def gradient(self, rows: Rows, saved: Tensor, factor: Tensor, options: LossOptions) -> Tensor:
-        return ops.logits_gradient(saved, factor, *_operands(rows), options=options)
+        return cross_entropy_ops.logits_gradient(saved, factor, *_flatten(rows), options=options)
 
     def gradient_over_logits(
         self, rows: Rows, saved: Tensor, factor: Tensor, options: LossOptions
     ) -> Tensor:
-        ops.logits_gradient_(saved, factor, *_operands(rows), options=options)
+        cross_entropy_ops.logits_gradient_(saved, factor, *_flatten(rows), options=options)
         torch.autograd.graph.increment_version(rows.logits)
         return rows.logits.detach()
 
@@ -58,26 +61,27 @@ class CrossEntropy(Objective):
         self, out: Tensor, rows: Rows, factor: Tensor, options: LossOptions
     ) -> Tensor:
         assert out is rows.logits
-        return ops.stats_and_gradient_(factor, *_operands(rows), options=options)
+        return cross_entropy_ops.stats_and_gradient_(factor, *_flatten(rows), options=options)
 
     def reference(
         self, slices: Sequence[Rows], weight: Tensor | None, options: LossOptions
-    ) -> tuple[Outputs, Tensor]:
+    ) -> BlockResult:
         first = slices[0]
-        parts = []
+        slice_stats = []
         for rows in slices:
             stats = formulas.row_stats(rows, options)
-            parts.append(formulas.RowStats(*[move(each, first.logits.device) for each in stats]))
+            moved = [move(statistic, first.logits.device) for statistic in stats]
+            slice_stats.append(formulas.RowStats(*moved))
         labels = labels_in(first.target)
-        merged = formulas.merge(parts)
+        merged = formulas.merge(slice_stats)
         loss, divisor = formulas.finish(merged, labels, weight, first.total_classes, options)
-        return (loss,), divisor
+        return BlockResult((loss,), divisor)
 
-    def with_torch(
-        self, rows: Rows, dtype: torch.dtype, options: LossOptions
-    ) -> tuple[Outputs, Tensor] | None:
+    def try_torch_loss(
+        self, rows: Rows, output_dtype: torch.dtype, options: LossOptions
+    ) -> BlockResult | None:
         if not torch_loss.serves(rows, options):
             return None
-        losses = torch_loss.row_losses(rows, dtype, options)
+        losses = torch_loss.row_losses(rows, output_dtype, options)
         loss, divisor = formulas.reduce_losses(losses, labels_in(rows.target), rows.weight, options)
-        return (loss,), divisor
+        return BlockResult((loss,), divisor)

@@ -7,12 +7,15 @@ from torch import Tensor
 from pydevsync._backends import formulas, token_formulas
 from pydevsync._backends.interface import DIVERGENCE_WIDTH, LossOptions, Rows
 from pydevsync._loss import token_ops
-from pydevsync._loss.objectives.objective import Objective, Outputs
+from pydevsync._loss.objectives.objective import BlockResult, KernelObjective
 from pydevsync._loss.validation import LogitsInfo, check_token_labels
 
 
-class Divergence(Objective):
-    """Its one output is the loss. It takes whole rows, whose labels only say if they count."""
+class Divergence(KernelObjective):
+    """The divergence between a student's softmax and its teacher's. Its one output is the loss.
+
+    It takes whole rows, whose labels only say whether they count.
+    """
 
     name = "divergence"
     stats_width = DIVERGENCE_WIDTH
@@ -21,6 +24,7 @@ class Divergence(Objective):
         check_token_labels(target, logits, options)
 
     def stats(self, rows: Rows, options: LossOptions) -> Tensor:
+        assert rows.teacher is not None
         return token_ops.divergence_stats(rows.logits, rows.target, rows.teacher, options=options)
 
     def finish(
@@ -30,12 +34,15 @@ class Divergence(Objective):
         weight: Tensor | None,
         classes: int,
         options: LossOptions,
-    ) -> tuple[Outputs, Tensor, Tensor]:
-        saved = stats[0]
-        loss, divisor = formulas.reduce_losses(saved[:, 0].clone(), target, None, options)
-        return (loss,), divisor, saved
+    ) -> tuple[BlockResult, Tensor]:
+        saved = stats[0]  # whole rows are one slice
+        # A row's first statistic is its divergence. It is copied, since the caller may change it.
+        losses = saved[:, 0].clone()
+        loss, divisor = formulas.reduce_losses(losses, target, None, options)
+        return BlockResult((loss,), divisor), saved
 
     def gradient(self, rows: Rows, saved: Tensor, factor: Tensor, options: LossOptions) -> Tensor:
+        assert rows.teacher is not None
         return token_ops.divergence_gradient(
             rows.logits, rows.target, rows.teacher, saved, factor, options=options
         )
@@ -43,12 +50,12 @@ class Divergence(Objective):
     def stats_and_gradient_(
         self, out: Tensor, rows: Rows, factor: Tensor, options: LossOptions
     ) -> Tensor:
-        return token_ops.divergence_pass(rows, options, out=out, factor=factor)
+        return token_ops.run_divergence(rows, options, out=out, factor=factor)
 
     def reference(
         self, slices: Sequence[Rows], weight: Tensor | None, options: LossOptions
-    ) -> tuple[Outputs, Tensor]:
+    ) -> BlockResult:
         (rows,) = slices
         losses = token_formulas.divergence(rows, options).flatten()
         loss, divisor = formulas.reduce_losses(losses, rows.target, None, options)
-        return (loss,), divisor
+        return BlockResult((loss,), divisor)

@@ -14,12 +14,15 @@ from pydevsync._backends.interface import (
     Rows,
 )
 from pydevsync._loss import token_ops
-from pydevsync._loss.objectives.objective import Objective, Outputs
+from pydevsync._loss.objectives.objective import BlockResult, KernelObjective
 from pydevsync._loss.validation import LogitsInfo, check_token_labels
 
 
-class TokenFields(Objective):
-    """Has an output for each of ``fields``. It takes whole rows, and reduces nothing."""
+class TokenFields(KernelObjective):
+    """The statistics of each token, with an output for each of ``fields``.
+
+    It takes whole rows, and reduces nothing, so its divisor is 1.
+    """
 
     name = "token_statistics"
     stats_width = TOKEN_WIDTH
@@ -40,23 +43,27 @@ class TokenFields(Objective):
         weight: Tensor | None,
         classes: int,
         options: LossOptions,
-    ) -> tuple[Outputs, Tensor, Tensor]:
-        saved = stats[0]
+    ) -> tuple[BlockResult, Tensor]:
+        saved = stats[0]  # whole rows are one slice
         outputs = []
         for name in self.fields:
             column = saved[:, TOKEN_FIELDS.index(name)]
+            # Each output is a copy, since the caller may change it.
             outputs.append(column.long() if name == "argmax" else column.clone())
-        return tuple(outputs), saved.new_ones(()), saved
+        return BlockResult(tuple(outputs), saved.new_ones(())), saved
 
     def factor(
         self, grad_outputs: Sequence[Tensor | None], divisor: Tensor, options: LossOptions
     ) -> Tensor:
-        given = {}
+        """Return a column of ``grad_output``, or of zeros, for each differentiable field."""
+        by_field = {}
         for name, grad_output in zip(self.fields, grad_outputs, strict=True):
             if grad_output is not None and name != "argmax":
-                given[name] = grad_output
-        zeros = torch.zeros_like(next(iter(given.values())))
-        return torch.stack([given.get(name, zeros) for name in TOKEN_FIELDS[:TOKEN_FACTORS]], -1)
+                by_field[name] = grad_output
+        any_grad_output = next(iter(by_field.values()))
+        zeros = torch.zeros_like(any_grad_output)
+        differentiable_fields = TOKEN_FIELDS[:TOKEN_FACTORS]
+        return torch.stack([by_field.get(name, zeros) for name in differentiable_fields], -1)
 
     def gradient(self, rows: Rows, saved: Tensor, factor: Tensor, options: LossOptions) -> Tensor:
         return token_ops.token_gradient(rows.logits, rows.target, saved, factor, options=options)
@@ -70,9 +77,9 @@ class TokenFields(Objective):
 
     def reference(
         self, slices: Sequence[Rows], weight: Tensor | None, options: LossOptions
-    ) -> tuple[Outputs, Tensor]:
+    ) -> BlockResult:
         (rows,) = slices
         softmax = token_formulas.student_softmax(rows, options)
-        found = token_formulas.token_statistics(softmax, rows, self.fields, options)
-        outputs = tuple(found[name].flatten() for name in self.fields)
-        return outputs, softmax.rest.new_ones(())
+        by_field = token_formulas.token_statistics(softmax, rows, self.fields, options)
+        outputs = tuple(by_field[name].flatten() for name in self.fields)
+        return BlockResult(outputs, softmax.rest.new_ones(()))
