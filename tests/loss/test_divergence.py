@@ -1,34 +1,32 @@
 """The values of divergence and linear_divergence, on every back end."""
 
 import math
-import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pydevsync
 from pydevsync._loss import chunks
+from support import strategies
 from support.numerics import (
     FLOATS,
-    STRIDES,
     assert_near,
     backward_both,
     exact,
     leaf,
     record_product_rows,
+    relative_error,
     strided,
 )
-from support.post_training import (
-    BETAS,
-    exact_divergence,
-    exact_linear,
-    random_scaling,
-    relative_error,
-)
+from support.post_training import BETAS, exact_divergence, exact_linear
 
 
 def compare(logits, teacher, **options):
+    """Compare the divergence and its gradient with the definition, and return the divergence."""
     reference = exact(logits)
     loss = pydevsync.divergence(logits, teacher, **options)
     expected = exact_divergence(reference, teacher, **options)
@@ -39,7 +37,10 @@ def compare(logits, teacher, **options):
 
 
 def compare_heads(student, teacher, *, limit, **options):
-    """Each side is its features, its weight, and perhaps its bias."""
+    """Do the same for two heads, each a list of features, a weight, and perhaps a bias.
+
+    ``limit`` is the relative error that is allowed.
+    """
     references = [exact(operand) for operand in student]
     loss = pydevsync.linear_divergence(
         *student[:2],
@@ -57,16 +58,16 @@ def compare_heads(student, teacher, *, limit, **options):
     assert all(operand.grad is None for operand in teacher)
 
 
-def random_options(rng, shape):
-    options = rng.choice([{}, {"normalizer": 7}, {"reduction": "sum"}, {"reduction": "none"}])
-    options |= {"beta": rng.choice([0, 1, 0.5, 0.1, 0.999]), "temperature": rng.choice([1, 2.0])}
-    if rng.random() < 0.6:
-        mask = torch.rand(shape) < 0.7
-        mask.view(-1)[-1] = True
-        options["mask"] = mask.to(rng.choice([torch.bool, torch.int64, torch.int32]))
-    return options | random_scaling(rng) | random_scaling(rng, "teacher_")
+def random_mask(shape, dtype):
+    """Return a mask that keeps most tokens and always the last, or None if there is no dtype."""
+    if dtype is None:
+        return None
+    mask = torch.rand(shape) < 0.7
+    mask.view(-1)[-1:] = True
+    return mask.to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beta", BETAS)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("classes", [1, 17, 9001])
@@ -77,32 +78,42 @@ def test_the_loss_and_the_gradient(backend, classes, dtype, beta):
     assert teacher.grad is None
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_random_shapes_layouts_dtypes_and_options(backend, seed):
-    rng = random.Random(seed)
-    shape = rng.choice([(7,), (2, 5), (2, 3, 4), (40,)])
-    classes = rng.choice([3, 64, 301, 2100])
-
-    def operand():
-        values = leaf(*shape, classes, device=backend.device, dtype=rng.choice(FLOATS))
-        return strided(values.detach(), rng.choice(STRIDES))
-
-    compare(operand().requires_grad_(), operand(), **random_options(rng, shape))
+@pytest.mark.parametrize("student_dtype", FLOATS, ids=str)
+@strategies.examples(7)
+@given(
+    shape=strategies.token_shapes,
+    classes=strategies.token_classes,
+    teacher_dtype=strategies.floating_dtypes,
+    layouts=st.tuples(strategies.named_layouts, strategies.named_layouts),
+    mask_dtype=strategies.mask_dtypes,
+    options=strategies.divergence_options,
+    seed=strategies.seeds,
+)
+def test_random_shapes_layouts_dtypes_and_options(
+    backend, student_dtype, teacher_dtype, shape, classes, layouts, mask_dtype, options, seed
+):
+    strategies.seed_torch(seed)
+    logits, teacher = (
+        strided(leaf(*shape, classes, device=backend.device, dtype=dtype).detach(), layout)
+        for dtype, layout in zip([student_dtype, teacher_dtype], layouts, strict=True)
+    )
+    compare(logits.requires_grad_(), teacher, mask=random_mask(shape, mask_dtype), **options)
 
 
 @pytest.mark.parametrize("beta", BETAS)
-def test_each_row_gets_its_own_upstream_gradient(backend, beta):
+def test_each_row_gets_its_own_grad_output(backend, beta):
     logits, teacher = (leaf(3, 4, 70, device=backend.device) for _ in range(2))
     reference = exact(logits)
-    upstream = torch.randn(4, 6)[:, ::2]
-    upstream[0, 0] = 0
+    grad_output = torch.randn(4, 6)[:, ::2]
+    grad_output[0, 0] = 0
     losses = pydevsync.divergence(logits, teacher, beta=beta, reduction="none")
-    losses.t().backward(upstream.to(backend.device))
-    exact_divergence(reference, teacher, beta=beta, reduction="none").t().backward(upstream)
+    losses.t().backward(grad_output.to(backend.device))
+    exact_divergence(reference, teacher, beta=beta, reduction="none").t().backward(grad_output)
     assert_near(logits.grad, reference.grad, slack=2)
     assert not logits.grad[0, 0].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beta", BETAS)
 @pytest.mark.parametrize("classes", [50_257, 152_064])
 def test_nothing_beyond_the_last_class_joins_the_normalizers(backend, classes, beta):
@@ -134,6 +145,7 @@ def test_two_confident_rows_keep_their_digits(backend, beta):
     torch.testing.assert_close(logits.grad.cpu().double(), reference.grad, rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beta", BETAS)
 @pytest.mark.parametrize("value", [-math.inf, torch.finfo(torch.float32).min])
 @pytest.mark.parametrize("excluded", [slice(3, 4), slice(0, 2100)], ids=str)
@@ -145,6 +157,7 @@ def test_classes_that_both_exclude_count_as_absent(backend, excluded, value, bet
     assert not logits.grad[:, excluded].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beta", BETAS)
 @pytest.mark.parametrize("side", [0, 1], ids=["student", "teacher"])
 @pytest.mark.parametrize("excluded", [slice(3, 4), slice(0, 2100)], ids=str)
@@ -152,6 +165,7 @@ def test_a_class_that_one_side_excludes_makes_one_kl_infinite(backend, excluded,
     values = torch.randn(2, 3, 2200)
     values[side, :, excluded] = -math.inf
     logits, teacher = values.to(backend.device)
+    # KL(q, p), at beta 0, is infinite if the student excludes a class, and KL(p, q) conversely.
     if beta == side:
         assert pydevsync.divergence(logits, teacher, beta=beta) == math.inf
     else:
@@ -188,22 +202,57 @@ def test_with_every_token_masked_the_mean_is_nan_and_the_gradient_zero(backend):
     assert not logits.grad.any()
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_two_heads_with_random_options(backend, seed, monkeypatch):
-    rng = random.Random(seed)
-    monkeypatch.setattr(chunks, "_MOST_ROWS", rng.choice([8, 100]))
-    dtypes = FLOATS[seed % 4], rng.choice(FLOATS)
+@pytest.mark.parametrize("student_dtype", FLOATS, ids=str)
+@strategies.examples(4)
+@given(
+    teacher_dtype=strategies.floating_dtypes,
+    student_has_bias=st.booleans(),
+    teacher_has_bias=st.booleans(),
+    most_rows=st.sampled_from([8, 100]),
+    mask_dtype=strategies.mask_dtypes,
+    options=strategies.divergence_options,
+    seed=strategies.seeds,
+)
+def test_two_heads_with_random_options(
+    backend,
+    student_dtype,
+    teacher_dtype,
+    student_has_bias,
+    teacher_has_bias,
+    most_rows,
+    mask_dtype,
+    options,
+    seed,
+):
+    strategies.seed_torch(seed)
 
-    def head(width, dtype):
-        shapes = [(3, 5, width), (131, width), (131,)][: rng.choice([2, 3])]
+    def head(width, dtype, has_bias):
+        shapes = [(3, 5, width), (131, width)]
+        if has_bias:
+            shapes.append((131,))
         return [leaf(*shape, device=backend.device, dtype=dtype, spread=0.7) for shape in shapes]
 
-    limit = 6e-3 if dtypes[0].itemsize == 2 else 2e-5
-    compare_heads(
-        head(8, dtypes[0]), head(20, dtypes[1]), limit=limit, **random_options(rng, (3, 5))
-    )
+    student = head(8, student_dtype, student_has_bias)
+    teacher = head(20, teacher_dtype, teacher_has_bias)
+    mask = random_mask((3, 5), mask_dtype)
+    limit = 6e-3 if student_dtype.itemsize == 2 else 2e-5
+    with mock.patch.object(chunks, "_MOST_ROWS", most_rows):
+        compare_heads(student, teacher, limit=limit, mask=mask, **options)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_two_heads_without_tokens(reduction):
+    features, weight = leaf(2, 0, 4), leaf(9, 4)
+    teacher = leaf(2, 0, 6), leaf(9, 6)
+    loss = pydevsync.linear_divergence(features, weight, *teacher, reduction=reduction)
+    loss.sum().backward()
+    no_logits = exact_linear(features, weight)
+    assert_near(loss, exact_divergence(no_logits, no_logits, reduction=reduction))
+    assert features.grad.shape == features.shape
+    assert not weight.grad.any()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("beta", BETAS)
 @pytest.mark.parametrize("spread", [3, 30])
 def test_a_teacher_close_to_its_student_in_bfloat16(backend, spread, beta):
@@ -217,7 +266,8 @@ def test_a_teacher_close_to_its_student_in_bfloat16(backend, spread, beta):
 
 def test_a_body_behind_strided_features_gets_its_gradient():
     body = leaf(5, 3, 8, spread=1)
-    weight, *teacher = leaf(11, 8, spread=1), leaf(3, 5, 6, spread=1), leaf(11, 6, spread=1)
+    weight = leaf(11, 8, spread=1)
+    teacher = leaf(3, 5, 6, spread=1), leaf(11, 6, spread=1)
     reference = exact(body)
     logits = F.linear(reference.transpose(0, 1), exact(weight))
     loss = pydevsync.linear_divergence(body.transpose(0, 1), weight, *teacher)
@@ -225,6 +275,7 @@ def test_a_body_behind_strided_features_gets_its_gradient():
     assert_near(body.grad, reference.grad, slack=2)
 
 
+@pytest.mark.slow
 def test_the_error_of_a_gradient_does_not_grow_with_the_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "_MOST_ROWS", 8)
     shapes = [(1024, 16), (200, 16)]
@@ -241,6 +292,7 @@ def test_a_reduced_loss_makes_each_chunk_once_and_leaves_out_masked_tokens(monke
     assert rows == [3]
 
 
+@pytest.mark.slow
 def test_unequal_vocabularies_are_refused_and_a_slice_serves():
     student = [leaf(3, 4, spread=1), leaf(151_936, 4, spread=1)]
     features, weight = leaf(3, 6, spread=1), leaf(152_064, 6, spread=1)

@@ -16,10 +16,12 @@ from support.fused_heads import NEAR, assert_same_step, counting_products, own_l
 from support.models import VOCABULARY, batch, tiny
 
 IDS, LABELS = batch().values()
-pytestmark = pytest.mark.filterwarnings("error:patch_transformers")
+# Importing transformers takes seconds.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:patch_transformers")]
 
 
 def pair(name="Llama", dtype=torch.float32):
+    """Return a model with a fused head, and an unpatched one with the same weights."""
     model, reference = tiny(name).to(dtype), tiny(name).to(dtype)
     return pydevsync.patch_transformers(model, fuse_head=True), reference
 
@@ -98,6 +100,7 @@ CUSTOM_FUNCTIONS = {"changes": Doubled.apply, "returns its input": Reversed.appl
 
 
 def hooked(use):
+    """Return a ``pair`` in which the output of each head goes through ``use``."""
     models = pair()
     for model in models:
         model.lm_head.register_forward_hook(lambda module, inputs, logits: use(logits))
@@ -121,7 +124,8 @@ def test_any_other_use_builds_the_logits_with_one_warning(name):
             output = model(**batch())
             assert output.logits is None
             assert_same_step(output.loss, model, reference(**batch()).loss, reference)
-    (message,) = [str(each.message) for each in caught if "patch_transformers" in str(each.message)]
+    messages = [str(warning.message) for warning in caught]
+    (message,) = [text for text in messages if "patch_transformers" in text]
     assert "builds its logits" in message
     assert name in CUSTOM_FUNCTIONS or message.endswith(f": {name}.")
 
@@ -129,7 +133,9 @@ def test_any_other_use_builds_the_logits_with_one_warning(name):
 def test_a_backward_hook_on_the_head_is_called():
     model, reference = pair()
     for each in (model, reference):
-        each.lm_head.register_full_backward_hook(lambda module, given, _: (2 * given[0],))
+        each.lm_head.register_full_backward_hook(
+            lambda module, grad_inputs, _: (2 * grad_inputs[0],)
+        )
     with pytest.warns(pydevsync.DeviceWarning, match="backward hook"):
         loss = model(**batch()).loss
     assert_same_step(loss, model, reference(**batch()).loss, reference)
@@ -203,10 +209,10 @@ def chosen_log_probs(logits):
 
 
 def statistics(logits):
-    found = pydevsync.token_statistics(
+    fields = pydevsync.token_statistics(
         logits, LABELS, shift=True, temperature=0.7, fields=("log_prob", "entropy")
     )
-    return (found.log_prob * found.entropy).mean()
+    return (fields.log_prob * fields.entropy).mean()
 
 
 LATE_LOSSES = {
@@ -288,13 +294,13 @@ def test_logits_without_a_history_pass_no_gradient():
 
 
 def test_the_gradient_of_the_logits_can_be_retained():
-    found = []
+    gradients = []
     for model in pair():
         logits = model(IDS).logits
         logits.retain_grad()
         own_loss(logits, LABELS).backward()
-        found.append(logits.grad)
-    torch.testing.assert_close(*found, **NEAR)
+        gradients.append(logits.grad)
+    torch.testing.assert_close(*gradients, **NEAR)
 
 
 @pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}], ids=str)

@@ -1,27 +1,29 @@
-"""linear_cross_entropy."""
+"""linear_cross_entropy: its values, its chunks, its memory and its errors."""
 
 import itertools
-import random
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import pydevsync
 from pydevsync._backends import products
 from pydevsync._loss import chunks
 from pydevsync.testing import traffic
+from support import strategies
 from support.numerics import (
     assert_near,
     backward_both,
     exact,
     exact_loss,
     leaf,
-    random_options,
     record_product_rows,
+    relative_error,
 )
 
 
@@ -29,80 +31,103 @@ def in_chunks_of(rows):
     return SimpleNamespace(batch_chunk_size=rows)
 
 
-def error_of(actual, expected):
-    return ((actual.cpu().double() - expected).norm() / expected.norm()).item()
-
-
-def compare(learned, target, slack=4, fused=(), **options):
-    x, w, b = learned
-    references = [exact(tensor) for tensor in learned]
-    loss = pydevsync.linear_cross_entropy(x, w, target, linear_bias=b, **dict(fused), **options)
+def compare(operands, target, *, chunk_rows=None, skip_ignored=None, **options):
+    """Compare the loss and the gradients of the features, weight and bias with float64 torch."""
+    features, weight, bias = operands
+    references = [exact(tensor) for tensor in operands]
+    loss = pydevsync.linear_cross_entropy(
+        features,
+        weight,
+        target,
+        linear_bias=bias,
+        options=in_chunks_of(chunk_rows),
+        skip_ignored=skip_ignored,
+        **options,
+    )
     expected = exact_loss(F.linear(*references), target, class_dim=-1, **options)
     backward_both(loss, expected)
-    assert loss.device == w.device
+    assert loss.device == weight.device
     assert_near(loss, expected)
-    for tensor, reference in zip(learned, references, strict=True):
+    for tensor, reference in zip(operands, references, strict=True):
         if tensor.requires_grad:
-            assert_near(tensor.grad, reference.grad, slack=slack)
+            assert_near(tensor.grad, reference.grad, slack=4)
         else:
             assert tensor.grad is None
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_options_on_three_devices(backend, devices, seed):
-    rng = random.Random(seed)
-    classes, dtype = rng.choice([5, 131]), rng.choice([torch.float32, torch.float64])
-    target, options = random_options(rng, (3, 7, classes), 2)
-    if "weight" in options:
-        options["weight"] = options["weight"].to(dtype)
-    places = {(3, 7, 6): devices[2], (classes, 6): backend.device, (classes,): backend.device}
-    learned = [leaf(*shape, device=place, dtype=dtype, spread=1) for shape, place in places.items()]
-    fused = {
-        "options": in_chunks_of(rng.choice([4, 21, None])),
-        "skip_ignored": rng.choice([True, False]),
-    }
-    compare(learned, target.to(devices[3]), fused=fused, **options)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@strategies.examples(14)
+@given(
+    case=strategies.loss_cases(
+        strategies.sometimes_empty(st.sampled_from([(3, 7, 5), (3, 7, 131)])), class_dims=[2]
+    ),
+    chunk_rows=st.sampled_from([None, 4, 21]),
+    skip_ignored=st.booleans(),
+)
+def test_random_options_on_three_devices(backend, devices, dtype, case, chunk_rows, skip_ignored):
+    strategies.seed_torch(case.seed)
+    *token_shape, classes = case.shape
+    operands = [
+        leaf(*token_shape, 6, device=devices[2], dtype=dtype, spread=1),
+        leaf(classes, 6, device=backend.device, dtype=dtype, spread=1),
+        leaf(classes, device=backend.device, dtype=dtype, spread=1),
+    ]
+    compare(
+        operands,
+        case.random_target().to(devices[3]),
+        weight=case.random_weight(dtype),
+        chunk_rows=chunk_rows,
+        skip_ignored=skip_ignored,
+        **case.options,
+    )
 
 
-@pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3))[1:], ids=str)
-def test_any_operand_may_be_frozen(wanted, monkeypatch):
+@pytest.mark.parametrize(
+    "requires_grad",
+    [flags for flags in itertools.product([False, True], repeat=3) if any(flags)],
+    ids=str,
+)
+def test_any_operand_may_be_frozen(requires_grad, monkeypatch):
     add_product = mock.Mock(wraps=products.add_product)
     monkeypatch.setattr(products, "add_product", add_product)
-    learned = [
-        leaf(*s, spread=1).requires_grad_(w)
-        for s, w in zip([(9, 4), (5, 4), (5,)], wanted, strict=True)
+    features, weight, bias = [
+        leaf(*shape, spread=1).requires_grad_(flag)
+        for shape, flag in zip([(9, 4), (5, 4), (5,)], requires_grad, strict=True)
     ]
-    compare(learned, torch.randint(5, (9,)))
+    compare([features, weight, bias], torch.randint(5, (9,)))
     with torch.no_grad():
-        assert not pydevsync.linear_cross_entropy(
-            *learned[:2], torch.randint(5, (9,))
-        ).requires_grad
-    assert add_product.call_count == wanted[1]
+        loss = pydevsync.linear_cross_entropy(features, weight, torch.randint(5, (9,)))
+    assert not loss.requires_grad
+    assert add_product.call_count == (1 if weight.requires_grad else 0)
 
 
 @pytest.mark.parametrize("skip", [False, True])
 @pytest.mark.parametrize("rows", [0, 6])
 @pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"normalizer": torch.tensor(3)}])
 def test_no_counted_token_gives_zero_gradients(skip, rows, options):
-    learned = [leaf(rows, 4), leaf(5, 4), leaf(5)]
-    compare(learned, torch.full((rows,), -100), fused={"skip_ignored": skip}, **options)
+    operands = [leaf(rows, 4), leaf(5, 4), leaf(5)]
+    compare(operands, torch.full((rows,), -100), skip_ignored=skip, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skip", [False, True])
 @pytest.mark.parametrize("width", [2, 16], ids=["chunks", "kept chunk"])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_an_ignored_token_reaches_no_gradient(backend, skip, width, reduction, create_graph):
-    learned = [leaf(*s, device=backend.device, spread=1) for s in [(6, width), (5, width), (5,)]]
-    references = [exact(tensor) for tensor in learned]
+    operands = [
+        leaf(*shape, device=backend.device, spread=1) for shape in [(6, width), (5, width), (5,)]
+    ]
+    references = [exact(tensor) for tensor in operands]
     target = torch.tensor([0, -100, 2, -100, 4, 1])
-    x, w, b = learned
-    x.data[1], x.data[3] = torch.nan, torch.inf
+    x, w, b = operands
+    x.data[1] = torch.nan
+    x.data[3] = torch.inf
 
     loss = pydevsync.linear_cross_entropy(
         x, w, target, linear_bias=b, reduction=reduction, skip_ignored=skip
     )
-    gradients = torch.autograd.grad(loss.sum(), learned, create_graph=create_graph)
+    gradients = torch.autograd.grad(loss.sum(), operands, create_graph=create_graph)
 
     F.cross_entropy(F.linear(*references), target, reduction=reduction).sum().backward()
     for gradient, reference in zip(gradients, references, strict=True):
@@ -115,10 +140,11 @@ def test_an_ignored_token_reaches_no_gradient(backend, skip, width, reduction, c
 )
 def test_when_an_accelerator_skips_tokens(devices, monkeypatch, labels_on, skip_ignored, rows):
     rows_in_products = record_product_rows(monkeypatch)
-    learned = [leaf(*shape, device=devices[0], spread=1) for shape in [(5, 4), (7, 4), (7,)]]
+    operands = [leaf(*shape, device=devices[0], spread=1) for shape in [(5, 4), (7, 4), (7,)]]
     target = torch.tensor([-100, 3, -100, -100, 6])
-    given = target if labels_on == "cpu" else target.to(devices[0])
-    compare(learned, given, fused={"skip_ignored": skip_ignored})
+    if labels_on == "accelerator":
+        target = target.to(devices[0])
+    compare(operands, target, skip_ignored=skip_ignored)
     assert rows_in_products == [rows]
 
 
@@ -126,8 +152,9 @@ def test_when_an_accelerator_skips_tokens(devices, monkeypatch, labels_on, skip_
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_empty_dimensions(backend, tokens, width, classes, reduction):
     shapes = (tokens, width), (classes, width), (classes,)
-    x, w, b = learned = [leaf(*shape, device=backend.device) for shape in shapes]
-    references = [exact(tensor) for tensor in learned]
+    operands = [leaf(*shape, device=backend.device) for shape in shapes]
+    x, w, b = operands
+    references = [exact(tensor) for tensor in operands]
     target = torch.arange(tokens)
 
     loss = pydevsync.linear_cross_entropy(x, w, target, linear_bias=b, reduction=reduction)
@@ -135,7 +162,7 @@ def test_empty_dimensions(backend, tokens, width, classes, reduction):
     backward_both(loss, expected)
 
     assert_near(loss, expected)
-    for tensor, reference in zip(learned, references, strict=True):
+    for tensor, reference in zip(operands, references, strict=True):
         assert_near(tensor.grad, reference.grad)
 
 
@@ -146,15 +173,18 @@ def test_an_odd_vocabulary_gets_aligned_products(devices, tokens):
         slice(128, 131),
     ]
     shapes = (tokens, 16), (131, 16), (131,)
-    learned = [leaf(*s, device=devices[0], dtype=torch.bfloat16, spread=0.5) for s in shapes]
-    references = [exact(tensor) for tensor in learned]
+    operands = [
+        leaf(*shape, device=devices[0], dtype=torch.bfloat16, spread=0.5) for shape in shapes
+    ]
+    references = [exact(tensor) for tensor in operands]
     target = torch.randint(120, 131, (tokens,))
 
-    pydevsync.linear_cross_entropy(*learned[:2], target, linear_bias=learned[2]).backward()
+    x, w, b = operands
+    pydevsync.linear_cross_entropy(x, w, target, linear_bias=b).backward()
 
     F.cross_entropy(F.linear(*references), target).backward()
-    for tensor, reference in zip(learned, references, strict=True):
-        assert error_of(tensor.grad, reference.grad) < 0.01
+    for tensor, reference in zip(operands, references, strict=True):
+        assert relative_error(tensor.grad, reference.grad) < 0.01
 
 
 @pytest.mark.virtual
@@ -197,60 +227,84 @@ def test_one_token_and_a_weight_with_more_dimensions():
 
 @pytest.mark.parametrize("where", ["cpu", "accelerator"])
 def test_the_weights_gradient_is_no_worse_in_256_chunks(devices, where):
-    place = devices[0] if where == "accelerator" else "cpu"
+    device = devices[0] if where == "accelerator" else "cpu"
     x, w = (
-        leaf(*s, dtype=torch.bfloat16, device=place, spread=0.5) for s in [(2048, 16), (32, 16)]
+        leaf(*shape, dtype=torch.bfloat16, device=device, spread=0.5)
+        for shape in [(2048, 16), (32, 16)]
     )
-    target, references = torch.randint(30, (2048,)), (exact(x), exact(w))
-    F.cross_entropy(F.linear(*references), target).backward()
-    errors = []
+    target = torch.randint(30, (2048,))
+    exact_x, exact_w = exact(x), exact(w)
+    F.cross_entropy(F.linear(exact_x, exact_w), target).backward()
+    error_by_rows = {}
     for rows in (2048, 8):
         loss = pydevsync.linear_cross_entropy(x, w, target, options=in_chunks_of(rows))
-        d_x, d_w = torch.autograd.grad(loss, (x, w))
-        errors.append(error_of(d_w, references[1].grad))
-        assert error_of(d_x, references[0].grad) < 0.01
-        assert error_of(d_w[30:], references[1].grad[30:]) < 0.01
-    assert errors[1] < 1.1 * errors[0] < 0.01
+        grad_x, grad_w = torch.autograd.grad(loss, (x, w))
+        error_by_rows[rows] = relative_error(grad_w, exact_w.grad)
+        assert relative_error(grad_x, exact_x.grad) < 0.01
+        assert relative_error(grad_w[30:], exact_w.grad[30:]) < 0.01  # these are no label
+    assert error_by_rows[8] < 1.1 * error_by_rows[2048] < 0.01
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_with_a_gradient_scale(devices, dtype):
     """Without the scale, the float16 gradient of a class that is no label would be zero."""
-    learned = [leaf(*s, device=devices[0], spread=0.3) for s in [(64, 8), (3000, 8), (3000,)]]
-    target, references = torch.randint(9, (64,)), [exact(tensor) for tensor in learned]
+    operands = [
+        leaf(*shape, device=devices[0], spread=0.3) for shape in [(64, 8), (3000, 8), (3000,)]
+    ]
+    target, references = torch.randint(9, (64,)), [exact(tensor) for tensor in operands]
+    x, w, b = operands
     with torch.autocast(devices[0].type, dtype):
-        loss = pydevsync.linear_cross_entropy(
-            *learned[:2], target, linear_bias=learned[2], normalizer=2**16
-        )
+        loss = pydevsync.linear_cross_entropy(x, w, target, linear_bias=b, normalizer=2**16)
     (loss * 2**16).backward()
     F.cross_entropy(F.linear(*references), target, reduction="sum").backward()
     assert loss.dtype == torch.float32
-    for tensor, reference in zip(learned, references, strict=True):
-        assert error_of(tensor.grad[9:], reference.grad[9:]) < 0.01
+    for tensor, reference in zip(operands, references, strict=True):
+        assert relative_error(tensor.grad[9:], reference.grad[9:]) < 0.01
 
 
 def tied(w, loss_of):
+    """Return the loss of a model whose embedding is also its head."""
     ids = torch.tensor([1, 4, 4, 0])
     return loss_of(w[ids].tanh(), w, ids.flip(0))
 
 
-@pytest.mark.parametrize("how", ["twice", "checkpoint", "compile", "func"])
-def test_tied_weights_under_torchs_tools(how):
+def scaled_tied_loss(w):
+    return tied(w, pydevsync.linear_cross_entropy) * 0.37
+
+
+def gradients_of_two_passes(w):
+    loss = scaled_tied_loss(w)
+    return [*torch.autograd.grad(loss, w, retain_graph=True), *torch.autograd.grad(loss, w)]
+
+
+def gradients_under_a_checkpoint(w):
+    return torch.autograd.grad(checkpoint(scaled_tied_loss, w, use_reentrant=False), w)
+
+
+def gradients_when_compiled(w):
+    compiled = torch.compile(scaled_tied_loss, fullgraph=True, backend="aot_eager")
+    return torch.autograd.grad(compiled(w), w)
+
+
+def gradients_by_torch_func(w):
+    return [torch.func.grad(scaled_tied_loss)(w)]
+
+
+@pytest.mark.parametrize(
+    "gradients_of",
+    [
+        gradients_of_two_passes,
+        pytest.param(gradients_under_a_checkpoint, marks=pytest.mark.slow),
+        pytest.param(gradients_when_compiled, marks=pytest.mark.slow),
+        pytest.param(gradients_by_torch_func, marks=pytest.mark.slow),
+    ],
+)
+def test_tied_weights_under_torchs_tools(gradients_of):
     w = leaf(5, 3, spread=1)
     reference = exact(w)
     (tied(reference, lambda x, w, y: F.cross_entropy(x @ w.t(), y)) * 0.37).backward()
-
-    def loss(w):
-        return tied(w, pydevsync.linear_cross_entropy) * 0.37
-
-    if how == "func":
-        return assert_near(torch.func.grad(loss)(w), reference.grad)
-    if how == "compile":
-        result = torch.compile(loss, fullgraph=True, backend="aot_eager")(w)
-    else:
-        result = checkpoint(loss, w, use_reentrant=False) if how == "checkpoint" else loss(w)
-    for _ in range(2 if how == "twice" else 1):
-        assert_near(torch.autograd.grad(result, w, retain_graph=how == "twice")[0], reference.grad)
+    for gradient in gradients_of(w):
+        assert_near(gradient, reference.grad)
 
 
 def test_second_derivatives():

@@ -48,11 +48,18 @@ def test_without_gradients(backend):
 def test_forward_keeps_three_floats_a_row(backend):
     x, saved = leaf(64, 500, device=backend.device), []
     target = torch.arange(64).to(backend.device)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+
+    def pack(tensor):
+        saved.append(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         pydevsync.cross_entropy(x, target)
-    assert sum(t.nbytes for t in saved) - x.nbytes - target.nbytes == 64 * 12 + 4
+    extra_bytes = sum(tensor.nbytes for tensor in saved) - x.nbytes - target.nbytes
+    assert extra_bytes == 64 * 3 * 4 + 4  # and the mean's divisor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoint(backend, reentrant):
     x = leaf(4, 50, device=backend.device)
@@ -64,6 +71,7 @@ def test_checkpoint(backend, reentrant):
     assert_near(x.grad, reference.grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_first_and_second_derivatives(backend, reduction):
     x = leaf(4, 5, device=backend.device, dtype=torch.float64)
@@ -76,13 +84,16 @@ def test_first_and_second_derivatives(backend, reduction):
 def test_soft_targets_weights_and_normalizer_get_gradients(backend):
     inputs = [leaf(*shape, device=backend.device) for shape in ((4, 6), (4, 6), (6,), ())]
     references = [exact(tensor) for tensor in inputs]
-    loss = pydevsync.cross_entropy(*inputs[:3], label_smoothing=0.1, normalizer=inputs[3])
-    expected = F.cross_entropy(*references[:3], label_smoothing=0.1, reduction="sum")
-    backward_both(loss, expected / references[3])
+    *operands, normalizer = inputs
+    *exact_operands, exact_normalizer = references
+    loss = pydevsync.cross_entropy(*operands, label_smoothing=0.1, normalizer=normalizer)
+    expected = F.cross_entropy(*exact_operands, label_smoothing=0.1, reduction="sum")
+    backward_both(loss, expected / exact_normalizer)
     for tensor, reference in zip(inputs, references, strict=True):
         assert_near(tensor.grad, reference.grad)
 
 
+@pytest.mark.slow
 def test_torch_func(backend):
     xs, targets = leaf(3, 4, 6, device=backend.device).detach(), torch.randint(6, (3, 4))
     targets[1, 2] = -100
@@ -96,6 +107,7 @@ def test_torch_func(backend):
         assert_near(actual, transform(F.cross_entropy, exact(xs).detach(), targets), slack=5)
 
 
+@pytest.mark.slow
 def test_forward_mode(backend):
     x, tangent = (leaf(4, 6, device=backend.device).detach() for _ in range(2))
     reference = exact(x)
@@ -116,6 +128,7 @@ def test_a_tensor_subclass_keeps_its_class():
     assert_near(loss.as_subclass(torch.Tensor), F.cross_entropy(exact(x), TARGET))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("compiler", "dynamic"), [("aot_eager", True), ("inductor", False)])
 def test_compile_runs_the_kernels_in_one_graph(compiler, dynamic):
     options = {"class_dim": -1, "shift": True, **OPTIONS}
@@ -127,7 +140,8 @@ def test_compile_runs_the_kernels_in_one_graph(compiler, dynamic):
 
     torch.compiler.reset()
     compiled = torch.compile(loss_of, fullgraph=True, backend=compiler, dynamic=dynamic)
-    for length, classes in ((5, 40), (7, 90))[: 1 + dynamic]:
+    sizes = [(5, 40), (7, 90)] if dynamic else [(5, 40)]
+    for length, classes in sizes:
         x, target = leaf(2, length, classes), torch.randint(classes, (2, length))
         reference, weight, count = exact(x), torch.rand(classes), torch.tensor(3)
         expected = exact_loss(reference * 2, target, weight, normalizer=count, **options)
@@ -151,35 +165,63 @@ def test_compile_with_labels_on_another_device(devices):
     assert_near(x.grad, reference.grad)
 
 
+@pytest.mark.slow
 def test_the_operators_match_their_schemas_and_fakes():
     operators = torch.ops.pydevsync
-    x = torch.randn(50, 4).t()
-    rows = x, TARGET, None, 0, 50, -100, 0.1, 1.0, 0.0
-    finish = operators.row_stats(*rows)[None], TARGET, None, 50, -100, 0.0, "mean"
-    _, _, saved = operators.finish_rows(*finish)
+    logits = torch.randn(50, 4).t()
     factor = torch.tensor(0.37)
-    features, matrix = torch.randn(4, 3), torch.randn(50, 3)
-    layers = features, matrix, None, torch.randn(4, 2), torch.randn(50, 2), None, None, None
-    head = *layers, TARGET, None, None, factor, [True, True, False, True, True], torch.float32
-    options = "cross_entropy", -100, 0.1, 1.0, 0.0, 0.0, False, 1.0, 0.0, 0.0
-    token_options = -100, 1.0, 0.0, True
-    token_stats = operators.token_stats(x, TARGET, *token_options)
-    pair = x, TARGET, torch.randn(4, 50)
-    pair_options = -100, 1.0, 0.0, 1.0, 0.0, 0.5
-    pair_stats = operators.divergence_stats(*pair, *pair_options)
+    scaling = {"ignore_index": -100, "scale": 1.0, "softcap": 0.0}
+    teacher_scaling = {"teacher_scale": 1.0, "teacher_softcap": 0.0}
+
+    rows = {"logits": logits, "target": TARGET, "weight": None, "smoothing": 0.1, **scaling}
+    rows |= {"first_class": 0, "total_classes": 50}
+    finish = {"stats": operators.row_stats(**rows)[None], "labels": TARGET, "weight": None}
+    finish |= {"classes": 50, "ignore_index": -100, "z_loss": 0.0, "reduction": "mean"}
+    _, _, saved = operators.finish_rows(**finish)
+
+    layer = {"features": torch.randn(4, 3), "linear_weight": torch.randn(50, 3), "target": TARGET}
+    head = {
+        **layer,
+        **dict.fromkeys(["bias", "teacher_features", "teacher_weight", "teacher_bias"]),
+        **dict.fromkeys(["weight", "label_count"]),
+        **scaling,
+        **teacher_scaling,
+        "adapter_features": torch.randn(4, 2),
+        "adapter_weight": torch.randn(50, 2),
+        "factor": factor,
+        "needs_grad": [True, True, False, True, True],
+        "dtype": torch.float32,
+        "wide_products": False,
+        "chunk_rows": 3,
+        "keep_chunk": False,
+        "objective": "cross_entropy",
+        "smoothing": 0.1,
+        "z_loss": 0.0,
+        "all_statistics": False,
+        "beta": 0.0,
+    }
+    kept_chunk = {**layer, "logits_gradient": logits, "count": None, "ignore_index": -100}
+
+    tokens = {"logits": logits, "labels": TARGET, "all_statistics": True, **scaling}
+    token_stats = operators.token_stats(**tokens)
+    pair = {"logits": logits, "labels": TARGET, "teacher": torch.randn(4, 50), "beta": 0.5}
+    pair |= scaling | teacher_scaling
+    pair_stats = operators.divergence_stats(**pair)
+
+    labels = {"labels": TARGET, "classes": 50, "ignore_index": -100, "shift": False, "who": "test"}
     for operator, arguments in [
-        (operators.checked_labels, (TARGET, 50, -100, False, "test")),
+        (operators.checked_labels, labels),
         (operators.row_stats, rows),
         (operators.finish_rows, finish),
-        (operators.logits_gradient, (saved, factor, *rows)),
-        (operators.logits_gradient_, (saved, factor, *rows)),
-        (operators.stats_and_gradient_, (factor, *rows, 0.0)),
-        (operators.scale_, (x, factor)),
-        (operators.head_chunks, (*head, False, 3, False, *options)),
-        (operators.token_stats, (x, TARGET, *token_options)),
-        (operators.token_gradient, (x, TARGET, token_stats, torch.rand(4, 5), *token_options)),
-        (operators.divergence_stats, (*pair, *pair_options)),
-        (operators.divergence_gradient, (*pair, pair_stats, factor, *pair_options)),
-        (operators.kept_chunk_product, (x, features, matrix, TARGET, None, factor, -100)),
+        (operators.logits_gradient, {**rows, "saved": saved, "factor": factor}),
+        (operators.logits_gradient_, {**rows, "saved": saved, "factor": factor}),
+        (operators.stats_and_gradient_, {**rows, "factor": factor, "z_loss": 0.0}),
+        (operators.scale_, {"values": logits, "factor": factor}),
+        (operators.head_chunks, head),
+        (operators.token_stats, tokens),
+        (operators.token_gradient, {**tokens, "stats": token_stats, "factor": torch.rand(4, 5)}),
+        (operators.divergence_stats, pair),
+        (operators.divergence_gradient, {**pair, "stats": pair_stats, "factor": factor}),
+        (operators.kept_chunk_product, {**kept_chunk, "factor": factor}),
     ]:
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(operator, (), arguments).values()) == {"SUCCESS"}

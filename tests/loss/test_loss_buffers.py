@@ -24,7 +24,7 @@ def _empty_pool(monkeypatch):
 
 
 def new_gradient(rows=ROWS, **options):
-    """The gradient of a new loss, which has been checked."""
+    """Return the gradient of a new loss, after checking it."""
     logits, target = leaf(rows, CLASSES), torch.randint(CLASSES, (rows,))
     target[::5] = -100
     (gradient,) = torch.autograd.grad(pydevsync.cross_entropy(logits, target, **options), logits)
@@ -35,11 +35,11 @@ def new_gradient(rows=ROWS, **options):
 
 
 def watch(tensor):
-    """A weak reference to a tensor's memory."""
+    """Return a weak reference to a tensor's memory."""
     return weakref.ref(tensor.untyped_storage())
 
 
-@pytest.mark.parametrize("options", [{}, {"inplace": True}], ids=["short way", "pipeline"])
+@pytest.mark.parametrize("options", [{}, {"inplace": True}], ids=["fast path", "pipeline"])
 def test_a_dropped_gradient_lends_its_memory_to_the_next(options):
     first = watch(new_gradient(**options))
     assert first() is not None
@@ -56,6 +56,7 @@ def test_a_training_loop_takes_no_copy_and_one_buffer():
     assert seen[0]() is seen[2]() is logits.grad.untyped_storage()
 
 
+# Ways to keep a gradient's memory, each with the way to read its row 3 from what was kept.
 KEEPERS = {
     "tensor": (lambda gradient: gradient, lambda kept: kept[3]),
     "view": (lambda gradient: gradient[3], lambda kept: kept),
@@ -68,6 +69,7 @@ KEEPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keep", "read"), KEEPERS.values(), ids=KEEPERS)
 def test_a_kept_gradient_is_not_written_again(keep, read):
     new_gradient()
@@ -79,6 +81,7 @@ def test_a_kept_gradient_is_not_written_again(keep, read):
     assert torch.equal(read(kept), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -136,6 +139,7 @@ def test_a_bad_setting_is_named(monkeypatch, value):
         new_gradient()
 
 
+@pytest.mark.slow
 def test_unused_memory_goes_back(monkeypatch):
     monkeypatch.setattr(buffers, "_IDLE_SECONDS", 0.05)
     for _ in range(2):
@@ -146,12 +150,14 @@ def test_unused_memory_goes_back(monkeypatch):
         assert held() is None
 
 
+@pytest.mark.slow
 def test_threads_never_share_a_buffer():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda _: [new_gradient() for _ in range(3)][-1], range(8))
         assert len({gradient.data_ptr() for gradient in list(results)}) == 8
 
 
+@pytest.mark.slow
 def test_a_child_forked_while_the_pool_is_locked():
     done = run_python(
         """

@@ -14,12 +14,13 @@ from support.numerics import assert_near, backward_both, exact, exact_loss, leaf
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("places", list(itertools.permutations(range(4))))
-def test_each_operand_on_its_own_device(devices, places):
-    here, *others = ([CPU, *devices[:3]][place] for place in places)
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+def test_each_operand_on_its_own_device(devices, order):
+    here, target_device, weight_device, count_device = ([CPU, *devices][index] for index in order)
     logits = leaf(6, 50, device=here)
-    small = torch.randint(50, (6,)), torch.rand(50), torch.tensor(9)
-    target, weight, count = (t.to(device) for t, device in zip(small, others, strict=True))
+    target = torch.randint(50, (6,)).to(target_device)
+    weight = torch.rand(50).to(weight_device)
+    count = torch.tensor(9).to(count_device)
     reference = exact(logits)
     loss = pydevsync.cross_entropy(logits, target, weight, normalizer=count)
     expected = exact_loss(reference, target, weight, normalizer=count)
@@ -70,7 +71,8 @@ def test_memory_beyond_the_logits_and_gradient_is_a_few_floats_a_row(emulated, i
     torch.accelerator.reset_peak_memory_stats(3)
     before = torch.accelerator.memory_allocated(3)
     torch.autograd.grad(pydevsync.cross_entropy(logits, target, inplace=inplace), logits)
-    extra = torch.accelerator.max_memory_allocated(3) - before - (0 if inplace else logits.nbytes)
+    gradient_bytes = 0 if inplace else logits.nbytes
+    extra = torch.accelerator.max_memory_allocated(3) - before - gradient_bytes
     assert 0 < extra <= 64 * 64
 
 

@@ -79,7 +79,8 @@ def test_a_label_that_shift_drops_is_not_checked():
         ({"normalizer": torch.ones(2)}, ValueError, r"normalizer is float32 \(2,\)"),
         ({"output_dtype": torch.int32}, ValueError, "output_dtype is torch.int32"),
         ({"output_device": "gpu"}, ValueError, "output_device is 'gpu'.* This process has: cpu"),
-        ({"output_device": 99}, ValueError, "no such device"),
+        # Without the virtual devices, an index names no type of device either.
+        pytest.param({"output_device": 99}, ValueError, "no such device", marks=pytest.mark.slow),
         ({"output_device": 256}, ValueError, "output_device is 256"),
         ({"output_device": "meta"}, ValueError, "output_device is 'meta'"),
     ],
@@ -101,12 +102,10 @@ def test_meta_and_fake_operands_give_shapes():
     logits = leaf(4, 5, device="meta", dtype=torch.bfloat16)
     loss = pydevsync.cross_entropy(logits, LABELS.to("meta"), reduction="none")
     loss.sum().backward()
-    assert (loss.is_meta, loss.shape, loss.dtype, logits.grad.shape) == (
-        True,
-        (4,),
-        logits.dtype,
-        (4, 5),
-    )
+    assert loss.is_meta
+    assert loss.shape == (4,)
+    assert loss.dtype == logits.dtype
+    assert logits.grad.shape == (4, 5)
     with torch._subclasses.FakeTensorMode():
         assert pydevsync.cross_entropy(leaf(4, 5), torch.zeros(4).long()).shape == ()
 

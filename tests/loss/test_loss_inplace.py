@@ -68,6 +68,7 @@ def test_forward_overwrites_at_the_call_and_backward_writes_nothing(backend, opt
 
 
 # The longest rows do not fit in a GPU's shared memory, and each length gets another size of block.
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2051, 20_011, 70_001])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
@@ -110,11 +111,11 @@ def test_forward_on_shards_of_the_batch_divides_by_the_whole_count(backend):
     assert_near(x.grad, 3 * exact_gradient(x))
 
 
-@pytest.mark.parametrize("upstream", [0.0, torch.inf])
-def test_forward_keeps_an_ignored_row_zero_under_any_factor(backend, upstream):
+@pytest.mark.parametrize("factor", [0.0, torch.inf])
+def test_forward_keeps_an_ignored_row_zero_under_any_factor(backend, factor):
     x = leaf(4, 50, device=backend.device)
-    (pydevsync.cross_entropy(x * 1, TARGET, inplace="forward") * upstream).backward()
-    assert_near(x.grad[[0, 2, 3]], exact_gradient(x)[[0, 2, 3]] * upstream)
+    (pydevsync.cross_entropy(x * 1, TARGET, inplace="forward") * factor).backward()
+    assert_near(x.grad[[0, 2, 3]], exact_gradient(x)[[0, 2, 3]] * factor)
     assert not x.grad[1].any()
 
 
@@ -261,6 +262,7 @@ each_reader = pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
 
 @contextlib.contextmanager
 def or_found_too_late():
+    """Let the block raise the error that says that overwritten logits have been read."""
     try:
         yield
     except RuntimeError as error:

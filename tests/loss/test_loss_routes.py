@@ -1,61 +1,61 @@
-"""The routes that a loss takes around the pipeline's kernels: torch's loss, and the short way."""
+"""The routes that a loss takes around the pipeline's kernels: torch's loss, and the fast path."""
 
 import math
-import random
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pydevsync
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._loss import contiguous, cross_entropy, pipeline
+from support import strategies
 from support.fixtures import CPU, using
 from support.numerics import (
     FLOATS,
-    STRIDES,
     assert_near,
     assert_same,
     backward_both,
     exact,
     exact_loss,
     leaf,
-    random_options,
     strided,
 )
 
 
 @pytest.fixture(params=["cpu", "accelerator"])
 def without_kernels(request, devices, monkeypatch):
-    """A device that has only torch's operators."""
+    """Yield a device that has only torch's operators."""
     monkeypatch.setattr(cross_entropy, "_TINY_ELEMENTS", -1)
     device = CPU if request.param == "cpu" else devices[0]
     with using(REFERENCE, [device]):
         yield device
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_torchs_loss_with_random_options(without_kernels, seed):
-    rng = random.Random(seed)
-    class_dim, dtype = rng.randrange(3), rng.choice(FLOATS)
-    shape = [3, 5]
-    shape.insert(class_dim, 40)
-    target, options = random_options(rng, shape, class_dim)
-    for keyword in ("softcap", "z_loss", "logit_scale"):
-        options.pop(keyword, None)
-    if dtype == torch.float64 and "weight" in options:
-        options["weight"] = options["weight"].double()
-    values = leaf(*shape, device=without_kernels, dtype=dtype).detach()
-    logits = strided(values, rng.choice(STRIDES)).requires_grad_()
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@strategies.examples(11)
+@given(
+    case=strategies.loss_cases(st.just((3, 5, 40)), for_torch=True),
+    layout=strategies.named_layouts,
+)
+def test_torchs_loss_with_random_options(without_kernels, dtype, case, layout):
+    strategies.seed_torch(case.seed)
+    values = leaf(*case.shape, device=without_kernels, dtype=dtype).detach()
+    logits = strided(values, layout).requires_grad_()
     reference = exact(logits)
+    target = case.random_target()
+    weight = case.random_weight(torch.float64 if dtype == torch.float64 else torch.float32)
+    options = {"class_dim": case.class_dim, **case.options}
 
-    with mock.patch.object(F, "cross_entropy", wraps=F.cross_entropy) as torchs:
-        loss = pydevsync.cross_entropy(logits, target, class_dim=class_dim, **options)
-    expected = exact_loss(reference, target, class_dim=class_dim, **options)
+    with mock.patch.object(F, "cross_entropy", wraps=F.cross_entropy) as torchs_loss:
+        loss = pydevsync.cross_entropy(logits, target, weight, **options)
+    expected = exact_loss(reference, target, weight, **options)
     backward_both(loss, expected)
 
-    assert torchs.call_count == 1
+    assert torchs_loss.call_count == 1
     # On an accelerator, torch rounds each log-probability to 16 bits.
     slack = 10 if dtype.itemsize == 2 and not logits.is_cpu else 2
     assert_near(loss, expected, slack=slack)
@@ -99,12 +99,13 @@ def test_an_accelerator_without_kernels_runs_few_operators(devices, options, mos
     assert 0 < len(outermost) <= most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "softcap": 4.0, "z_loss": 0.01}])
-def test_the_short_way_gives_the_pipelines_bits(backend, dtype, reduction, options):
+def test_the_fast_path_gives_the_pipelines_bits(backend, dtype, reduction, options):
     if backend.name == "reference":
-        pytest.skip("the short way needs kernels")
+        pytest.skip("the fast path needs kernels")
     logits = leaf(2, 3, 70, device=backend.device, dtype=dtype)
     target = torch.tensor([[0, -100, 69], [5, 5, 1]]).to(backend.device)
 
@@ -113,12 +114,12 @@ def test_the_short_way_gives_the_pipelines_bits(backend, dtype, reduction, optio
         return loss, torch.autograd.grad(loss, logits, torch.full_like(loss, 0.375))
 
     with mock.patch.object(pipeline, "run", side_effect=AssertionError):
-        short = step()
+        fast = step()
     with mock.patch.object(contiguous, "try_loss", return_value=None):
-        assert_same(short, step())
+        assert_same(fast, step())
 
 
-def test_the_short_way_follows_logits_that_move_between_its_passes():
+def test_the_fast_path_follows_logits_that_move_between_its_passes():
     logits, target = leaf(4, 70, dtype=torch.bfloat16), torch.arange(4)
     reference = exact(logits)
     loss = pydevsync.cross_entropy(logits, target)
@@ -131,7 +132,7 @@ def test_the_short_way_follows_logits_that_move_between_its_passes():
 
 
 @pytest.mark.parametrize("freed", [0, 1], ids=["logits", "labels"])
-def test_the_short_way_reads_nothing_that_was_freed_between_its_passes(freed):
+def test_the_fast_path_reads_nothing_that_was_freed_between_its_passes(freed):
     operands = leaf(4, 70, dtype=torch.bfloat16), torch.arange(4)
     loss = pydevsync.cross_entropy(*operands)
     operands[freed].untyped_storage().resize_(0)

@@ -60,6 +60,7 @@ if HAS_TORCHSCRIPT:
     TRACERS["jit"] = saved_jit_trace
 
 
+@pytest.mark.slow
 @each_loss
 @pytest.mark.filterwarnings("ignore:`torch.jit", "error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
@@ -93,5 +94,6 @@ def test_a_vectorized_jacobian(loss_of):
         assert_near(ours, torchs, slack=4)
 
 
+@pytest.mark.slow
 def test_dtensors():
     assert pydevsync.launch(loss_ranks.dtensors, 2) == ["checked"] * 2

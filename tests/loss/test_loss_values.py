@@ -2,13 +2,15 @@
 
 import functools
 import math
-import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pydevsync
+from support import strategies
 from support.numerics import (
     FLOATS,
     activation,
@@ -22,11 +24,12 @@ from support.numerics import (
 
 
 def check(logits, target, weight=None, *, inplace=False, **options):
+    """Compare the loss and its gradient with float64 torch, and return both."""
     reference = exact(logits)
     logits = logits.detach().requires_grad_()
-    given = activation(logits) if inplace else logits
+    input = activation(logits) if inplace else logits
     loss = pydevsync.cross_entropy(
-        given, target.to(logits.device), weight, inplace=inplace, **options
+        input, target.to(logits.device), weight, inplace=inplace, **options
     )
     expected = exact_loss(reference, target, weight, **options)
     assert loss.device == logits.device
@@ -58,6 +61,7 @@ CONFIDENT_LOSSES = {
 
 
 # Around a vector, the switch between layouts, a block, and a real vocabulary, which is odd.
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [1, 2, 15, 16, 17, 31, 32, 65, 1023, 1025, 4099, 50_257])
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("inplace", [False, "forward"])
@@ -68,49 +72,51 @@ def test_row_lengths(backend, classes, dtype, inplace):
     assert not gradient[1].any()
 
 
-def scrambled(shape, dtype, device, rng):
-    """Random values under random strides, gaps and offset."""
-    order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.5 else range(len(shape))
-    steps = [rng.choice([1, 1, 1, 2]) for _ in shape]
-    pads = [rng.choice([0, 0, 1, 3]) for _ in shape]
-    base = leaf(*(shape[d] * steps[d] + pads[d] for d in order), device=device, dtype=dtype)
-    whole = base.detach().permute([list(order).index(d) for d in range(len(shape))])
-    return whole[tuple(slice(pad, None, step) for pad, step in zip(pads, steps, strict=True))]
+@st.composite
+def logits_shapes(draw):
+    """Draw one to three dimensions of rows, and then the classes."""
+    classes = draw(st.sampled_from([3, 10, 33, 70, 300, 1100]))
+    lengths = st.sampled_from([2, 3, 9] if classes > 100 else [2, 3, 9, 20])
+    row_dims = draw(st.sampled_from([1, 2, 3]))
+    return *[draw(lengths) for _ in range(row_dims)], classes
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_random_options_shapes_and_strides(backend, seed):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    dtype, classes = rng.choice(FLOATS), rng.choice([3, 10, 33, 70, 300, 1100])
-    rows = [
-        rng.choice([2, 3, 9, 20][: 3 if classes > 100 else 4]) for _ in range(rng.randint(1, 3))
-    ]
-    class_dim = rng.randint(0, len(rows))
-    shape = [*rows[:class_dim], classes, *rows[class_dim:]]
-    options = {
-        "class_dim": class_dim - rng.choice([0, len(shape)]),
-        "reduction": rng.choice(["mean", "sum", "none"]),
-        "label_smoothing": rng.choice([0.0, 0.0, 0.1, 1.0]),
-        "shift": rng.random() < 0.3,
-        "logit_scale": rng.choice([1.0, 1.0, 0.3, -1.5]),
-        "softcap": rng.choice([None, None, 4.0, 1e4]),
-        "z_loss": rng.choice([0.0, 0.01]),
-        "inplace": rng.choice([False, False, True, "forward", "forward"]),
-    }
-    if options["reduction"] == "mean" and rng.random() < 0.3:
-        options["normalizer"] = rng.choice([7, 2.5, torch.tensor(11)])
-    if rng.random() < 0.3:
-        target = scrambled(shape, dtype, backend.device, rng).abs_().div_(classes)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.bfloat16,
+        pytest.param(torch.float16, marks=pytest.mark.slow),
+        pytest.param(torch.float32, marks=pytest.mark.slow),
+        pytest.param(torch.float64, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("inplace", [False, True, "forward"])
+@strategies.examples(12)
+@given(
+    data=st.data(),
+    case=strategies.loss_cases(strategies.sometimes_empty(logits_shapes())),
+    counts_from_end=st.booleans(),
+)
+def test_random_options_shapes_and_strides(backend, dtype, inplace, data, case, counts_from_end):
+    strategies.seed_torch(case.seed)
+    ndim = len(case.shape)
+
+    def random_operand():
+        layout = data.draw(strategies.memory_layouts(ndim))
+        return layout.random_tensor(case.shape, dtype, backend.device)
+
+    logits = random_operand()
+    if case.has_probabilities:
+        target = random_operand().abs_().div_(case.classes)
     else:
-        options["ignore_index"] = rng.choice([-100, 1])
-        target = torch.randint(classes, rows).masked_fill(
-            torch.rand(rows) < 0.2, options["ignore_index"]
-        )
-    weight = (torch.rand(classes) + 0.1).to(dtype) if rng.random() < 0.4 else None
-    check(scrambled(shape, dtype, backend.device, rng), target, weight, **options)
+        target = case.random_target()
+    class_dim = case.class_dim - ndim if counts_from_end else case.class_dim
+    weight = case.random_weight(dtype)
+    check(logits, target, weight, class_dim=class_dim, inplace=inplace, **case.options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 40, 17, 19), (3000, 5), (1, 2100, 9), (2,) * 11])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 def test_many_rows_and_dimensions(backend, shape, smoothing):
@@ -170,15 +176,20 @@ def test_labels_of_weight_zero(backend):
     assert loss.isnan() and gradient.isnan().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [6, 70, 5000])
-@pytest.mark.parametrize("kind", ["labels", "smoothing", "soft"])
-def test_infinities_and_nan_match_torch(backend, classes, kind):
+@pytest.mark.parametrize("target_kind", ["labels", "smoothing", "soft"])
+def test_infinities_and_nan_match_torch(backend, classes, target_kind):
     logits = torch.randn(9, classes)
-    logits[0, 1] = logits[1, 0] = logits[2] = -math.inf
-    logits[3, 2], logits[4, 5], logits[5, 0] = math.inf, math.nan, math.nan
+    logits[0, 1] = -math.inf
+    logits[1, 0] = -math.inf
+    logits[2] = -math.inf
+    logits[3, 2] = math.inf
+    logits[4, 5] = math.nan
+    logits[5, 0] = math.nan
     target = torch.zeros(9, dtype=torch.long)
-    target = F.one_hot(target, classes).float() if kind == "soft" else target
-    smoothing = 0.1 if kind == "smoothing" else 0.0
+    target = F.one_hot(target, classes).float() if target_kind == "soft" else target
+    smoothing = 0.1 if target_kind == "smoothing" else 0.0
     check(logits.to(backend.device), target, reduction="none", label_smoothing=smoothing)
     options = {"reduction": "sum", "label_smoothing": smoothing, "inplace": "forward"}
     check(logits.to(backend.device), target, **options)
@@ -187,7 +198,8 @@ def test_infinities_and_nan_match_torch(backend, classes, kind):
 @pytest.mark.parametrize("classes", [6, 70])
 def test_an_ignored_row_may_hold_anything(backend, classes):
     logits = leaf(9, classes, device=backend.device)
-    logits.data[1], logits.data[2] = math.nan, -math.inf
+    logits.data[1] = math.nan
+    logits.data[2] = -math.inf
     target = torch.tensor([0, -100, -100, 1, 1, 1, 1, 1, 1])
     losses = pydevsync.cross_entropy(logits, target, reduction="none", label_smoothing=0.1)
     losses.backward(torch.ones(9).masked_fill(target < 0, math.nan).to(backend.device))
@@ -195,6 +207,7 @@ def test_an_ignored_row_may_hold_anything(backend, classes):
     assert not losses[1:3].any() and not logits.grad[1:3].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [1e8, -1e9, torch.finfo(torch.float32).min, 3e38])
 @pytest.mark.parametrize("classes", [7, 5000])
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"logit_scale": 0.3}])
@@ -204,6 +217,7 @@ def test_a_constant_row_gives_log_classes(backend, value, classes, options):
     assert loss.item() == pytest.approx(math.log(classes), rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [1e8, torch.finfo(torch.float32).min, 3e38])
 def test_a_constant_row_has_its_gradient_under_a_transform(backend, value):
     target = torch.arange(8) % 7
@@ -235,6 +249,7 @@ def test_the_labels_gradient_near_certainty(backend, dtype, classes):
     assert (gradient[:, 1] < -3e-4).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("margin", [10.0, 17.0, 25.0, 40.0])
 @pytest.mark.parametrize("classes", [3, 70, 5000])
 @pytest.mark.parametrize("loss_of", CONFIDENT_LOSSES.values(), ids=CONFIDENT_LOSSES)
@@ -252,6 +267,7 @@ def test_a_confident_label_keeps_its_relative_accuracy(backend, loss_of, classes
     torch.testing.assert_close(logits.grad.cpu().double(), expected_gradient, rtol=2e-5, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rise", [-200.0, 30.0, 95.0, 1e4])
 @pytest.mark.parametrize("inplace", [False, "forward"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -263,6 +279,7 @@ def test_a_row_whose_level_changes_on_the_way(backend, rise, inplace, dtype):
     check(steps.to(backend.device, dtype), torch.tensor([5, 8999, 4000]), inplace=inplace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_gradient_larger_than_the_caches(backend, dtype):
     """The CPU kernels write one of this size past the caches, in whole lines."""
@@ -274,19 +291,20 @@ def test_a_gradient_larger_than_the_caches(backend, dtype):
     check(leaf(rows, 50_257, dtype=dtype), target)
 
 
+@pytest.mark.slow
 def test_float16_sums_do_not_overflow(backend):
     check(torch.zeros(1, 66_000).half().to(backend.device), torch.tensor([5]))
     check(torch.zeros(70_000, 3).half().to(backend.device), torch.zeros(70_000).long())
 
 
-def test_upstream_gradients_of_any_layout(backend):
+def test_a_grad_output_of_any_layout(backend):
     logits, target = leaf(4, 40, 3, device=backend.device), torch.randint(40, (4, 3))
     transposed = torch.rand(3, 4).index_fill(1, torch.tensor([0]), 0).t()
-    for upstream in (torch.tensor(0.37).expand(4, 3), transposed):
+    for grad_output in (torch.tensor(0.37).expand(4, 3), transposed):
         reference = exact(logits)
         losses = pydevsync.cross_entropy(logits, target, reduction="none")
-        (gradient,) = torch.autograd.grad(losses, logits, upstream.to(backend.device))
-        F.cross_entropy(reference, target, reduction="none").backward(upstream.double())
+        (gradient,) = torch.autograd.grad(losses, logits, grad_output.to(backend.device))
+        F.cross_entropy(reference, target, reduction="none").backward(grad_output.double())
         assert_near(gradient, reference.grad)
 
 
@@ -296,11 +314,11 @@ def test_a_negated_view_is_read_with_its_sign(backend):
     check(negated, torch.arange(4))
 
 
-@pytest.mark.parametrize("soft", [torch.float32, torch.float64, torch.float16])
-def test_soft_targets_promote(backend, soft):
+@pytest.mark.parametrize("target_dtype", [torch.float32, torch.float64, torch.float16])
+def test_soft_targets_promote(backend, target_dtype):
     logits, target = leaf(4, 50, device=backend.device, dtype=torch.bfloat16), torch.rand(4, 50)
-    loss, _ = check(logits, target.to(soft))
-    assert loss.dtype == F.cross_entropy(logits.cpu(), target.to(soft)).dtype
+    loss, _ = check(logits, target.to(target_dtype))
+    assert loss.dtype == F.cross_entropy(logits.cpu(), target.to(target_dtype)).dtype
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -310,18 +328,20 @@ def test_autocast_and_output_dtype(backend, dtype):
         loss, gradient = check(logits, target, torch.rand(50))
     assert loss.dtype == (torch.float64 if dtype == torch.float64 else torch.float32)
     assert gradient.dtype == pydevsync.cross_entropy(logits, target).dtype == dtype
-    wide = pydevsync.cross_entropy(logits, target, output_dtype=torch.float32)
-    assert wide.dtype == torch.float32
-    assert_near(wide, exact_loss(exact(logits), target))
+    in_float32 = pydevsync.cross_entropy(logits, target, output_dtype=torch.float32)
+    assert in_float32.dtype == torch.float32
+    assert_near(in_float32, exact_loss(exact(logits), target))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(300, 3000), (2, 70_001), (4, 19, 90, 90), (90_000, 4)])
 def test_the_same_bits_for_any_thread_count(backend, shape):
     if backend.device.type != "cpu":
         shape = (min(shape[0], 2100), *shape[1:]) if len(shape) == 2 else (1, 19, 40, 40)
     logits = leaf(*shape, device=backend.device)
     target = torch.randint(shape[1], shape[:1] + shape[2:])
-    results, threads = [], torch.get_num_threads()
+    results = []
+    threads = torch.get_num_threads()
     try:
         for count in (1, 2, 5):
             torch.set_num_threads(count)
@@ -329,20 +349,26 @@ def test_the_same_bits_for_any_thread_count(backend, shape):
             results.append((loss, *torch.autograd.grad(loss, logits)))
     finally:
         torch.set_num_threads(threads)
-    for loss, gradient in results[1:]:
-        assert torch.equal(loss, results[0][0]) and torch.equal(gradient, results[0][1])
+    (first_loss, first_gradient), *others = results
+    for loss, gradient in others:
+        assert torch.equal(loss, first_loss)
+        assert torch.equal(gradient, first_gradient)
 
 
 def test_the_module_passes_every_option(backend):
     options = {
-        **{"ignore_index": 3, "label_smoothing": 0.1, "class_dim": -1, "shift": True},
-        **{"logit_scale": 0.5, "softcap": 3.0, "z_loss": 0.1, "normalizer": 4},
+        "ignore_index": 3,
+        "label_smoothing": 0.1,
+        "class_dim": -1,
+        "shift": True,
+        "logit_scale": 0.5,
+        "softcap": 3.0,
+        "z_loss": 0.1,
+        "normalizer": 4,
     }
-    logits, target, weight = (
-        leaf(2, 6, 9, device=backend.device),
-        torch.randint(9, (2, 6)),
-        torch.rand(9),
-    )
+    logits = leaf(2, 6, 9, device=backend.device)
+    target = torch.randint(9, (2, 6))
+    weight = torch.rand(9)
     module = pydevsync.CrossEntropyLoss(
         weight, **options, inplace=True, output_dtype=torch.float16, output_device="cpu"
     )
@@ -355,7 +381,7 @@ def test_the_module_passes_every_option(backend):
 def test_deprecated_flags_choose_the_reduction():
     logits, target = leaf(3, 5), torch.arange(3)
     with pytest.warns(UserWarning, match="reduction='sum'"):
-        loss = pydevsync.cross_entropy(logits, target, None, False)
+        loss = pydevsync.cross_entropy(logits, target, None, False)  # size_average
     assert_near(loss, F.cross_entropy(exact(logits), target, reduction="sum"))
 
 

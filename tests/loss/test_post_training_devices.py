@@ -10,7 +10,7 @@ import pydevsync
 from pydevsync._loss import chunks, teacher, token_ops
 from pydevsync.testing import check_streams, faulty_pair, traffic
 from support.commands import run_python
-from support.numerics import assert_near, backward_both, exact, leaf
+from support.numerics import assert_near, backward_both, exact, leaf, relative_error
 from support.post_training import (
     FIELDS,
     compare_statistics,
@@ -18,7 +18,6 @@ from support.post_training import (
     exact_linear,
     exact_statistics,
     labels_for,
-    relative_error,
 )
 
 CPU = torch.device("cpu")
@@ -32,11 +31,12 @@ def _small_pieces(monkeypatch):
     monkeypatch.setattr(chunks, "_MOST_ROWS", 16)
 
 
-def head(tokens, width, places, dtype=torch.float32, classes=101):
+def head(tokens, width, devices, dtype=torch.float32, classes=101):
+    """Return features and a weight on two devices, and a bias if there is a third."""
     shapes = (tokens, width), (classes, width), (classes,)
     return [
-        leaf(*shape, device=place, dtype=dtype, spread=0.5)
-        for shape, place in zip(shapes, places, strict=False)
+        leaf(*shape, device=device, dtype=dtype, spread=0.5)
+        for shape, device in zip(shapes, devices, strict=False)
     ]
 
 
@@ -57,10 +57,10 @@ def compare_heads(student, teacher, *, output_device=None, **options):
         assert relative_error(operand.grad, reference.grad) < 1e-5
 
 
-@pytest.mark.parametrize("places", list(itertools.product(range(3), repeat=2)), ids=str)
+@pytest.mark.parametrize("indices", list(itertools.product(range(3), repeat=2)), ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_logits_and_a_teacher_on_any_devices(devices, places, reduction):
-    own, other = ([CPU, *devices][place] for place in places)
+def test_logits_and_a_teacher_on_any_devices(devices, indices, reduction):
+    own, other = ([CPU, *devices][index] for index in indices)
     logits, teacher = leaf(3, 7, 101, device=own), leaf(3, 7, 101, device=other)
     mask = (torch.rand(3, 7) < 0.7).to(devices[2])
     reference = exact(logits)
@@ -87,15 +87,24 @@ def test_a_distant_teacher_serves_a_second_backward_pass(devices):
 @pytest.mark.parametrize("seed", range(8))
 def test_every_operand_of_two_heads_on_any_device(devices, tokens, seed):
     torch.manual_seed(seed)
-    places = [[CPU, *devices][index] for index in torch.randint(4, (9,))]
+
+    def any_devices(count):
+        return [[CPU, *devices][index] for index in torch.randint(4, (count,))]
+
+    student_devices = any_devices(3)
+    teacher_devices = any_devices(3)
+    mask_device, output_device, normalizer_device = any_devices(3)
     mask = torch.rand(tokens) < 0.7
     mask[-1] = True
-    options = {"reduction": "none"} if seed % 2 else {"normalizer": torch.tensor(3).to(places[8])}
+    if seed % 2 == 1:
+        options = {"reduction": "none"}
+    else:
+        options = {"normalizer": torch.tensor(3).to(normalizer_device)}
     compare_heads(
-        head(tokens, 6, places[:3]),
-        head(tokens, 12, places[3:6]),
-        mask=mask.to(places[6]),
-        output_device=places[7],
+        head(tokens, 6, student_devices),
+        head(tokens, 12, teacher_devices),
+        mask=mask.to(mask_device),
+        output_device=output_device,
         **options,
     )
 
@@ -104,16 +113,17 @@ def test_token_statistics_with_every_operand_elsewhere(devices):
     operands = head(20, 6, devices[:3])
     references = [exact(operand) for operand in operands]
     labels = labels_for((20,), 101).to(devices[3])
-    found = pydevsync.linear_token_statistics(
+    statistics = pydevsync.linear_token_statistics(
         *operands[:2], labels, linear_bias=operands[2], fields=FIELDS, output_device=CPU
     )
-    assert {value.device for value in found} == {CPU}
-    compare_statistics(found, exact_statistics(F.linear(*references), labels), FIELDS, slack=2)
+    assert {value.device for value in statistics} == {CPU}
+    compare_statistics(statistics, exact_statistics(F.linear(*references), labels), FIELDS, slack=2)
     for operand, reference in zip(operands, references, strict=True):
         assert relative_error(operand.grad, reference.grad) < 1e-5
 
 
 def traffic_of(loss_of):
+    """Return the traffic of a forward and a backward pass, in which the host must not wait."""
     loss_of()  # a pair of devices is probed at its first use
     with traffic() as counts:
         loss_of().sum().backward()

@@ -12,6 +12,7 @@ BETAS = [0.0, 1.0, 0.3]
 
 
 def tempered(logits, logit_scale, softcap, temperature):
+    """Return the logits after the scale, the cap and the temperature."""
     z = logits * logit_scale
     if softcap is not None:
         z = softcap * torch.tanh(z / softcap)
@@ -22,30 +23,34 @@ def exact_statistics(
     logits,
     target,
     *,
+    fields=FIELDS,
     temperature=1.0,
     ignore_index=-100,
     shift=False,
     logit_scale=1.0,
     softcap=None,
 ):
+    """Return each of ``fields`` by its name, for float64 CPU logits."""
     target = target.cpu()
     if shift:
-        target = F.pad(target[..., 1:], (0, 1), value=ignore_index)
+        target = F.pad(target, (0, 1), value=ignore_index)[..., 1:]
     counted = target != ignore_index
     z = tempered(logits, logit_scale, softcap, temperature)
     log_p = z.log_softmax(-1)
-    found = {
-        "log_prob": log_p.gather(-1, target.where(counted, 0).unsqueeze(-1)).squeeze(-1),
-        "entropy": -(log_p.exp() * log_p.clamp(min=-1e6)).sum(-1),
-        "logsumexp": z.logsumexp(-1),
-        "mean_logit": z.mean(-1),
-        "log_sum_squares": (2 * log_p).logsumexp(-1),
-        "argmax": z.argmax(-1),
+    labels = target.where(counted, 0).unsqueeze(-1)
+    definitions = {
+        "log_prob": lambda: log_p.gather(-1, labels).squeeze(-1),
+        "entropy": lambda: -(log_p.exp() * log_p.clamp(min=-1e6)).sum(-1),
+        "logsumexp": lambda: z.logsumexp(-1),
+        "mean_logit": lambda: z.mean(-1),
+        "log_sum_squares": lambda: (2 * log_p).logsumexp(-1),
+        "argmax": lambda: z.argmax(-1),
     }
-    return {name: value.where(counted, 0) for name, value in found.items()}
+    return {name: definitions[name]().where(counted, 0) for name in fields}
 
 
 def exact_kl(log_a, log_b):
+    """Return KL(a, b) for each row of log-probabilities."""
     return (log_a.exp() * (log_a - log_b).where(log_a > -math.inf, 0)).sum(-1)
 
 
@@ -63,6 +68,7 @@ def exact_divergence(
     teacher_logit_scale=1.0,
     teacher_softcap=None,
 ):
+    """Return what pydevsync.divergence should give, for a student's float64 CPU logits."""
     teacher = teacher.detach().cpu().double()
     log_p = tempered(logits, logit_scale, softcap, temperature).log_softmax(-1)
     log_q = tempered(teacher, teacher_logit_scale, teacher_softcap, temperature).log_softmax(-1)
@@ -83,42 +89,37 @@ def exact_divergence(
 
 
 def exact_linear(features, weight, bias=None):
-    """The reference has its own float64 products, so that it shares no rounding with ours."""
+    """Return a layer's output by a float64 product, which shares no rounding with ours."""
     return F.linear(exact(features), exact(weight), None if bias is None else exact(bias)).detach()
 
 
-def compare_statistics(found, expected, fields, *, slack=1.0):
-    """Compares the fields, and sends the same random gradient back through both."""
-    total = expected_total = 0
+def compare_statistics(actual, expected, fields, *, slack=1.0):
+    """Compare the fields, and send the same random gradient back through both.
+
+    The first of several tokens gets a gradient of 0, as under a mask.
+    """
+    total = 0
+    expected_total = 0
     for name in FIELDS:
-        value = getattr(found, name)
+        value = getattr(actual, name)
         if name not in fields:
             assert value is None
         elif name == "argmax":
             torch.testing.assert_close(value.cpu(), expected[name])
         else:
             assert_near(value, expected[name], slack=slack, floor=1.0)
-            upstream = torch.randn(value.shape)
-            upstream.view(-1)[0] = 0 if upstream.numel() > 1 else 1
-            total = total + (value * upstream.to(value.device)).sum()
-            expected_total = expected_total + (expected[name] * upstream).sum()
+            grad_output = torch.randn(value.shape)
+            grad_output.view(-1)[:1] = 0 if grad_output.numel() > 1 else 1
+            total = total + (value * grad_output.to(value.device)).sum()
+            expected_total = expected_total + (expected[name] * grad_output).sum()
     if isinstance(total, torch.Tensor):
         total.backward()
         expected_total.backward()
 
 
-def relative_error(actual, expected):
-    return ((actual.detach().cpu().double() - expected).norm() / expected.norm()).item()
-
-
-def random_scaling(rng, prefix=""):
-    choices = {"logit_scale": rng.choice([0.7, 1.5, -0.5]), "softcap": 6.0}
-    return {prefix + name: value for name, value in choices.items() if rng.random() < 0.35}
-
-
 def labels_for(shape, classes):
-    """About a third are ignored, but not the last."""
+    """Return labels of which about a third are ignored. The last is the last class."""
     labels = torch.randint(classes, shape)
     labels[torch.rand(shape) < 0.3] = -100
-    labels.view(-1)[-1] = classes - 1
+    labels.view(-1)[-1:] = classes - 1
     return labels
