@@ -10,21 +10,25 @@ from support.numerics import assert_same
 def test_broadcast(devices):
     x = torch.randn(3, dtype=torch.complex64).to(devices[0])
     copies = comm.broadcast(x, [d.index for d in devices[:3]])
-    assert type(copies) is tuple and copies[0] is x and [c.device for c in copies] == devices[:3]
+    assert type(copies) is tuple
+    assert copies[0] is x
+    assert [copy.device for copy in copies] == devices[:3]
     out = [torch.empty_like(x, device=device) for device in devices[1:3]]
     assert comm.broadcast(x, out=out)[1] is out[1]
     assert_same([*copies, *out], [x] * 5)
-    rows = comm.broadcast_coalesced([x, x.real.long()], devices[:2])
-    assert rows[0][0] is x and rows[1][1].device == devices[1]
-    assert_same(rows[1], rows[0])
+    first, second = comm.broadcast_coalesced([x, x.real.long()], devices[:2])
+    assert first[0] is x
+    assert second[1].device == devices[1]
+    assert_same(second, first)
 
 
 def test_reduce_add(devices):
-    terms = [torch.ones(2, device=device) for device in devices[:3]]
-    assert comm.reduce_add(terms[:1]) is terms[0]
-    assert comm.reduce_add(terms).device == devices[0]
-    sums = comm.reduce_add_coalesced([[t, t.long()] for t in terms], devices[2].index)
-    assert type(sums) is tuple and sums[0].device == devices[2]
+    inputs = [torch.ones(2, device=device) for device in devices[:3]]
+    assert comm.reduce_add(inputs[:1]) is inputs[0]
+    assert comm.reduce_add(inputs).device == devices[0]
+    sums = comm.reduce_add_coalesced([[each, each.long()] for each in inputs], devices[2].index)
+    assert type(sums) is tuple
+    assert sums[0].device == devices[2]
     assert_same(sums, (torch.full((2,), 3.0), torch.full((2,), 3)))
 
 
@@ -32,7 +36,8 @@ def test_reduce_add(devices):
 def test_scatter_follows_chunk(devices, rows, sizes):
     x = torch.randn(rows, 2).to(devices[0])
     chunks = comm.scatter(x, devices[:4])
-    assert [len(chunk) for chunk in chunks] == sizes and chunks[0].data_ptr() == x.data_ptr()
+    assert [len(chunk) for chunk in chunks] == sizes
+    assert chunks[0].data_ptr() == x.data_ptr()
     assert_same(comm.gather(chunks, destination="cpu"), x)
 
 
@@ -49,20 +54,25 @@ def test_sizes_streams_and_out(devices):
         assert_same([whole, comm.gather(out, 1, -1)], [x, x])
 
 
-def test_errors_have_torchs_types(devices):
-    x = torch.ones(4, device=devices[0])
-    for error, bad in [
-        (RuntimeError, lambda: comm.broadcast(x)),
-        (RuntimeError, lambda: comm.broadcast(x, [0], out=[x])),
-        (RuntimeError, lambda: comm.broadcast(x, out=[x[:2]])),
-        (RuntimeError, lambda: comm.scatter(x, [0], out=[x])),
-        (RuntimeError, lambda: comm.scatter(x, [0, 0], [1, 1])),
-        (RuntimeError, lambda: comm.scatter(x, [0, 0], [4])),
-        (RuntimeError, lambda: comm.gather([x], destination=0, out=x)),
-        (RuntimeError, lambda: comm.gather([x, x.view(2, 2)])),
-        (RuntimeError, lambda: comm.reduce_add([x, x], "cpu")),
-        (AssertionError, lambda: comm.reduce_add([x, x.cpu()])),
-        (ValueError, lambda: comm.reduce_add([x, x[:2]])),
-    ]:
-        with pytest.raises(error):
-            bad()
+@pytest.mark.parametrize(
+    ("error", "bad_call"),
+    [
+        (RuntimeError, lambda x: comm.broadcast(x)),
+        (RuntimeError, lambda x: comm.broadcast(x, [0], out=[x])),
+        (RuntimeError, lambda x: comm.broadcast(x, out=[x[:2]])),
+        (RuntimeError, lambda x: comm.scatter(x)),
+        (RuntimeError, lambda x: comm.scatter(x, [0], out=[x])),
+        (RuntimeError, lambda x: comm.scatter(x, chunk_sizes=[4], out=[x])),
+        (RuntimeError, lambda x: comm.scatter(x, [0, 0], [1, 1])),
+        (RuntimeError, lambda x: comm.scatter(x, [0, 0], [4])),
+        (RuntimeError, lambda x: comm.scatter(x, ["cpu"], streams=[torch.Stream(x.device)])),
+        (RuntimeError, lambda x: comm.gather([x], destination=0, out=x)),
+        (RuntimeError, lambda x: comm.gather([x, x.view(2, 2)])),
+        (RuntimeError, lambda x: comm.reduce_add([x, x], "cpu")),
+        (AssertionError, lambda x: comm.reduce_add([x, x.cpu()])),
+        (ValueError, lambda x: comm.reduce_add([x, x[:2]])),
+    ],
+)
+def test_errors_have_torchs_types(devices, error, bad_call):
+    with pytest.raises(error):
+        bad_call(torch.ones(4, device=devices[0]))

@@ -1,4 +1,4 @@
-"""launch."""
+"""launch: its results, what it says of a failed worker, and what it leaves running."""
 
 import os
 import signal
@@ -11,25 +11,27 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pydevsync
-from cases import failing_ranks
-from support import ranks
+from cases import failing_ranks, launched_ranks
 from support.commands import living, run_python, started, wait_until
 from support.paths import CASES, TESTS
+from support.rank_pool import loopback_interface
 
 pytestmark = pytest.mark.timeout(240)
 
 
+@pytest.mark.slow
 def test_two_launches_at_once_with_large_results():
+    def launch(length):
+        return pydevsync.launch(launched_ranks.describe_worker, 2, args=(length,))
+
+    lengths = [5, 1 << 23]
     with ThreadPoolExecutor(2) as pool:
-        launches = list(
-            pool.map(lambda n: pydevsync.launch(ranks.describe_worker, 2, args=(n,)), [5, 1 << 23])
-        )
-    for results, length in zip(launches, [5, 1 << 23], strict=True):
-        assert [(rank, total.sum().item()) for rank, total, _ in results] == [
-            (0, 2 * length),
-            (1, 2 * length),
-        ]
-        assert all(listening <= {"127.0.0.1", "::1"} for *_, listening in results)
+        launches = list(pool.map(launch, lengths))
+    for results, length in zip(launches, lengths, strict=True):
+        assert [result.rank for result in results] == [0, 1]
+        for result in results:
+            assert result.total.sum() == 2 * length
+            assert result.listening_addresses <= {"127.0.0.1", "::1"}
 
 
 @pytest.mark.virtual
@@ -50,8 +52,9 @@ def pids(tmp_path):
         os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("how", "size", "words"),
+    ("ending", "size", "words"),
     [
         ("raise", 2, r"raised.*in fail.*ValueError: cannot read\r\n\\udcff\.jpg"),
         ("exit", 1, "raised.*SystemExit: 0"),
@@ -67,19 +70,20 @@ def pids(tmp_path):
     ids=["raise", "exit", "vanish", "kill", "nameless signal"],
 )
 @pytest.mark.timeout(120)  # the ranks' children would hold their sentinels open for longer
-def test_a_failed_worker_is_named_and_no_descendant_is_left(pids, how, size, words):
+def test_a_failed_worker_is_named_and_no_descendant_is_left(pids, ending, size, words):
     with subprocess.Popen(["sleep", "200"]) as bystander:
         try:
             with pytest.raises(RuntimeError, match=f"(?s)launch: rank {size - 1} {words}"):
-                pydevsync.launch(failing_ranks.fail, size, args=(how, pids))
+                pydevsync.launch(failing_ranks.fail, size, args=(ending, pids))
             assert bystander.poll() is None
         finally:
             bystander.kill()
-    assert len(list(pids.iterdir())) >= 4 * size
+    assert len(list(pids.iterdir())) >= 4 * size  # each rank, and three that it has started
     assert not living(pids)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_no_descendant_outlives_the_parent(pids, ending):
     program = """
         import os, signal, sys, time, pydevsync
@@ -98,11 +102,12 @@ def test_no_descendant_outlives_the_parent(pids, ending):
         wait_until(pids.with_name("failing").exists, seconds=200)
         parent.send_signal(signal.SIGUSR1)
         parent.stdout.readline()
-        assert len(living(pids)) == 10
+        assert len(living(pids)) == 10  # each rank, and four that it has started
         parent.send_signal(ending)
         wait_until(lambda: not living(pids))
 
 
+@pytest.mark.slow
 def test_exits_that_are_no_failure_of_a_rank():
     """A rank's own fork exits, and the caller ignores SIGCHLD, so that it learns no exit code."""
     before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -115,14 +120,20 @@ def test_exits_that_are_no_failure_of_a_rank():
 def test_what_cannot_be_pickled_is_refused():
     with pytest.raises(TypeError, match="top level of a file"):
         pydevsync.launch(lambda: 1, 2)
+
+
+def test_a_bad_number_of_processes():
     with pytest.raises(ValueError, match="nprocs is 0"):
         pydevsync.launch(print, 0)
-    assert (
-        "notebook or prompt"
-        in run_python("import pydevsync\ndef f(): pass\npydevsync.launch(f)").stderr
-    )
 
 
+@pytest.mark.slow
+def test_a_function_without_a_file_is_refused():
+    done = run_python("import pydevsync\ndef f(): pass\npydevsync.launch(f)")
+    assert "notebook or prompt" in done.stderr
+
+
+@pytest.mark.slow
 def test_two_torchrun_agents_as_two_nodes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -131,12 +142,12 @@ def test_two_torchrun_agents_as_two_nodes():
     command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     environment = {
         **os.environ,
-        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+        "GLOO_SOCKET_IFNAME": loopback_interface(),
         "CUDA_VISIBLE_DEVICES": "",
     }
     agents = [
         subprocess.Popen(
-            [*command, f"--node-rank={node}", "--module", "support.ranks"],
+            [*command, f"--node-rank={node}", "--module", "cases.launched_ranks"],
             stdout=subprocess.PIPE,
             text=True,
             cwd=TESTS,
@@ -145,9 +156,9 @@ def test_two_torchrun_agents_as_two_nodes():
         for node in range(2)
     ]
     try:
-        assert [agent.communicate(timeout=200)[0].splitlines()[-1] for agent in agents] == [
-            "[(0, [2.0]), (1, [2.0])]"
-        ] * 2
+        for agent in agents:
+            stdout, _ = agent.communicate(timeout=200)
+            assert stdout.splitlines()[-1] == "[(0, [2.0]), (1, [2.0])]"
     finally:
         for agent in agents:
             agent.terminate()

@@ -14,24 +14,24 @@ from cases.children import start_descendant_without_environment, start_descendan
 NAMELESS_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 3
 
 
-def fail(how, folder):
+def fail(ending, folder):
     """Make the last rank fail, while the others wait for it. Files in ``folder`` name the pids."""
     start_descendants(folder)
-    if how in ("raise", "hang"):
+    if ending in ("raise", "hang"):
         start_descendant_without_environment(folder)
     dist.barrier()
     if dist.get_rank() == dist.get_world_size() - 1:
         Path(folder).with_name("failing").touch()
-        if how == "raise":
+        if ending == "raise":
             sys.stdout.close()
             raise ValueError("cannot read\r\n" + os.fsdecode(b"\xff.jpg"))
-        if how == "exit":
+        if ending == "exit":
             sys.exit(0)
-        if how == "vanish":
+        if ending == "vanish":
             os._exit(3)
-        if how == "hang":
+        if ending == "hang":
             time.sleep(600)
-        os.kill(os.getpid(), signal.SIGKILL if how == "kill" else NAMELESS_SIGNAL)
+        os.kill(os.getpid(), signal.SIGKILL if ending == "kill" else NAMELESS_SIGNAL)
     dist.barrier()
 
 

@@ -28,7 +28,8 @@ COLLECTIVES = [
     distributed.all_to_all,
 ]
 
-if sys.argv[1] == "virt":
+DEVICE_TYPE, LIBRARY, SIZE = sys.argv[1:]
+if DEVICE_TYPE == "virt":
     enable_virtual_devices(1)
 
 
@@ -62,7 +63,7 @@ def compare_with_the_cpu(library):
     group = dist.new_group(backend=library)
     runs = [functools.partial(run_collective, collective) for collective in COLLECTIVES]
     runs += [functools.partial(run_loss, dim) for dim in (0, 1)]
-    wires = set()
+    device_types = set()
     for run in runs:
         expected = run(torch.device("cpu"), None)
         with mock.patch.object(
@@ -71,9 +72,10 @@ def compare_with_the_cpu(library):
             actual = run(current_device(), group)
         torch.testing.assert_close(actual, expected, check_device=False)
         for call in all_gather.call_args_list:
-            wires.add(call.args[1].device.type)
-    return sorted(wires)
+            _group, received, _sent = call.args
+            device_types.add(received.device.type)
+    return sorted(device_types)
 
 
 if __name__ == "__main__":
-    print(pydevsync.launch(compare_with_the_cpu, int(sys.argv[3]), args=(sys.argv[2],)))
+    print(pydevsync.launch(compare_with_the_cpu, int(SIZE), args=(LIBRARY,)))

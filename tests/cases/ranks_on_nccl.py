@@ -21,7 +21,8 @@ from pydevsync.distributed import _group
 from pydevsync.testing import check_streams, traffic
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from support import ranks, warm_ranks
+from support import collective_cases, loss_ranks, ranks, warm_ranks
+from support.collectives import NAMES_AND_OPS, REDUCING
 
 RANK = int(os.environ["LOCAL_RANK"])
 DEVICE = torch.device("cuda", RANK)
@@ -37,27 +38,43 @@ def check_a_subgroup_that_is_used_first():
     dist.barrier()
 
 
+def examples_of_first_rank(strategy, count):
+    """Return the same examples on every rank. The simplest, which comes first, is left out."""
+    examples = [None] * count
+    if RANK == 0:
+        examples = collective_cases.draw_examples(strategy, count + 1)[1:]
+    dist.broadcast_object_list(examples)
+    return examples
+
+
 def check_values_and_gradients():
-    with ranks.small_buckets():
-        ranks.check_collectives(dist.group.WORLD, DEVICE, seeds=(0, 2, 4))
-    for seed in range(6):
-        ranks.check_loss(seed, dist.group.WORLD, DEVICE)
-    warm_ranks.unchecked_calls(device=DEVICE)
+    size = dist.get_world_size()
+    for name, op in NAMES_AND_OPS:
+        count = 1 if name in REDUCING else 3  # A reduction comes once for each op.
+        for is_lone in (True, False):
+            strategy = collective_cases.rank_cases(name, op, size, is_lone=is_lone)
+            for case in examples_of_first_rank(strategy, count):
+                ranks.collective_equals_one_process(case, DEVICE)
+    for dim in range(3):
+        for case in examples_of_first_rank(collective_cases.sharded_loss_cases(dim, size), 2):
+            loss_ranks.loss_equals_one_process(case, DEVICE)
+    warm_ranks.unchecked_reductions_send_no_header(DEVICE)
+    warm_ranks.unchecked_calls_follow_changing_shapes(DEVICE)
 
 
 def check_that_warm_calls_wait_for_no_device():
     mixed = dist.new_group(backend="cpu:gloo,cuda:nccl")
     for group in (None, mixed):
-        warm_ranks.warm_calls_send_one_header(group, DEVICE)
-        for run, _ in warm_ranks.all_steps(group, DEVICE):
+        for step in warm_ranks.STEPS:
+            warm_ranks.a_warm_call_sends_one_header(step, DEVICE, group)
             with traffic() as moved, check_streams(), torch.cuda.stream(torch.cuda.Stream()):
-                run(rows=5)
-            assert (moved.host_waits, moved.copies) == (0, 0), (run, moved)
+                warm_ranks.run_step(step, 5, DEVICE, group)
+            assert (moved.host_waits, moved.copies) == (0, 0), (step, moved)
 
 
 def check_a_rank_with_its_tensor_on_the_host():
     mixed = dist.new_group(backend="cpu:gloo,cuda:nccl")
-    own = torch.full((2,), RANK + 1.0, device=DEVICE if RANK else "cpu")
+    own = torch.full((2,), RANK + 1.0, device="cpu" if RANK == 0 else DEVICE)
     for group in (None, mixed):
         for setting in (contextlib.nullcontext(), warm_ranks.unchecked()):
             with setting, traffic() as moved:
@@ -76,9 +93,8 @@ def check_disagreements():
     assert distributed.sharded_cross_entropy(shard, labels.to(DEVICE), dim=1).isnan()
     with pytest.raises(ValueError, match="the labels"):
         distributed.sharded_cross_entropy(shard, labels, dim=1)
-    assert distributed.sharded_cross_entropy(
-        shard, labels.to(DEVICE if RANK else "cpu"), dim=1
-    ).isnan()
+    mixed_labels = labels.to("cpu" if RANK == 0 else DEVICE)
+    assert distributed.sharded_cross_entropy(shard, mixed_labels, dim=1).isnan()
 
 
 def check_a_skipped_call_within_the_timeout_of_its_group():

@@ -1,84 +1,90 @@
 """The eight collectives: values, gradients and bad input."""
 
-import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_leaves
 
 import pydevsync
-from support.collectives import EXACT, NAMES, REDUCING, call, meaning
-from support.numerics import FLOATS, STRIDES, assert_near, assert_same, leaf, strided
+from support import collective_cases, strategies
+from support.collectives import EXACT, NAMES, NAMES_AND_OPS, call, meaning
+from support.numerics import assert_near, assert_same, exact, leaf
 
 CPU = torch.device("cpu")
 
 
+def check_leaf(case, inputs, outputs):
+    """Compare one leaf's outputs and gradients with their meaning in float64."""
+    if not inputs[0].is_floating_point():
+        assert_same(outputs, meaning(case.name, [each.cpu() for each in inputs], **case.options))
+        return
+    references = [exact(each) for each in inputs]
+    expected = meaning(case.name, references, **case.options)
+    for output, reference in zip(outputs, expected, strict=True):
+        assert_near(output, reference)
+
+    grad_outputs = [torch.rand(each.shape).to(each.device, each.dtype) for each in outputs]
+    gradients = torch.autograd.grad(
+        outputs, inputs, grad_outputs, retain_graph=True, materialize_grads=True
+    )
+    exact_grad_outputs = [each.cpu().double() for each in grad_outputs]
+    expected_gradients = torch.autograd.grad(
+        expected, references, exact_grad_outputs, materialize_grads=True
+    )
+    for gradient, reference, tensor in zip(gradients, expected_gradients, inputs, strict=True):
+        assert gradient.device == tensor.device
+        assert_near(gradient, reference, slack=3)
+
+
+def check_random_nest(data, name, devices):
+    case = data.draw(collective_cases.device_cases(name, len(devices), leaf_count=4), label="case")
+    strategies.seed_torch(case.seed)
+    inputs_by_leaf = [leaf_case.random_inputs(devices) for leaf_case in case.leaves]
+    trees = [
+        {"a": [a, (b,)], "b": c, "c": {"d": d}} for a, b, c, d in zip(*inputs_by_leaf, strict=True)
+    ]
+
+    results = call(name, trees, devices, **case.options)
+
+    tensors = [tensor for tensor in tree_leaves([results, trees]) if tensor.numel()]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
+    outputs_by_leaf = zip(*map(tree_leaves, results), strict=True)
+    for inputs, outputs in zip(inputs_by_leaf, outputs_by_leaf, strict=True):
+        assert [output.device for output in outputs] == devices[: len(outputs)]
+        assert {output.dtype for output in outputs} == {inputs[0].dtype}
+        check_leaf(case, inputs, outputs)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 16])
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("seed", range(4))
-def test_random_nests(devices, small_pieces, count, name, seed):
-    rng = random.Random(f"{count} {name} {seed}")
-    places = devices[:count] if seed % 2 else rng.choices([CPU, *devices[:4]], k=count)
-    how = {
-        "dim": rng.randrange(-2, 2),
-        "other_dim": rng.randrange(-2, 2),
-        "op": rng.choice(list(EXACT)),
-    }
-    dtypes = FLOATS + [torch.int64] * (how["op"] != "mean")
-    columns = []
-    for _ in range(4):
-        shape, dtype = rng.choices([0, 1, 2, 5, 19, 19], k=rng.randint(2, 3)), rng.choice(dtypes)
-        columns.append([])
-        for place in places:
-            if "gather" in name or name == "all_to_all":
-                shape[how["dim"]] = rng.randrange(5)
-            values = strided((torch.rand(shape) + 0.6).to(dtype).to(place), rng.choice(STRIDES))
-            columns[-1].append(values.detach().requires_grad_(dtype.is_floating_point))
-    trees = [{"a": [a, (b,)], "b": c, "c": {"d": d}} for a, b, c, d in zip(*columns, strict=True)]
-
-    results = [tree_leaves(tree) for tree in call(name, trees, places, **how)]
-    storages = [t.untyped_storage().data_ptr() for t in tree_leaves([results, trees]) if t.numel()]
-    assert len(set(storages)) == len(storages)
-    for terms, outputs in zip(columns, zip(*results, strict=True), strict=True):
-        assert [(t.device, t.dtype) for t in outputs] == [
-            (p, terms[0].dtype) for p in places[: len(outputs)]
-        ]
-        if not terms[0].is_floating_point():
-            assert_same(outputs, meaning(name, [term.cpu() for term in terms], **how))
-            continue
-        exact = [term.detach().cpu().double().requires_grad_() for term in terms]
-        expected = meaning(name, exact, **how)
-        upstream = [torch.rand(output.shape).to(output.dtype) for output in outputs]
-        gradients = torch.autograd.grad(
-            outputs,
-            terms,
-            [g.to(t.device) for g, t in zip(upstream, outputs, strict=True)],
-            retain_graph=True,
-            materialize_grads=True,
-        )
-        wanted = torch.autograd.grad(
-            expected, exact, [g.double() for g in upstream], materialize_grads=True
-        )
-        for actual, reference in zip(outputs, expected, strict=True):
-            assert_near(actual, reference)
-        for actual, reference, term in zip(gradients, wanted, terms, strict=True):
-            assert actual.device == term.device
-            assert_near(actual, reference, slack=3)
+@strategies.examples(5)
+@given(data=st.data())
+def test_random_nests(devices, small_pieces, count, name, data):
+    distinct = st.just(devices[:count])
+    mixed = st.lists(st.sampled_from([CPU, *devices[:4]]), min_size=count, max_size=count)
+    check_random_nest(data, name, data.draw(distinct | mixed, label="devices"))
 
 
-@pytest.mark.parametrize(
-    ("name", "op"),
-    [(name, op) for name in NAMES for op in (EXACT if name in REDUCING else ["sum"])],
-)
+@pytest.mark.parametrize("name", NAMES)
+@strategies.examples(4)
+@given(data=st.data())
+def test_random_nests_on_the_cpu(small_pieces, name, data):
+    check_random_nest(data, name, [CPU] * 3)
+
+
+@pytest.mark.parametrize(("name", "op"), NAMES_AND_OPS)
 def test_first_and_second_derivatives(devices, name, op):
-    places = [devices[0], CPU, devices[1]]
-    inputs = [leaf(2, 2, device=place, dtype=torch.float64) for place in places]
+    mixed = [devices[0], CPU, devices[1]]
+    inputs = [leaf(2, 2, device=device, dtype=torch.float64) for device in mixed]
 
-    def function(*terms):
-        return torch.cat([t.cpu().flatten().sin() for t in call(name, terms, places, 1, 0, op)])
+    def function(*tensors):
+        outputs = call(name, tensors, mixed, dim=1, split_dim=0, op=op)
+        return torch.cat([output.cpu().flatten().sin() for output in outputs])
 
     assert torch.autograd.gradcheck(function, inputs, fast_mode=False)
     # Autograd adds gradients in the order in which the devices' threads deliver them.
@@ -95,7 +101,8 @@ def test_one_node_a_call_and_no_gradient_for_unused_leaves(devices, name):
     assert len({tensor.grad_fn for tree in results for tensor in tree[:2]}) == 1
     assert not any(tensor.requires_grad for tree in results for tensor in tree[2:])
     results[-1][0].sum().backward()
-    assert trees[0][0].grad is not None and trees[0][1].grad is None
+    assert trees[0][0].grad is not None
+    assert trees[0][1].grad is None
 
 
 @pytest.mark.parametrize("op", EXACT)
@@ -134,8 +141,9 @@ def test_channels_last_is_kept(devices):
     assert_same(whole, images)
 
 
-def test_complex_conjugate_and_sparse_terms():
-    z, dense = torch.randn(3, dtype=torch.complex64), torch.eye(4)
+def test_complex_conjugate_and_sparse_inputs():
+    z = torch.randn(3, dtype=torch.complex64)
+    dense = torch.eye(4)
     assert_same(pydevsync.reduce([z, z.conj()], op="mean"), (z + z.conj()) / 2)
     assert_same(pydevsync.reduce([z.conj().imag, z.real]), z.real - z.imag)
     assert pydevsync.reduce([dense.to_sparse()] * 2).is_sparse
@@ -146,7 +154,8 @@ def test_complex_conjugate_and_sparse_terms():
 
 
 def test_all_reduce_in_place(devices):
-    a, b = torch.ones(3, 2, device=devices[0]), torch.full((2, 3), 2.0, device=devices[1]).t()
+    a = torch.ones(3, 2, device=devices[0])
+    b = torch.full((2, 3), 2.0, device=devices[1]).t()
     product = (leaf(3, 2, device=devices[0]) * a).sum()
     assert pydevsync.all_reduce_([a, b, a]) is None
     assert_same([a, b], [torch.full((3, 2), 4.0)] * 2)
@@ -169,9 +178,9 @@ def test_under_compile_vmap_and_a_default_device(devices):
 
 def test_several_threads_at_once(devices, unprobed, small_pieces):
     def work(number):
-        terms = [torch.full((700,), float(number), device=device) for device in devices[:4]]
+        inputs = [torch.full((700,), float(number), device=device) for device in devices[:4]]
         for _ in range(5):
-            assert_same(pydevsync.all_reduce(terms), [torch.full((700,), 4.0 * number)] * 4)
+            assert_same(pydevsync.all_reduce(inputs), [torch.full((700,), 4.0 * number)] * 4)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(8)))
@@ -250,7 +259,7 @@ def test_freed_memory_is_never_read(devices, size):
 
 
 @pytest.mark.parametrize(
-    "through",
+    "function",
     [
         lambda v: pydevsync.reduce([v, v]),
         lambda v: pydevsync.gather([v, v]),
@@ -259,8 +268,11 @@ def test_freed_memory_is_never_read(devices, size):
         lambda v: pydevsync.linear_cross_entropy(v, v, torch.tensor([0, 1]), reduction="none"),
     ],
 )
-def test_gradients_that_have_no_memory_or_stand_for_several(through):
+def test_gradients_that_have_no_memory_or_stand_for_several(function):
+    """The gradient of ``sgn`` is a zero tensor, and a vectorized Jacobian sends a batch."""
     x = leaf(2, 3)
-    assert not torch.autograd.grad(through(x).sgn().sum(), x)[0].any()
-    jacobians = [torch.autograd.functional.jacobian(through, x, vectorize=v) for v in (True, False)]
-    torch.testing.assert_close(*jacobians)
+    assert not torch.autograd.grad(function(x).sgn().sum(), x)[0].any()
+    torch.testing.assert_close(
+        torch.autograd.functional.jacobian(function, x, vectorize=True),
+        torch.autograd.functional.jacobian(function, x, vectorize=False),
+    )

@@ -17,35 +17,39 @@ def trees_on(devices, dtype=torch.float32):
     ]
 
 
-def blank(tree, device, layout=STRIDES[0]):
-    def one(tensor):
+def nans_like(tree, device, layout):
+    """Return a tree of NaNs like one from ``trees_on``, but with its keys in the other order."""
+
+    def nans(tensor):
         return strided(torch.full_like(tensor, torch.nan, device=device), layout)
 
-    return {"small": [one(tree["small"][0])], "large": one(tree["large"])}
+    return {"small": [nans(tree["small"][0])], "large": nans(tree["large"])}
 
 
 @pytest.mark.parametrize("layout", STRIDES)
-@pytest.mark.parametrize("place", [-1, 0, 5])
+@pytest.mark.parametrize("out_index", [None, 0, 5], ids=["cpu", "beside an input", "elsewhere"])
 @pytest.mark.parametrize(
-    ("name", "how"), [("gather", {"dim": 0}), ("gather", {"dim": 1}), ("reduce", {"op": "mean"})]
+    ("name", "options"),
+    [("gather", {"dim": 0}), ("gather", {"dim": 1}), ("reduce", {"op": "mean"})],
 )
-def test_out_is_filled_and_returned(devices, small_pieces, name, how, place, layout):
+def test_out_is_filled_and_returned(devices, small_pieces, name, options, out_index, layout):
     collective = getattr(pydevsync, name)
     trees = trees_on(devices[:3], torch.bfloat16)
-    expected = collective(trees, **how)
-    out = blank(expected, CPU if place < 0 else devices[place], layout)
+    expected = collective(trees, **options)
+    out = nans_like(expected, CPU if out_index is None else devices[out_index], layout)
     large = out["large"]
-    assert collective(trees, out=out, **how) is out and out["large"] is large
+    assert collective(trees, out=out, **options) is out
+    assert out["large"] is large
     assert_same(out, expected)
 
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("name", ["gather", "reduce"])
 def test_a_loop_allocates_no_result(devices, name):
-    terms = [torch.randn(50_000).to(devices[0]) for _ in range(3)]
-    out = getattr(pydevsync, name)(terms)
+    inputs = [torch.randn(50_000).to(devices[0]) for _ in range(3)]
+    out = getattr(pydevsync, name)(inputs)
     torch.accelerator.reset_peak_memory_stats(0)
-    getattr(pydevsync, name)(terms, out=out)
+    getattr(pydevsync, name)(inputs, out=out)
     assert torch.accelerator.max_memory_allocated(0) == torch.accelerator.memory_allocated(0)
 
 
@@ -59,7 +63,8 @@ def test_out_may_be_one_of_the_trees(devices, small_pieces, index):
 @pytest.mark.parametrize("shift", [-7, 1, 999])
 def test_out_may_overlap_an_input(shift):
     memory = torch.randn(5000)
-    first, second = memory[1000:2000], torch.randn(1000)
+    first = memory[1000:2000]
+    second = torch.randn(1000)
     expected = first + second
     out = memory[1000 + shift : 2000 + shift]
     assert_same(pydevsync.reduce([first, second], out=out), expected)
@@ -89,7 +94,8 @@ def test_parameters_are_averaged_without_gradients():
 def test_other_leaves_come_from_the_trees():
     out = {"sum": torch.empty(2), "step": 1}
     result = pydevsync.reduce([{"sum": torch.ones(2), "step": 2}] * 2, out=out)
-    assert result["sum"] is out["sum"] and result["step"] == 2
+    assert result["sum"] is out["sum"]
+    assert result["step"] == 2
     assert out["sum"].tolist() == [2, 2]
 
 
@@ -100,6 +106,7 @@ def test_tensordicts_are_gathered_into_one():
     assert_same(out["x"], torch.cat(parts)["x"])
 
 
+@pytest.mark.slow
 def test_out_compiles_in_one_graph():
     def total(first, second, out):
         return pydevsync.reduce([first, second], out=out)
@@ -115,6 +122,7 @@ def inference_tensor():
         return torch.zeros(3)
 
 
+# For each fault, what makes the second tensor of out from the first, and the error.
 BAD = {
     "structure": (lambda first: (torch.zeros(3),), r"out\[1\] is .*tuple.*one structure"),
     "no tensor": (lambda first: 3, r"out\[1\] is .*must be a tensor"),
