@@ -1,4 +1,8 @@
-"""What a benchmark case is, and which cases a run wants."""
+"""Describes a benchmark case, and the options that choose the cases of a run.
+
+A *case* is one piece of work, such as a loss on logits of one size. Its *contenders* are the ways
+of doing that work: ours, and those of the *peers* that a user would otherwise write.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,11 +10,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+# The name of our contender. The names of its variants start with it too.
 OURS = "pydevsync"
-# The rows that hold the project's main targets, and those that show which setting to tune.
-HEADLINE, VARIANTS = "headline", "variants"
 
-Work = Callable[[], Any]
+# The groups of cases that ``--group`` selects.
+HEADLINE = "headline"  # the main results
+VARIANTS = "variants"  # those that show which setting to tune
+
+# Does the work once, and returns tensors, alone or in containers, to compare with the peer's.
+Work = Callable[[], object]
+# By name, each contender's work, or the reason why it cannot run here.
+Contenders = dict[str, Work | str]
+# By name, measurements other than time, such as a count of copies.
+Figures = dict[str, float]
+# A measured case, as it is written to the JSON file.
 Result = dict[str, Any]
 
 
@@ -19,7 +32,9 @@ class Config:
     """The options of a run.
 
     Attributes:
+        quick: Use small sizes, which show only that the cases run.
         seconds: How long the contenders of a case take turns.
+        compile: Let ``torch.compile`` compete.
         patterns: If there are any, a case must have one of them in its name.
         group: If given, a case must belong to it.
     """
@@ -32,13 +47,17 @@ class Config:
     group: str | None = None
 
     def selects(self, name: str, group: str | None = None) -> bool:
+        """Return whether the run includes the case of this name and group."""
         if self.group is not None and group != self.group:
             return False
         return not self.patterns or any(pattern in name for pattern in self.patterns)
 
 
 class Comparison(NamedTuple):
-    """One contender's time in units of another's, and the most that we aim for."""
+    """Asks for the time of ``contender`` as a multiple of the time of the contender ``unit``.
+
+    ``at_most`` is the largest multiple that we aim for.
+    """
 
     contender: str
     unit: str
@@ -50,37 +69,44 @@ class Case:
     """One piece of work, done in several ways.
 
     Attributes:
-        contenders: By name, the work, or the reason why it cannot run here. Ours is ``OURS``, and
-            the first of the others that runs is the one that results are checked against.
+        contenders: Ours is named ``OURS``. Results are checked against the first peer that runs.
         targets: By peer, the least speed-up that we aim for.
-        traffic: The bytes that must cross the memory bus, for the share of the bandwidth limit.
-        traffic_of: The same for contenders that need to move another amount.
+        memory_traffic: The bytes that must cross the memory bus, from which the share of a copy's
+            bandwidth is computed.
+        memory_traffic_of: The same, for contenders that must move another amount.
         bus_bytes: The bytes of a collective as nccl-tests counts them for its bus bandwidth.
-        unchecked: Contenders that only show a bound, and compute something else.
+        tolerance: The largest error of a result, relative to the peer's largest value.
+        unchecked: Contenders that compute something else, and only show a bound.
         optional: Peers that are left out, with the reason, if they raise or give another result.
         unprofiled: Peers whose memory does not come from torch.
         reset: Runs untimed before each call.
-        agree: In a job of several ranks, turns a count of calls into the one that all will use.
-        observe: Runs a contender once and returns further figures about it.
-        observed_at_most: By figure, the most that we aim for.
+        profile_memory: Measure each contender's peak memory.
+        agree_on_count: In a job of several ranks, turns this rank's count of calls into the one
+            that all ranks will use.
+        observe: Takes the work of any contender, and returns further figures about it.
+        observe_ours: Returns further figures that only our contender has.
+        observed_at_most: By figure of our contender, the most that we aim for.
+        observed_at_least: By figure of our contender, the least that we aim for.
     """
 
     name: str
-    contenders: dict[str, Work | str]
+    contenders: Contenders
     targets: dict[str, float] = dataclasses.field(default_factory=dict)
     comparisons: list[Comparison] = dataclasses.field(default_factory=list)
-    traffic: int = 0
-    traffic_of: dict[str, int] = dataclasses.field(default_factory=dict)
+    memory_traffic: int = 0
+    memory_traffic_of: dict[str, int] = dataclasses.field(default_factory=dict)
     bus_bytes: float = 0
     tolerance: float = 1e-4
     unchecked: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     unprofiled: tuple[str, ...] = ()
-    reset: Work | None = None
+    reset: Callable[[], object] | None = None
     profile_memory: bool = True
-    agree: Callable[[int], int] = int
-    observe: Callable[[Work], dict[str, float]] | None = None
-    observed_at_most: dict[str, float] = dataclasses.field(default_factory=dict)
+    agree_on_count: Callable[[int], int] = lambda count: count
+    observe: Callable[[Work], Figures] | None = None
+    observe_ours: Callable[[], Figures] | None = None
+    observed_at_most: Figures = dataclasses.field(default_factory=dict)
+    observed_at_least: Figures = dataclasses.field(default_factory=dict)
 
 
 class LazyCase(NamedTuple):

@@ -1,80 +1,123 @@
-"""What auto_align costs where there is nothing to repair, and where there is."""
+"""The time that `auto_align` and `install()` add to a program, with and without a repair to make.
+
+Both work through a `TorchFunctionMode`, which sees every torch call. So their cost is a fixed time
+for each call, which additions of tiny tensors show at its worst. A mode that does nothing is the
+least that any such mode costs.
+
+A distilgpt2 step is forward plus backward of a model of that shape, with random weights and no
+dropout. Its time can vary from call to call by more than the mode adds, so read a ratio near 1 as
+level. The time of `install()` and `uninstall()` themselves counts against us.
+"""
 
 import contextlib
 import timeit
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from case import OURS, Case, Config, Work
+import torch.nn.functional as F
+from case import OURS, Case, Config, Figures, Work
 from torch.overrides import TorchFunctionMode
 
 import pydevsync
-from families import gpt2_step, installed, missing, transfers
+from families import count_transfers, describe_gpt2_step, make_gpt2_step, missing, under_install
 from pydevsync._devices import accelerators
 
-PLAIN, EMPTY = "plain torch", "an empty TorchFunctionMode"
+PLAIN = "plain torch"
+EMPTY_MODE = "an empty TorchFunctionMode"
+ADDED_MICROSECONDS = "microseconds added to each call"
+OVER_EMPTY_MODE = "times the overhead of an empty mode"
+
+_ADDITIONS = 5000
+_OVERHEAD_ROUNDS = 15
 
 
 class EmptyMode(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
+    """A mode that only passes each call on."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if kwargs is None:
+            kwargs = {}
+        return func(*args, **kwargs)
 
 
-def _under(context: Any, work: Work) -> Work:
-    def run() -> Any:
+def _under(context: contextlib.AbstractContextManager[object], work: Work) -> Work:
+    def run() -> object:
         with context:
             return work()
 
     return run
 
 
-def cases(config: Config) -> Iterator[Case]:
-    x, y = torch.rand(2, 4, device=config.device)
+def _make_additions_case(device: torch.device) -> Case:
+    x, y = torch.rand(2, 4, device=device)
 
-    def additions() -> torch.Tensor:
-        for _ in range(4999):
+    def add_repeatedly() -> torch.Tensor:
+        for _ in range(_ADDITIONS - 1):
             x + y
         return x + y
 
-    contexts = {OURS: pydevsync.auto_align(), PLAIN: contextlib.nullcontext(), EMPTY: EmptyMode()}
-    works = {name: _under(context, additions) for name, context in contexts.items()}
+    contenders = {
+        OURS: _under(pydevsync.auto_align(), add_repeatedly),
+        PLAIN: _under(contextlib.nullcontext(), add_repeatedly),
+        EMPTY_MODE: _under(EmptyMode(), add_repeatedly),
+    }
 
-    def overhead(work: Work) -> dict[str, float]:
-        if work is not works[OURS]:
-            return {}
-        rounds = [[timeit.timeit(each, number=1) for each in works.values()] for _ in range(15)]
-        ours, plain, empty = map(min, zip(*rounds, strict=True))
+    def measure_overhead() -> Figures:
+        # A difference of two times is sensitive to noise, so each is the least of several.
+        samples: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(_OVERHEAD_ROUNDS):
+            for name, work in contenders.items():
+                samples[name].append(timeit.timeit(work, number=1))
+        our_overhead = min(samples[OURS]) - min(samples[PLAIN])
+        empty_overhead = min(samples[EMPTY_MODE]) - min(samples[PLAIN])
         return {
-            "times the empty mode's overhead (target: at most 2)": (ours - plain) / (empty - plain)
+            ADDED_MICROSECONDS: 1e6 * our_overhead / _ADDITIONS,
+            OVER_EMPTY_MODE: our_overhead / empty_overhead,
         }
 
-    yield Case("5000 x + y on tiny tensors", dict(works), observe=overhead, profile_memory=False)
-    if not missing("transformers"):
-        model, step = gpt2_step(config, 16 if config.quick else 128)
-        yield Case(
-            f"a {'tiny GPT-2' if config.quick else 'distilgpt2'} step with nothing to repair",
-            {OURS: _under(pydevsync.auto_align(), step), PLAIN: step},
-            targets={} if config.quick else {PLAIN: 0.97},
-            reset=model.zero_grad,
-        )
-        yield Case(
-            f"a {'tiny GPT-2' if config.quick else 'distilgpt2'} step under install()",
-            {OURS: installed(step), PLAIN: step},
-            targets={} if config.quick else {PLAIN: 0.98},
-            reset=model.zero_grad,
-        )
+    return Case(
+        f"{_ADDITIONS} additions of tiny tensors",
+        dict(contenders),
+        profile_memory=False,
+        observe_ours=measure_overhead,
+        observed_at_most={OVER_EMPTY_MODE: 2},
+    )
+
+
+def cases(config: Config) -> Iterator[Case]:
+    yield _make_additions_case(config.device)
+    if missing("transformers"):
+        return
+    step = make_gpt2_step(config)
+    yield Case(
+        f"{describe_gpt2_step(config)} under auto_align, with nothing to repair",
+        {OURS: _under(pydevsync.auto_align(), step.run), PLAIN: step.run},
+        targets={} if config.quick else {PLAIN: 0.97},
+        reset=step.model.zero_grad,
+    )
+    yield Case(
+        f"{describe_gpt2_step(config)} under install(), with nothing to repair",
+        {OURS: under_install(step.run), PLAIN: step.run},
+        targets={} if config.quick else {PLAIN: 0.98},
+        reset=step.model.zero_grad,
+    )
 
 
 def virtual_cases(config: Config) -> Iterator[Case]:
-    first, second, *_ = accelerators()
-    logits, labels = torch.randn(64, 1000).to(second), torch.randint(1000, (64,)).to(first)
-    loss = torch.nn.functional.cross_entropy
+    labels_device, logits_device, *_ = accelerators()
+    logits = torch.randn(64, 1000).to(logits_device)
+    labels = torch.randint(1000, (64,)).to(labels_device)
     yield Case(
         "a loss whose labels are on another device",
         {
-            OURS: _under(pydevsync.auto_align(), lambda: loss(logits, labels)),
-            "a .to() by hand": lambda: loss(logits, labels.to(second)),
+            OURS: _under(pydevsync.auto_align(), lambda: F.cross_entropy(logits, labels)),
+            "a .to() by hand": lambda: F.cross_entropy(logits, labels.to(logits_device)),
         },
-        observe=transfers,
+        observe=count_transfers,
     )

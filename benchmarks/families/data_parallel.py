@@ -1,27 +1,52 @@
-"""DataParallel: the host's time for a step, the bytes that it moves, and where its memory goes."""
+"""The time of a step with `pydevsync.DataParallel`, the bytes that it moves, and its memory.
+
+A step is forward plus backward on four devices, or on all the GPUs if there are two or three.
+
+- **On virtual devices, the times say little about real GPUs.** They are the host's alone. And
+  there `nn.DataParallel` runs on Python stand-ins for torch's C++ broadcast, scatter and gather,
+  which only a CUDA build has. The stand-ins make the same copies, with small tensors coalesced,
+  so the counts of bytes hold, but they take more of the host's time.
+- In a model of many layers of which one runs, nearly all the time goes to replicating it. With
+  "new weights", every weight counts as changed before each step, as it does after an optimizer's
+  step. In the cases named for their MB of weights, moving those is most of the step.
+- DistributedDataParallel (DDP) needs a process for each device, so it is not timed. Its bytes are
+  computed, as 2(n - 1) times the trained bytes for n devices.
+- With plain batch norm, `nn.DataParallel` normalizes each chunk alone, so its result is another.
+- For the head and its loss, ours uses `gather_outputs=False` and `sharded_cross_entropy`.
+- A fingerprint is the number by which `DataParallel` sees that a weight has changed. Summing each
+  tensor reads the same bytes, and is a bound.
+"""
 
 import copy
 import gc
-import importlib.util
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
-from case import OURS, Case, Config, Work
+import torch.nn.functional as F
+from case import OURS, Case, Config, Contenders, Figures, Work
+from meters import measure_accelerator_peaks
 from torch import Tensor, nn
 
 import pydevsync
+from families import has_several_gpus, missing, with_gradients
 from pydevsync._backends import backend_for
 from pydevsync._backends.reference import REFERENCE
 from pydevsync._devices import accelerators
 from pydevsync.testing import traffic
 from pydevsync.testing._comm import stock_data_parallel
 
-STOCK = "nn.DataParallel"
-BYTES_OVER_DDP = "bytes between devices, over DDP's 2(n - 1) times the trained bytes"
+OVER_DDP_BYTES = "times the bytes that DDP moves"
+
+Devices = list[torch.device]
+
+_MAX_DEVICES = 4
+_LLAMA_VOCABULARY = 2000
 
 
 class MostlyIdle(nn.Module):
+    """Has many layers to replicate, and runs only the first."""
+
     def __init__(self, layers: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(layers))
@@ -30,79 +55,9 @@ class MostlyIdle(nn.Module):
         return self.layers[0](x)
 
 
-def _growth(step: Work) -> dict[str, float]:
-    def held() -> int:
-        gc.collect()
-        on_devices = sum(map(torch.accelerator.memory_allocated, accelerators()))
-        return tracemalloc.get_traced_memory()[0] + on_devices
-
-    tracemalloc.start()
-    marks = []
-    for steps in (100, 1000):
-        for _ in range(steps):
-            step()
-        marks.append(held())
-    tracemalloc.stop()
-    return {"bytes gained in 1000 steps": marks[1] - marks[0]}
-
-
-def _host_time(layers: int, *, weights_change: bool) -> Case:
-    devices = accelerators()[:4]
-    model = MostlyIdle(layers).to(devices[0])
-    x = torch.randn(16, 8).to(devices[0])
-    parameters = list(model.parameters())
-
-    def step_of(wrapper: nn.Module) -> Work:
-        def step() -> list[Tensor]:
-            model.layers[0].zero_grad()
-            if weights_change:  # the mark that an optimizer leaves, without its time
-                torch.autograd.graph.increment_version(parameters)
-            output = wrapper(x)
-            output.sum().backward()
-            return [output, model.layers[0].weight.grad]
-
-        return step
-
-    weights = "new weights" if weights_change else "the same weights"
-    return Case(
-        f"a step on {len(devices)} devices, {layers} layers of which one runs, {weights}",
-        {
-            OURS: step_of(pydevsync.DataParallel(model, devices)),
-            STOCK: step_of(nn.DataParallel(model, devices)),
-        },
-        targets={STOCK: 3} if layers == 200 else {},
-        observe=_growth if layers == 2 else None,
-    )
-
-
-def _real_weights(width: int, *, is_frozen: bool) -> Case:
-    """Moving the weights is most of this step, since each device has only two rows."""
-    devices = accelerators()[:4]
-    body = nn.Sequential(*(nn.Linear(width, width) for _ in range(8)))
-    model = nn.Sequential(body.requires_grad_(not is_frozen), nn.Linear(width, 8)).to(devices[0])
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    x = torch.randn(2 * len(devices), width).to(devices[0])
-
-    def step_of(wrapper: nn.Module) -> Work:
-        def step() -> list[Tensor]:
-            torch.autograd.graph.increment_version(trained)
-            output = wrapper(x)
-            return [output, torch.autograd.grad(output.sum(), trained)[0]]
-
-        return step
-
-    megabytes = sum(parameter.nbytes for parameter in body.parameters()) / 1e6
-    kind = "frozen" if is_frozen else "trained"
-    return Case(
-        f"a step on {len(devices)} devices, {megabytes:.0f} MB of {kind} weights",
-        {
-            OURS: step_of(pydevsync.DataParallel(model, devices)),
-            STOCK: step_of(nn.DataParallel(model, devices)),
-        },
-    )
-
-
 class LowRankAdapter(nn.Module):
+    """A linear layer with LoRA's trainable product of two thin matrices added."""
+
     def __init__(self, base: nn.Linear, rank: int) -> None:
         super().__init__()
         self.base = base
@@ -121,7 +76,7 @@ class LlamaWithAdapters(nn.Module):
 
         super().__init__()
         config = LlamaConfig(
-            vocab_size=2000,
+            vocab_size=_LLAMA_VOCABULARY,
             hidden_size=width,
             intermediate_size=3 * width,
             num_hidden_layers=layers,
@@ -136,47 +91,153 @@ class LlamaWithAdapters(nn.Module):
         return self.llama(input_ids=ids, labels=ids, use_cache=False).loss.view(1)
 
 
-def _lora(width: int, layers: int) -> Case:
-    devices = accelerators()[:4]
-    model = LlamaWithAdapters(width, layers).to(devices[0])
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    ids = torch.randint(2000, (len(devices), 16)).to(devices[0])
-    ddp_bytes = 2 * (len(devices) - 1) * sum(parameter.nbytes for parameter in trained)
+class HeadWithLoss(nn.Module):
+    """Returns the summed loss of a head, so that ``nn.DataParallel`` gathers no logits."""
 
-    def step_of(wrapper: nn.Module) -> Work:
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.head(features), labels, reduction="sum").view(1)
+
+
+def _are_virtual(devices: Devices) -> bool:
+    return devices[0].type != "cuda"
+
+
+def _name_torch_wrapper(devices: Devices) -> str:
+    """Return the name of torch's contender, which says so if it runs on stand-ins."""
+    if _are_virtual(devices):
+        return "nn.DataParallel on Python stand-ins"
+    return "nn.DataParallel"
+
+
+def _wrap_both_ways(
+    make_step: Callable[[nn.Module], Work], model: nn.Module, devices: Devices, **options: bool
+) -> Contenders:
+    """Return the step of ``model`` in our wrapper, which gets ``options``, and in torch's."""
+    return {
+        OURS: make_step(pydevsync.DataParallel(model, devices, **options)),
+        _name_torch_wrapper(devices): make_step(nn.DataParallel(model, devices)),
+    }
+
+
+def _trained_parameters(model: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def _mark_as_changed(parameters: list[Tensor]) -> None:
+    """Leave the mark of an optimizer's step on the parameters, without its time."""
+    torch.autograd.graph.increment_version(parameters)
+
+
+def _measure_memory_growth(step: Work) -> Figures:
+    """Return what Python and the devices gain over many steps, once their caches are full."""
+
+    def bytes_held_after(steps: int) -> int:
+        for _ in range(steps):
+            step()
+        gc.collect()
+        device_bytes = sum(torch.accelerator.memory_allocated(device) for device in accelerators())
+        python_bytes, _peak = tracemalloc.get_traced_memory()
+        return python_bytes + device_bytes
+
+    tracemalloc.start()
+    before = bytes_held_after(steps=100)
+    after = bytes_held_after(steps=1000)
+    tracemalloc.stop()
+    return {"bytes of memory gained in 1000 steps": after - before}
+
+
+def _make_replication_case(devices: Devices, *, layers: int, weights_change: bool) -> Case:
+    model = MostlyIdle(layers).to(devices[0])
+    x = torch.randn(16, 8).to(devices[0])
+    parameters = list(model.parameters())
+
+    def make_step(wrapper: nn.Module) -> Work:
         def step() -> list[Tensor]:
-            torch.autograd.graph.increment_version(trained)
-            loss = wrapper(ids).mean()
-            return [loss, torch.autograd.grad(loss, trained)[0]]
+            model.layers[0].zero_grad()
+            if weights_change:
+                _mark_as_changed(parameters)
+            output = wrapper(x)
+            output.sum().backward()
+            return [output, model.layers[0].weight.grad]
 
         return step
 
-    def bytes_moved(work: Work) -> dict[str, float]:
-        with traffic() as moved:
-            work()
-        return {BYTES_OVER_DDP: moved.bytes / ddp_bytes}
-
-    is_counted = devices[0].type != "cuda"
+    weights = "new weights" if weights_change else "the same weights"
     return Case(
-        f"a LoRA step of a Llama with {layers} layers of {width}, on {len(devices)} devices",
-        {
-            # A loss with one row for each chunk is no output that the check could agree with.
-            OURS: step_of(pydevsync.DataParallel(model, devices, check=False)),
-            STOCK: step_of(nn.DataParallel(model, devices)),
-        },
-        observe=bytes_moved if is_counted else None,
-        observed_at_most={BYTES_OVER_DDP: 1.5} if is_counted else {},
+        f"a step on {len(devices)} devices, {layers} layers of which one runs, {weights}",
+        _wrap_both_ways(make_step, model, devices),
+        targets={_name_torch_wrapper(devices): 3} if layers == 200 else {},
+        observe=_measure_memory_growth if layers == 2 else None,
     )
 
 
-def _sync_batch_norm() -> Case:
-    devices = accelerators()[:4]
+def _make_large_weights_case(devices: Devices, *, width: int, is_frozen: bool) -> Case:
+    """Return a case whose time goes to moving weights, since each device has only two rows."""
+    body = nn.Sequential(*(nn.Linear(width, width) for _ in range(8)))
+    body.requires_grad_(not is_frozen)
+    model = nn.Sequential(body, nn.Linear(width, 8)).to(devices[0])
+    trained = _trained_parameters(model)
+    x = torch.randn(2 * len(devices), width).to(devices[0])
+
+    def make_step(wrapper: nn.Module) -> Work:
+        def step() -> list[Tensor]:
+            _mark_as_changed(trained)
+            output = wrapper(x)
+            first_gradient, *_ = torch.autograd.grad(output.sum(), trained)
+            return [output, first_gradient]
+
+        return step
+
+    megabytes = sum(parameter.nbytes for parameter in body.parameters()) / 1e6
+    weights = "frozen weights" if is_frozen else "trained weights"
+    return Case(
+        f"a step on {len(devices)} devices, {megabytes:.0f} MB of {weights}",
+        _wrap_both_ways(make_step, model, devices),
+    )
+
+
+def _make_lora_case(devices: Devices, *, width: int, layers: int) -> Case:
+    model = LlamaWithAdapters(width, layers).to(devices[0])
+    trained = _trained_parameters(model)
+    ids = torch.randint(_LLAMA_VOCABULARY, (len(devices), 16)).to(devices[0])
+    ddp_bytes = 2 * (len(devices) - 1) * sum(parameter.nbytes for parameter in trained)
+
+    def make_step(wrapper: nn.Module) -> Work:
+        def step() -> list[Tensor]:
+            _mark_as_changed(trained)
+            loss = wrapper(ids).mean()
+            first_gradient, *_ = torch.autograd.grad(loss, trained)
+            return [loss, first_gradient]
+
+        return step
+
+    def count_bytes(work: Work) -> Figures:
+        with traffic() as counts:
+            work()
+        return {OVER_DDP_BYTES: counts.bytes / ddp_bytes}
+
+    case = Case(
+        f"a step on {len(devices)} devices, LoRA on a {layers}-layer Llama of width {width}",
+        # The output has one row for each chunk, so the check could not match it with one device's.
+        _wrap_both_ways(make_step, model, devices, check=False),
+    )
+    if _are_virtual(devices):
+        case.observe = count_bytes
+        case.observed_at_most[OVER_DDP_BYTES] = 1.5
+    return case
+
+
+def _make_sync_batch_norm_case(devices: Devices) -> Case:
     layers = [module for _ in range(4) for module in (nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))]
     model = nn.Sequential(*layers).to(devices[0])
-    converted = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model))
+    synchronized_model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model))
     x = torch.randn(16, 8, 4, 4).to(devices[0])
 
-    def step_of(module: nn.Module) -> Work:
+    def make_step(module: nn.Module) -> Work:
         def step() -> list[Tensor]:
             output = module(x)
             output.sin().sum().backward()
@@ -184,98 +245,112 @@ def _sync_batch_norm() -> Case:
 
         return step
 
+    unsynchronized = f"{_name_torch_wrapper(devices)}, with plain batch norm"
     return Case(
-        f"a step with 4 tiny SyncBatchNorm layers, on {len(devices)} devices",
+        f"a step on {len(devices)} devices, 4 tiny SyncBatchNorm layers",
         {
-            OURS: step_of(pydevsync.DataParallel(converted, devices)),
-            "one device": step_of(model),
-            "nn.DataParallel, by chunk": step_of(nn.DataParallel(model, devices)),
+            OURS: make_step(pydevsync.DataParallel(synchronized_model, devices)),
+            "the model on one device": make_step(model),
+            unsynchronized: make_step(nn.DataParallel(model, devices)),
         },
-        unchecked=("nn.DataParallel, by chunk",),
+        unchecked=(unsynchronized,),
     )
 
 
-def _cost_of_the_check() -> Case:
-    """The harness compares the contenders before it times them, which is the first step."""
-    devices = accelerators()[:4]
+def _make_check_cost_case(devices: Devices) -> Case:
+    """Return a case that shows what ``check=True`` costs once the first call has made the check.
+
+    That call is not timed, since the harness makes it to compare the contenders' results.
+    """
     model = nn.Bilinear(8, 8, 8).to(devices[0])
     x = torch.randn(16, 8).to(devices[0])
-    checked = pydevsync.DataParallel(model, devices)
-    unchecked = pydevsync.DataParallel(model, devices, check=False)
+    with_check = pydevsync.DataParallel(model, devices)
+    without_check = pydevsync.DataParallel(model, devices, check=False)
+    peer = "the same with check=False"
     return Case(
-        "a forward pass of one tiny layer, after the first",
-        {OURS: lambda: checked(x, x), "check=False": lambda: unchecked(x, x)},
-        targets={"check=False": 0.97},
+        "a forward pass of one tiny layer, after the first call",
+        {OURS: lambda: with_check(x, x), peer: lambda: without_check(x, x)},
+        targets={peer: 0.97},
     )
 
 
-def _balance() -> Case:
-    devices = accelerators()[:4]
-    head, x = nn.Linear(16, 4000).to(devices[0]), torch.randn(1024, 16)
-    labels = torch.randint(4000, (1024,)).to(devices[0])
-    ours, stock = (
-        pydevsync.DataParallel(head, devices, gather_outputs=False),
-        nn.DataParallel(head, devices),
-    )
+def _make_memory_balance_case(devices: Devices) -> Case:
+    rows = 1024
+    classes = 4000
+    head = nn.Linear(16, classes).to(devices[0])
+    features = torch.randn(rows, 16)
+    labels = torch.randint(classes, (rows,)).to(devices[0])
+    our_wrapper = pydevsync.DataParallel(head, devices, gather_outputs=False)
+    torch_wrapper = nn.DataParallel(head, devices)
+    torch_wrapper_with_loss = nn.DataParallel(HeadWithLoss(head), devices)
 
-    def step(loss: Tensor) -> list[Tensor]:
-        return [loss, *torch.autograd.grad(loss, head.weight)]
+    def our_loss() -> Tensor:
+        return pydevsync.sharded_cross_entropy(our_wrapper(features), labels, dim=0)
 
-    def peaks(work: Work) -> dict[str, float]:
-        before = list(map(torch.accelerator.memory_allocated, devices))
-        for device in devices:
-            torch.accelerator.reset_peak_memory_stats(device)
-        work()
-        first, *others = (
-            torch.accelerator.max_memory_allocated(d) - b
-            for d, b in zip(devices, before, strict=True)
-        )
-        return {"first device's peak over the others'": first / max(others)}
+    def loss_of_gathered_logits() -> Tensor:
+        return F.cross_entropy(torch_wrapper(features.to(devices[0])), labels)
 
+    def loss_inside_the_model() -> Tensor:
+        return torch_wrapper_with_loss(features.to(devices[0]), labels).sum() / rows
+
+    def compare_peaks(work: Work) -> Figures:
+        first_peak, *other_peaks = measure_accelerator_peaks(work, devices)
+        return {"times the others' peak memory on the first device": first_peak / max(other_peaks)}
+
+    torch_name = _name_torch_wrapper(devices)
     return Case(
-        "a head and its loss, 1024 x 4000",
+        f"a step on {len(devices)} devices, a head and its loss, {rows} rows x {classes} classes",
         {
-            OURS: lambda: step(pydevsync.sharded_cross_entropy(ours(x), labels, dim=0)),
-            STOCK: lambda: step(nn.functional.cross_entropy(stock(x.to(devices[0])), labels)),
+            OURS: with_gradients(our_loss, head.weight),
+            torch_name: with_gradients(loss_of_gathered_logits, head.weight),
+            f"{torch_name}, with the loss inside the model": with_gradients(
+                loss_inside_the_model, head.weight
+            ),
         },
-        observe=peaks,
+        observe=compare_peaks,
     )
 
 
-def _all(config: Config) -> Iterator[Case]:
-    for layers in (200,) if config.quick else (2, 20, 200, 2000):
-        yield _host_time(layers, weights_change=True)
-    yield _host_time(200, weights_change=False)
+def _cases_on_accelerators(config: Config) -> Iterator[Case]:
+    devices = accelerators()[:_MAX_DEVICES]
+    layer_counts = (200,) if config.quick else (2, 20, 200, 2000)
+    for layers in layer_counts:
+        yield _make_replication_case(devices, layers=layers, weights_change=True)
+    yield _make_replication_case(devices, layers=200, weights_change=False)
+    width = 256 if config.quick else 2048
     for is_frozen in (False, True):
-        yield _real_weights(256 if config.quick else 2048, is_frozen=is_frozen)
-    if importlib.util.find_spec("transformers") is not None:
-        yield _lora(64, layers=1) if config.quick else _lora(256, layers=4)
-    yield _sync_batch_norm()
-    yield _cost_of_the_check()
-    yield _balance()
+        yield _make_large_weights_case(devices, width=width, is_frozen=is_frozen)
+    if not missing("transformers"):
+        sizes = {"width": 64, "layers": 1} if config.quick else {"width": 256, "layers": 4}
+        yield _make_lora_case(devices, **sizes)
+    yield _make_sync_batch_norm_case(devices)
+    yield _make_check_cost_case(devices)
+    yield _make_memory_balance_case(devices)
 
 
-def _fingerprints(count: int, size: int, device: torch.device) -> Case:
-    weights = [torch.randn(size, device=device) for _ in range(count)]
+def _make_fingerprint_case(device: torch.device, *, count: int, elements: int) -> Case:
+    weights = [torch.randn(elements, device=device) for _ in range(count)]
+    bound = "a sum of each tensor"
     return Case(
-        f"fingerprints of {count} tensors of {size:,} float32",
+        f"fingerprints of {count} tensors of {elements:,} float32 elements",
         {
             OURS: lambda: [backend_for(device).fingerprint_many(weights)],
-            "plain torch": lambda: [REFERENCE.fingerprint_many(weights)],
-            "a sum of each": lambda: [weight.sum() for weight in weights],
+            "the same in plain torch": lambda: [REFERENCE.fingerprint_many(weights)],
+            bound: lambda: [weight.sum() for weight in weights],
         },
-        traffic=sum(weight.nbytes for weight in weights),
+        memory_traffic=sum(weight.nbytes for weight in weights),
         tolerance=0,
-        unchecked=("a sum of each",),
+        unchecked=(bound,),
     )
 
 
 def cases(config: Config) -> Iterator[Case]:
-    yield _fingerprints(16, 1 << 14 if config.quick else 1 << 22, config.device)
-    if config.device.type == "cuda" and torch.cuda.device_count() > 1:
-        yield from _all(config)
+    elements = 1 << 14 if config.quick else 1 << 22
+    yield _make_fingerprint_case(config.device, count=16, elements=elements)
+    if has_several_gpus(config):
+        yield from _cases_on_accelerators(config)
 
 
 def virtual_cases(config: Config) -> Iterator[Case]:
     with stock_data_parallel():
-        yield from _all(config)
+        yield from _cases_on_accelerators(config)

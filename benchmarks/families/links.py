@@ -1,104 +1,143 @@
-"""How busy the collectives keep the links of eight devices, and what a tiny one costs the host.
+"""How well each collective uses the links of eight devices, and what a tiny one costs the host.
 
-The spans come from pydevsync.testing.timeline. They bound the overlap, and predict no seconds.
+"8 x 8 MiB" means that each of eight virtual devices has an input of that size; for `broadcast` and
+`scatter`, only the first has. The peer is a loop of torch's `.to()` copies. On real GPUs a torch
+user would call NCCL, which cannot run on virtual devices.
+
+For a large case, `pydevsync.testing.timeline` simulates devices that each send one copy and receive
+one copy at a time. Its time is given over the least that the busiest link allows, so 1 is the best.
+This bounds the overlap, and predicts no seconds.
+
+A tiny case shows the host's time, to which our checks and autograd function add, and counts the
+copies and any other waits.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from case import OURS, Case, Config, LazyCase, Work
+from case import OURS, Case, Config, Contenders, Figures, LazyCase, Work
+from torch import Tensor
 
 import pydevsync
+from families import make_vector
 from pydevsync._devices import accelerators
 from pydevsync.testing import timeline, traffic
 
 LOOP = "a loop of torch's copies"
-FIGURE = "times the busiest link's least (timeline)"
-Tensors = list[torch.Tensor]
+OVER_LEAST_TIME = "times the least possible time (simulated)"
+
+_DEVICES = 8
+_OTHERS_SHARE = (_DEVICES - 1) / _DEVICES
+# By collective, what the busiest link must carry, in units of one input.
+_LEAST_LOADS = {
+    "all_reduce": 2 * _OTHERS_SHARE,
+    "all_gather": _DEVICES - 1,
+    "reduce_scatter": _OTHERS_SHARE,
+    "all_to_all": _OTHERS_SHARE,
+    "broadcast": 1,
+    "reduce": 1,
+    "scatter": _OTHERS_SHARE,
+    "gather": _DEVICES - 1,
+}
+# These pass pieces from device to device, so they come near the least time only with many pieces.
+_RELAYED = ("broadcast", "reduce")
+_TARGET = 1.3
+_TARGET_WITH_FEW_PIECES = 2.1
 
 
-def _cat(pieces: Tensors, device: torch.device) -> torch.Tensor:
-    return torch.cat([piece.to(device) for piece in pieces])
+def _cat_on(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    return torch.cat([tensor.to(device) for tensor in tensors])
 
 
-def _sum(terms: Tensors, device: torch.device) -> torch.Tensor:
-    return functools.reduce(torch.add, (term.to(device) for term in terms))
+def _sum_on(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    return functools.reduce(torch.add, (tensor.to(device) for tensor in tensors))
 
 
-def _to_each(tensor: torch.Tensor) -> Tensors:
-    return [tensor.to(device, copy=True) for device in accelerators()]
-
-
-def _by_piece(combine: Callable[..., torch.Tensor], inputs: Tensors) -> Tensors:
-    columns = zip(*(tensor.chunk(len(inputs)) for tensor in inputs), strict=True)
-    return list(map(combine, columns, accelerators()))
-
-
-def _contenders(name: str, inputs: Tensors) -> dict[str, Work | str]:
+def _make_contenders(collective: str, inputs: list[Tensor]) -> Contenders:
     devices = accelerators()
+
+    def broadcast(tensor: Tensor) -> list[Tensor]:
+        return [tensor.to(device, copy=True) for device in devices]
+
+    def scatter(tensor: Tensor) -> list[Tensor]:
+        chunks = tensor.chunk(_DEVICES)
+        return [chunk.to(device) for chunk, device in zip(chunks, devices, strict=True)]
+
+    def exchange(combine: Callable[[Sequence[Tensor], torch.device], Tensor]) -> list[Tensor]:
+        """Combine chunk i of every input on device i."""
+        chunks_by_device = zip(*(tensor.chunk(_DEVICES) for tensor in inputs), strict=True)
+        return [
+            combine(chunks, device)
+            for chunks, device in zip(chunks_by_device, devices, strict=True)
+        ]
+
     loops: dict[str, Work] = {
-        "all_reduce": lambda: _to_each(_sum(inputs, devices[0])),
-        "all_gather": lambda: [_cat(inputs, device) for device in devices],
-        "reduce_scatter": lambda: _by_piece(_sum, inputs),
-        "all_to_all": lambda: _by_piece(_cat, inputs),
-        "broadcast": lambda: _to_each(inputs[0]),
-        "reduce": lambda: _sum(inputs, devices[0]),
-        "scatter": lambda: list(map(torch.Tensor.to, inputs[0].chunk(len(devices)), devices)),
-        "gather": lambda: _cat(inputs, devices[0]),
+        "all_reduce": lambda: broadcast(_sum_on(inputs, devices[0])),
+        "all_gather": lambda: [_cat_on(inputs, device) for device in devices],
+        "reduce_scatter": lambda: exchange(_sum_on),
+        "all_to_all": lambda: exchange(_cat_on),
+        "broadcast": lambda: broadcast(inputs[0]),
+        "reduce": lambda: _sum_on(inputs, devices[0]),
+        "scatter": lambda: scatter(inputs[0]),
+        "gather": lambda: _cat_on(inputs, devices[0]),
     }
-    arguments: Any = (inputs[0], devices) if name in ("broadcast", "scatter") else (inputs,)
-    return {OURS: functools.partial(getattr(pydevsync, name), *arguments), LOOP: loops[name]}
+    our_function = getattr(pydevsync, collective)
+    if collective in ("broadcast", "scatter"):
+        our_work = functools.partial(our_function, inputs[0], devices)
+    else:
+        our_work = functools.partial(our_function, inputs)
+    return {OURS: our_work, LOOP: loops[collective]}
 
 
-def _least_loads(count: int) -> dict[str, float]:
-    """Return what the busiest link must carry, in units of one input."""
-    return {
-        "all_reduce": 2 * (count - 1) / count,
-        "all_gather": count - 1,
-        "reduce_scatter": (count - 1) / count,
-        "all_to_all": (count - 1) / count,
-        "broadcast": 1,
-        "reduce": 1,
-        "scatter": (count - 1) / count,
-        "gather": count - 1,
-    }
+def _defer_large_case(collective: str, *, mebibytes: int, at_most: float) -> LazyCase:
+    name = f"{collective}, {_DEVICES} x {mebibytes} MiB"
+    least_bytes = _LEAST_LOADS[collective] * (mebibytes << 20)
 
-
-def _large(title: str, name: str, megabytes: int, target: float) -> Case:
-    inputs = [torch.rand(megabytes << 18).to(device) for device in accelerators()]
-    least = _least_loads(len(inputs))[name] * inputs[0].nbytes
-
-    def span(work: Work) -> dict[str, float]:
-        with timeline(peer_bandwidth=1) as line:
+    def simulate(work: Work) -> Figures:
+        # At one byte a second, the span is a count of bytes.
+        with timeline(peer_bandwidth=1) as simulation:
             work()
-        return {FIGURE: line.span / least}
+        return {OVER_LEAST_TIME: simulation.span / least_bytes}
 
+    def build() -> Case:
+        inputs = [make_vector(mebibytes).to(device) for device in accelerators()]
+        return Case(
+            name,
+            _make_contenders(collective, inputs),
+            profile_memory=False,
+            observe=simulate,
+            observed_at_most={OVER_LEAST_TIME: at_most},
+        )
+
+    return LazyCase(name, build)
+
+
+def _count_copies_and_waits(work: Work) -> Figures:
+    with traffic() as counts:
+        work()
+    return {"copies between devices": counts.copies, "waits outside copies": counts.waits}
+
+
+def _make_tiny_case(collective: str) -> Case:
+    inputs = [torch.rand(16).to(device) for device in accelerators()]
     return Case(
-        title,
-        _contenders(name, inputs),
-        observe=span,
-        observed_at_most={FIGURE: target},
+        f"{collective}, {_DEVICES} x {inputs[0].nbytes} bytes",
+        _make_contenders(collective, inputs),
         profile_memory=False,
+        observe=_count_copies_and_waits,
     )
 
 
-def _calls(work: Work) -> dict[str, float]:
-    with traffic() as counts:
-        work()
-    return {"copies": counts.copies, "waits outside copies": counts.waits}
-
-
 def eight_device_cases(config: Config) -> Iterator[Case | LazyCase]:
-    names = list(_least_loads(8))
-    relays = ["broadcast", "reduce"]
-    sizes = [(name, 8, 2.1 if name in relays else 1.3) for name in names]
-    sizes += [(name, 64, 1.3) for name in relays]
-    for name, megabytes, target in [("reduce_scatter", 2, 1.3)] if config.quick else sizes:
-        title = f"{name}, 8 x {megabytes} MB"
-        yield LazyCase(title, functools.partial(_large, title, name, megabytes, target))
-    inputs = [torch.rand(16).to(device) for device in accelerators()]
-    for name in names[:1] if config.quick else names:
-        contenders = _contenders(name, inputs)
-        yield Case(f"{name}, 8 x 64 bytes", contenders, observe=_calls, profile_memory=False)
+    if config.quick:
+        yield _defer_large_case("reduce_scatter", mebibytes=2, at_most=_TARGET)
+        yield _make_tiny_case("all_reduce")
+        return
+    for collective in _LEAST_LOADS:
+        at_most = _TARGET_WITH_FEW_PIECES if collective in _RELAYED else _TARGET
+        yield _defer_large_case(collective, mebibytes=8, at_most=at_most)
+    for collective in _RELAYED:
+        yield _defer_large_case(collective, mebibytes=64, at_most=_TARGET)
+    for collective in _LEAST_LOADS:
+        yield _make_tiny_case(collective)

@@ -1,26 +1,38 @@
-"""Builds the cases of the loss family: its inputs, and who competes on them."""
+"""Builds the cases of the loss family: their inputs, and the contenders that run on them."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import meters
 import torch
 import torch.nn.functional as F
-from case import OURS, Case, Comparison, Config, Work
+from case import OURS, Case, Comparison, Config, Contenders, Work
 from torch import Tensor
 
 import pydevsync
-from families import loss_peers, missing, needs_gpu, short_name, with_gradients
+from families import (
+    COMPILED,
+    EAGER,
+    LIGER,
+    describe_size,
+    if_liger_runs,
+    loss_peers,
+    with_compiler,
+    with_gradients,
+)
 from pydevsync import _backends
 from pydevsync._backends import loading
 from pydevsync._backends.interface import Backend
 from pydevsync._backends.reference import REFERENCE
 
-EAGER, COMPILED, LIGER, COPY = "eager torch", "torch.compile", "Liger", "one copy"
-INPLACE, FORWARD = f"{OURS}, inplace=True", f'{OURS}, inplace="forward"'
-OPERATORS = "operators"
+COPY = "one copy"
+INPLACE = f"{OURS}, inplace=True"
+INPLACE_FORWARD = f'{OURS}, inplace="forward"'
+OPERATORS = "torch operators"
+
+# Takes logits and labels.
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +40,7 @@ class Problem:
     """The logits and options of one case.
 
     Attributes:
+        note: Ends the name of the case.
         view: Takes the logits from a contiguous tensor of ``shape``.
     """
 
@@ -40,17 +53,22 @@ class Problem:
 
     @property
     def name(self) -> str:
-        shape = self.view(torch.empty(self.shape, device="meta")).shape
-        size = f"{' x '.join(map(str, shape))} {short_name(self.dtype)}"
-        parts = [size, "soft cap" if self.softcap else "", self.note]
-        return ", ".join(part for part in parts if part)
+        logits_shape = self.view(torch.empty(self.shape, device="meta")).shape
+        parts = [describe_size(logits_shape, self.dtype)]
+        if self.softcap is not None:
+            parts.append("soft cap")
+        if self.note:
+            parts.append(self.note)
+        return ", ".join(parts)
 
-    def operands(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    def make_operands(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return random logits, which require a gradient, and labels."""
         logits = self.view(torch.randn(self.shape, device=device, dtype=self.dtype))
-        labels = torch.randint(logits.shape[1], logits.shape[:1] + logits.shape[2:], device=device)
+        rows, classes, *other_sizes = logits.shape
+        labels = torch.randint(classes, (rows, *other_sizes), device=device)
         return logits.requires_grad_(), labels
 
-    def our_loss(self, **options: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    def make_our_loss(self, **options: object) -> Loss:
         return functools.partial(
             pydevsync.cross_entropy,
             label_smoothing=self.label_smoothing,
@@ -58,9 +76,10 @@ class Problem:
             **options,
         )
 
-    def torch_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
+    def make_torch_loss(self) -> Loss:
         loss = functools.partial(F.cross_entropy, label_smoothing=self.label_smoothing)
-        if (cap := self.softcap) is None:
+        cap = self.softcap
+        if cap is None:
             return loss
         return lambda logits, labels: loss(cap * torch.tanh(logits / cap), labels)
 
@@ -72,142 +91,164 @@ class _LayerOutput(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, leaf: Tensor, buffer: Tensor) -> Tensor:
+    def forward(ctx: object, leaf: Tensor, buffer: Tensor) -> Tensor:
         return buffer.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: object, grad_output: Tensor) -> tuple[Tensor, None]:
         return grad_output, None
 
 
-def _step(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, labels: Tensor) -> Work:
+def _make_step(loss: Loss, logits: Tensor, labels: Tensor) -> Work:
     return with_gradients(lambda: loss(logits, labels), logits)
 
 
 def _on_backend(backend: Backend, device: torch.device, work: Work) -> Work:
-    def run() -> Any:
-        usual = _backends.backend_for(device)
+    """Return ``work`` with ``backend`` in the place of the device's usual one."""
+
+    def run() -> object:
+        usual_backend = _backends.backend_for(device)
         _backends._chosen[device] = backend
         try:
             return work()
         finally:
-            _backends._chosen[device] = usual
+            _backends._chosen[device] = usual_backend
 
     return run
 
 
-def _against_eager(problem: Problem, logits: Tensor, labels: Tensor) -> Case:
-    contenders: dict[str, Work | str] = {
-        OURS: _step(problem.our_loss(), logits, labels),
-        EAGER: _step(problem.torch_loss(), logits, labels),
+def _compare_with_eager(problem: Problem, logits: Tensor, labels: Tensor) -> Case:
+    contenders: Contenders = {
+        OURS: _make_step(problem.make_our_loss(), logits, labels),
+        EAGER: _make_step(problem.make_torch_loss(), logits, labels),
     }
-    tolerance = 1e-4 if problem.dtype == torch.float32 else 0.04
-    return Case(problem.name, contenders, traffic=3 * logits.nbytes, tolerance=tolerance)
+    return Case(
+        problem.name,
+        contenders,
+        memory_traffic=3 * logits.nbytes,  # two reads and a write
+        tolerance=1e-4 if problem.dtype == torch.float32 else 0.04,
+    )
 
 
 def _add_compiled(case: Case, problem: Problem, logits: Tensor, labels: Tensor) -> None:
-    torch.compiler.reset()
-    compiled = torch.compile(problem.torch_loss(), dynamic=False)
-    case.contenders[COMPILED] = _step(compiled, logits, labels)
+    compiled_loss = with_compiler(problem.make_torch_loss())
+    case.contenders[COMPILED] = _make_step(compiled_loss, logits, labels)
     case.optional += (COMPILED,)
     case.targets[COMPILED] = 1.0
 
 
-def against_torch(
-    config: Config, problem: Problem, speed_up: float | None = None, at_most: float | None = None
+def _add_avx2_variants(case: Case, device: torch.device) -> None:
+    """Let each of our contenders run again, with the kernels of a CPU that lacks AVX-512."""
+    avx2 = loading.load_cpu("avx2")
+    for name in (OURS, INPLACE, INPLACE_FORWARD):
+        variant = f"{name}, AVX2"
+        case.contenders[variant] = _on_backend(avx2, device, case.contenders[name])
+        if name in case.memory_traffic_of:
+            case.memory_traffic_of[variant] = case.memory_traffic_of[name]
+
+
+def compare_with_torch(
+    config: Config,
+    problem: Problem,
+    *,
+    min_speed_up: float | None = None,
+    max_times_eager: float | None = None,
 ) -> Case:
-    """Compare with eager torch.
+    """Return a case that compares the default loss with eager torch.
 
     Args:
-        speed_up: The least speed-up that we aim for. With one, torch.compile competes too.
-        at_most: The most that we aim for, in units of eager torch's time.
+        min_speed_up: The least speed-up that we aim for. With one, torch.compile competes too.
+        max_times_eager: The most time that we aim for, in units of eager torch's.
     """
-    logits, labels = problem.operands(config.device)
-    case = _against_eager(problem, logits, labels)
-    if at_most is not None:
-        case.comparisons.append(Comparison(OURS, EAGER, at_most))
-    if speed_up is not None:
-        case.targets[EAGER] = speed_up
+    logits, labels = problem.make_operands(config.device)
+    case = _compare_with_eager(problem, logits, labels)
+    if max_times_eager is not None:
+        case.comparisons.append(Comparison(OURS, EAGER, at_most=max_times_eager))
+    if min_speed_up is not None:
+        case.targets[EAGER] = min_speed_up
         if config.compile:
             _add_compiled(case, problem, logits, labels)
     return case
 
 
-def in_copies(
+def compare_with_a_copy(
     config: Config,
     problem: Problem,
     *,
-    speed_up: float | None = None,
-    copies: float | None = None,
-    forward_copies: float | None = None,
+    min_speed_up: float | None = None,
+    max_copies: float | None = None,
+    max_forward_copies: float | None = None,
     all_peers: bool = True,
 ) -> Case:
-    """Time each ``inplace`` mode in units of one copy of the logits between two used buffers.
+    """Return a case that times each ``inplace`` mode in units of one copy of the logits.
 
     Args:
-        speed_up: The least speed-up over eager torch that we aim for.
-        copies: The most that we aim for by default.
-        forward_copies: The same with ``inplace="forward"``.
+        min_speed_up: The least speed-up over eager torch that we aim for.
+        max_copies: The most time that we aim for with the default, in copies.
+        max_forward_copies: The same with ``inplace="forward"``.
         all_peers: Let torch.compile and other libraries compete.
     """
     device = config.device
-    logits, labels = problem.operands(device)
+    logits, labels = problem.make_operands(device)
     values = logits.detach()
-    spare = values.clone()
-    case = _against_eager(problem, logits, labels)
+    buffer = values.clone()
 
-    def overwriting(loss: Callable[[Tensor, Tensor], Tensor]) -> Work:
-        return with_gradients(lambda: loss(_LayerOutput.apply(logits, spare), labels), logits)
+    def refill_buffer() -> None:
+        buffer.copy_(values)
 
-    def copy() -> None:
-        spare.copy_(values)
+    def make_overwriting_step(loss: Loss) -> Work:
+        return with_gradients(lambda: loss(_LayerOutput.apply(logits, buffer), labels), logits)
 
-    case.reset = copy
-    case.contenders[COPY] = copy
+    case = _compare_with_eager(problem, logits, labels)
+    case.reset = refill_buffer
+    case.contenders |= {
+        COPY: refill_buffer,
+        INPLACE: make_overwriting_step(problem.make_our_loss(inplace=True)),
+        INPLACE_FORWARD: make_overwriting_step(problem.make_our_loss(inplace="forward")),
+    }
     case.unchecked = (COPY,)
-    case.traffic_of = dict.fromkeys((COPY, FORWARD, LIGER), 2 * logits.nbytes)
-    case.contenders[INPLACE] = overwriting(problem.our_loss(inplace=True))
-    case.contenders[FORWARD] = overwriting(problem.our_loss(inplace="forward"))
+    case.memory_traffic_of = dict.fromkeys((COPY, INPLACE_FORWARD, LIGER), 2 * logits.nbytes)
     if _backends.backend_for(device).name == "avx512":
-        for name in (OURS, INPLACE, FORWARD):
-            narrower = _on_backend(loading.load_cpu("avx2"), device, case.contenders[name])
-            case.contenders[f"{name}, AVX2"] = narrower
-        case.traffic_of[f"{FORWARD}, AVX2"] = case.traffic_of[FORWARD]
-    if speed_up is not None:
-        case.targets[EAGER] = speed_up
+        _add_avx2_variants(case, device)
+    if min_speed_up is not None:
+        case.targets[EAGER] = min_speed_up
 
     if all_peers:
         if config.compile:
             _add_compiled(case, problem, logits, labels)
-        liger = overwriting(loss_peers.liger_loss)
-        frameworks = loss_peers.other_frameworks(values, labels)
-        case.contenders[LIGER] = needs_gpu(device) or missing("liger_kernel") or liger
+        case.contenders[LIGER] = if_liger_runs(make_overwriting_step(loss_peers.liger_loss), device)
+        frameworks = loss_peers.make_framework_steps(values, labels)
         case.contenders |= frameworks
         case.optional += (LIGER, *frameworks)
         case.unprofiled = tuple(frameworks)
 
-    limits = {OURS: copies, FORWARD: forward_copies}
+    limits = {OURS: max_copies, INPLACE_FORWARD: max_forward_copies}
     for name in case.contenders:
         if name != COPY:
-            case.comparisons.append(Comparison(name, COPY, limits.get(name)))
-    case.comparisons.append(Comparison(FORWARD, LIGER, at_most=1.0))
+            case.comparisons.append(Comparison(name, COPY, at_most=limits.get(name)))
+    case.comparisons.append(Comparison(INPLACE_FORWARD, LIGER, at_most=1.0))
     return case
 
 
 def without_kernels(
-    config: Config, problem: Problem, at_most: float | None = None, operators: int | None = None
+    config: Config,
+    problem: Problem,
+    *,
+    max_times_eager: float | None = None,
+    max_operators: int | None = None,
 ) -> Case:
-    """Compare the reference back end with eager torch.
+    """Return a case that compares the reference back end with eager torch.
 
     Args:
-        at_most: The most that we aim for, in units of eager torch's time.
-        operators: The most operators that we aim to call.
+        max_times_eager: The most time that we aim for, in units of eager torch's.
+        max_operators: The most operators that we aim to call.
     """
-    case = _against_eager(problem, *problem.operands(config.device))
+    logits, labels = problem.make_operands(config.device)
+    case = _compare_with_eager(problem, logits, labels)
     case.contenders[OURS] = _on_backend(REFERENCE, config.device, case.contenders[OURS])
-    case.traffic = 0
-    case.comparisons.append(Comparison(OURS, EAGER, at_most))
-    case.observe = lambda work: {OPERATORS: meters.operator_count(work)}
-    if operators is not None:
-        case.observed_at_most[OPERATORS] = operators
+    case.memory_traffic = 0  # a chain of torch's operators makes an unknown number of passes
+    case.comparisons.append(Comparison(OURS, EAGER, at_most=max_times_eager))
+    case.observe = lambda work: {OPERATORS: meters.count_operators(work)}
+    if max_operators is not None:
+        case.observed_at_most[OPERATORS] = max_operators
     return case

@@ -1,52 +1,65 @@
-"""What it costs to run a program that names CUDA on a machine that has none."""
+"""The time that `install()` adds when it runs a program that names CUDA on a machine with no GPU.
+
+The peer is the same program, written for the CPU. The cost is a fixed time for each torch call, so
+it weighs most on tiny tensors and tiny models. A distilgpt2 step is forward plus backward of a
+model of that shape, with random weights and no dropout, whose model and batch are sent to `cuda`.
+Its time can vary from call to call by more than the repair adds, so read a ratio near 1 as level.
+"""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from case import OURS, Case, Comparison, Config, Work
+from torch import Tensor, nn
 
-from families import gpt2_step, installed, missing
+from families import Gpt2Step, describe_gpt2_step, make_gpt2_step, missing, under_install
 
 PLAIN = "plain torch on the CPU"
 
+_ADDITIONS = 5000
 
-def _additions(device: str) -> Work:
-    def work() -> torch.Tensor:
+
+def _make_additions(device: str) -> Work:
+    def work() -> Tensor:
         x = torch.ones(4, device=device)
-        for _ in range(4999):
+        for _ in range(_ADDITIONS - 1):
             x + x
         return x + x
 
     return work
 
 
-def _step_on_cuda(model: torch.nn.Module, step: Work) -> Work:
-    """Return ``step`` as a GPU program has it, which sends each batch to the model."""
-    installed(model.cuda)()
+def _send_batch_to_cuda(
+    model: nn.Module, args: tuple[Tensor], kwargs: dict[str, Tensor]
+) -> tuple[tuple[Tensor], dict[str, Tensor]]:
+    (ids,) = args
+    return (ids.cuda(),), {"labels": kwargs["labels"].to("cuda:0")}
 
-    def send_batch(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return (args[0].cuda(),), {"labels": kwargs["labels"].to("cuda:0")}
+
+def _on_cuda(step: Gpt2Step) -> Work:
+    """Return the step as a GPU program has it, with its model and each batch sent to CUDA."""
+    move_model = under_install(step.model.cuda)
+    move_model()
 
     def work() -> object:
-        with model.register_forward_pre_hook(send_batch, with_kwargs=True):
-            return step()
+        with step.model.register_forward_pre_hook(_send_batch_to_cuda, with_kwargs=True):
+            return step.run()
 
     return work
 
 
 def cpu_only_cases(config: Config) -> Iterator[Case]:
     yield Case(
-        "5000 x + x on tiny tensors on cuda",
-        {OURS: installed(_additions("cuda")), PLAIN: _additions("cpu")},
+        f"{_ADDITIONS} additions of tiny tensors on a missing GPU",
+        {OURS: under_install(_make_additions("cuda")), PLAIN: _make_additions("cpu")},
         profile_memory=False,
     )
     if missing("transformers"):
         return
-    model, step = gpt2_step(config, 16 if config.quick else 128)
+    step = make_gpt2_step(config)
     yield Case(
-        f"a {'tiny GPT-2' if config.quick else 'distilgpt2'} step on cuda",
-        {OURS: installed(_step_on_cuda(model, step)), PLAIN: step},
+        f"{describe_gpt2_step(config)} on a missing GPU",
+        {OURS: under_install(_on_cuda(step)), PLAIN: step.run},
         comparisons=[Comparison(OURS, PLAIN, at_most=None if config.quick else 1.03)],
-        reset=model.zero_grad,
+        reset=step.model.zero_grad,
     )

@@ -1,4 +1,9 @@
-"""What virtual GPUs add to a program's start, and to a training step."""
+"""The time that `pydevsync run --virtual-gpus` adds to a program's start and to a training step.
+
+Virtual GPUs compute on the CPU, so the peer is the same program on the CPU. The first start on a
+machine also compiles them, and is not timed. A distilgpt2 step is forward plus backward of a model
+of that shape, with random weights and no dropout. Nothing here shows a real GPU's speed.
+"""
 
 import dataclasses
 import os
@@ -10,23 +15,27 @@ import timeit
 from collections.abc import Iterator
 
 import torch
-from case import OURS, Case, Comparison, Config, Work
+from case import OURS, Case, Comparison, Config, Figures, Work
 
-from families import gpt2_step, has_virtual_gpus, missing
+from families import describe_gpt2_step, has_virtual_gpus, make_gpt2_step, missing
 
-PLAIN, CPU = "plain python", "the CPU"
-ADDED = "seconds added to the start"
-PROGRAM = """
+PLAIN = "plain python"
+CPU = "plain torch on the CPU"
+ADDED_SECONDS = "seconds added to the start"
+
+_STARTS = 5
+_PROGRAM = """
 import torch
 print(torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu").sum().item())
 """
 
 
-def _start(*starter: str) -> Work:
+def _make_start(interpreter: list[str]) -> Work:
+    """Return work that runs the program with this command in the place of ``python``."""
+
     def work() -> torch.Tensor:
-        command = [*starter, "-c", PROGRAM]
-        done = subprocess.run(command, capture_output=True, check=True)
-        return torch.tensor(float(done.stdout))
+        process = subprocess.run([*interpreter, "-c", _PROGRAM], capture_output=True, check=True)
+        return torch.tensor(float(process.stdout))
 
     return work
 
@@ -34,34 +43,34 @@ def _start(*starter: str) -> Work:
 def cases(config: Config) -> Iterator[Case]:
     if config.quick or not has_virtual_gpus():
         return
-    plain = _start(sys.executable)
-    command = os.path.join(sysconfig.get_path("scripts"), "pydevsync")
-    ours = _start(command, "run", "--virtual-gpus", "2")
+    entry_point = os.path.join(sysconfig.get_path("scripts"), "pydevsync")
+    our_start = _make_start([entry_point, "run", "--virtual-gpus", "2"])
+    plain_start = _make_start([sys.executable])
 
-    def added_seconds(work: Work) -> dict[str, float]:
-        if work is plain:
-            return {}
-        extra = [timeit.timeit(ours, number=1) - timeit.timeit(plain, number=1) for _ in range(5)]
-        return {ADDED: statistics.median(extra)}
+    def measure_added_seconds() -> Figures:
+        differences = [
+            timeit.timeit(our_start, number=1) - timeit.timeit(plain_start, number=1)
+            for _ in range(_STARTS)
+        ]
+        return {ADDED_SECONDS: statistics.median(differences)}
 
     yield Case(
-        "a second start of a program that imports torch",
-        {OURS: ours, PLAIN: plain},
+        "the start of a program that imports torch, with 2 virtual GPUs",
+        {OURS: our_start, PLAIN: plain_start},
         profile_memory=False,
-        observe=added_seconds,
-        observed_at_most={ADDED: 1},
+        observe_ours=measure_added_seconds,
+        observed_at_most={ADDED_SECONDS: 1},
     )
 
 
 def virtual_gpu_cases(config: Config) -> Iterator[Case]:
     if missing("transformers"):
         return
-    tokens = 16 if config.quick else 128
-    _, on_cpu = gpt2_step(config, tokens)
-    _, on_gpu = gpt2_step(dataclasses.replace(config, device=torch.device("cuda:0")), tokens)
+    cpu_step = make_gpt2_step(config)
+    gpu_step = make_gpt2_step(dataclasses.replace(config, device=torch.device("cuda:0")))
     yield Case(
-        f"a {'tiny GPT-2' if config.quick else 'distilgpt2'} step on one virtual GPU",
-        {OURS: on_gpu, CPU: on_cpu},
+        f"{describe_gpt2_step(config)} on one virtual GPU",
+        {OURS: gpu_step.run, CPU: cpu_step.run},
         comparisons=[Comparison(OURS, CPU, at_most=None if config.quick else 1.5)],
         profile_memory=False,
     )

@@ -1,11 +1,16 @@
 """The benchmarks' own logic. No test here judges a speed."""
 
+import importlib
 import json
 import os
+import platform
+import re
+import resource
 import subprocess
 import sys
 import types
 
+import psutil
 import pytest
 import torch
 
@@ -17,37 +22,38 @@ import meters
 import report
 import run
 from case import OURS, Case, Comparison, Config, LazyCase
-from families import fused_head, loss_cases
+from families import free_bytes, fused_head, loss_cases
 from harness import measure
 from records import Records
 
 QUICK = Config(torch.device("cpu"), quick=True, seconds=0.001, compile=False)
 
 
-def one():
+def make_one():
     return torch.ones(1)
 
 
-def sound(name):
-    return Case(name, {OURS: one, "peer": one}, profile_memory=False)
+def passing_case(name):
+    return Case(name, {OURS: make_one, "peer": make_one}, profile_memory=False)
 
 
-def broken():
+def run_out_of_memory():
     raise MemoryError("out of memory")
 
 
 def run_family(monkeypatch, folder, cases, *options):
-    """Runs run.py in this process, with ``cases`` as the loss family."""
+    """Run run.py in this process, with ``cases`` as the loss family."""
     family = types.SimpleNamespace(cases=cases, HAS_GROUPS=True)
     monkeypatch.setattr(run, "_module_of", lambda name: family)
     monkeypatch.setattr(run, "missing", lambda package: "plots are slow")
     monkeypatch.setattr(report, "copy_bandwidth", lambda device: 1.0)
-    options = "--only=loss", "--device=cpu", "--seconds=0.001", f"--out={folder}", *options
-    monkeypatch.setattr(sys, "argv", ["run.py", *options])
+    common_options = ["--only=loss", "--device=cpu", "--seconds=0.001", f"--out={folder}"]
+    monkeypatch.setattr(sys, "argv", ["run.py", *common_options, *options])
     run.main()
 
 
-def recorded(folder):
+def failures_by_case(folder):
+    """Return, for each case in the JSON file, why it failed, or None if it did not."""
     cases = json.loads((folder / "loss.json").read_text())["cases"]
     return {case["case"]: case.get("failed") for case in cases}
 
@@ -56,17 +62,17 @@ def test_each_case_is_written_as_it_ends_and_a_failure_stops_nothing(monkeypatch
     seen = {}
 
     def cases(config):
-        yield sound("first")
-        seen.update(recorded(tmp_path))
-        yield LazyCase("too large", broken)
-        yield Case("wrong", {OURS: lambda: 2 * one(), "peer": one})
-        yield sound("last")
-        broken()
+        yield passing_case("first")
+        seen.update(failures_by_case(tmp_path))
+        yield LazyCase("too large", run_out_of_memory)
+        yield Case("wrong", {OURS: lambda: 2 * make_one(), "peer": make_one})
+        yield passing_case("last")
+        run_out_of_memory()
 
     with pytest.raises(SystemExit, match="These cases failed: too large; wrong; the rest"):
         run_family(monkeypatch, tmp_path, cases)
     assert seen == {"first": None}
-    assert recorded(tmp_path) == {
+    assert failures_by_case(tmp_path) == {
         "first": None,
         "too large": "MemoryError: out of memory",
         "wrong": "AssertionError: pydevsync differs from peer by 1",
@@ -85,49 +91,91 @@ def test_each_case_is_written_as_it_ends_and_a_failure_stops_nothing(monkeypatch
 )
 def test_only_selected_cases_are_built(monkeypatch, tmp_path, options, expected):
     def cases(config):
-        yield LazyCase("a bf16", lambda: sound("a"), "variants")
-        yield LazyCase("b bf16", lambda: sound("b"), "headline")
-        yield sound("c fp32")
-        yield LazyCase("never", broken)
+        yield LazyCase("a bf16", lambda: passing_case("a"), "variants")
+        yield LazyCase("b bf16", lambda: passing_case("b"), "headline")
+        yield passing_case("c fp32")
+        yield LazyCase("never", run_out_of_memory)
 
     run_family(monkeypatch, tmp_path, cases, *options)
-    assert list(recorded(tmp_path)) == expected
+    assert list(failures_by_case(tmp_path)) == expected
 
 
 def test_virtual_devices_get_a_process_that_sees_no_gpu(monkeypatch, tmp_path):
     def crash(command, env, check):
-        assert env["CUDA_VISIBLE_DEVICES"] == "" and "--device=cpu" in command
+        assert env["CUDA_VISIBLE_DEVICES"] == ""
+        assert "--device=cpu" in command
         raise subprocess.CalledProcessError(1, "child")
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(subprocess, "run", crash)
     records = Records(tmp_path)
     records.start("loss", {}, quick=True)
-    run.run_apart("virtual_cases", ["loss"], Config(torch.device("cuda:0"), True, 1), records)
-    assert "exit status 1" in recorded(tmp_path)["the process for virtual_cases"]
+    config = Config(torch.device("cuda:0"), quick=True, seconds=1)
+    run.run_apart("virtual_cases", ["loss"], config, records)
+    assert "exit status 1" in failures_by_case(tmp_path)["the process for virtual_cases"]
 
 
 def test_an_optional_peer_that_raises_is_left_out():
-    case = sound("case")
-    case.contenders["other"] = broken
+    case = passing_case("case")
+    case.contenders["other"] = run_out_of_memory
     case.optional = ("other",)
     assert measure(case, QUICK)["contenders"]["other"] == {"skipped": "MemoryError: out of memory"}
 
 
 @pytest.mark.parametrize(("at_most", "verdict"), [(1.6, "met"), (1.4, "MISSED")])
 def test_a_time_in_units_of_another(monkeypatch, at_most, verdict):
-    monkeypatch.setattr(meters, "seconds", lambda work, device, calls: 3 if work is one else 2)
-    case = sound("case")
-    case.contenders["peer"] = lambda: one()
+    def our_work():
+        return make_one()
+
+    def measure_seconds(work, device, calls):
+        return 3 if work is our_work else 2
+
+    monkeypatch.setattr(meters, "measure_seconds", measure_seconds)
+    case = passing_case("case")
+    case.contenders[OURS] = our_work
     case.comparisons = [Comparison(OURS, "peer", at_most)]
     assert f"1.50 x peer (at most {at_most}: {verdict})" in report.table([measure(case, QUICK)])
+
+
+def test_figures_and_their_targets_go_to_the_right_rows():
+    case = passing_case("case")
+    case.observe = lambda work: {"of all": work().item()}
+    case.observe_ours = lambda: {"of ours": 2}
+    case.observed_at_most = {"of all": 3}
+    case.observed_at_least = {"of ours": 4}
+    rows = measure(case, QUICK)["contenders"]
+    assert rows[OURS]["observed"] == {"of all": 1, "of ours": 2}
+    assert rows[OURS]["observed_at_most"] == {"of all": 3}
+    assert rows[OURS]["observed_at_least"] == {"of ours": 4}
+    assert rows["peer"]["observed"] == {"of all": 1}
+    assert not {"observed_at_most", "observed_at_least"} & rows["peer"].keys()
+
+
+@pytest.mark.parametrize("family", run.FAMILIES)
+def test_a_family_explains_its_table_and_names_no_target(family):
+    summary, _, explanation = importlib.import_module(f"families.{family}").__doc__.partition("\n")
+    assert summary.endswith(".")
+    assert explanation.strip()
+    assert not re.search(r"\btargets?\b|\bwe aim\b", summary + explanation, re.IGNORECASE)
+
+
+def test_the_free_memory_of_the_host_needs_no_proc_folder(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=123))
+    assert free_bytes(torch.device("cpu")) == 123
+
+
+@pytest.mark.parametrize(("system", "expected"), [("Linux", 5 * 1024), ("Darwin", 5)])
+def test_the_peak_resident_memory_is_in_bytes_on_each_system(monkeypatch, system, expected):
+    monkeypatch.setattr(platform, "system", lambda: system)
+    monkeypatch.setattr(resource, "getrusage", lambda who: types.SimpleNamespace(ru_maxrss=5))
+    assert meters.read_peak_resident_bytes() == expected
 
 
 def test_a_head_whose_logits_do_not_fit_still_has_peers(monkeypatch):
     monkeypatch.setattr(fused_head, "free_bytes", lambda device: 0)
     monkeypatch.setattr(fused_head, "_CHUNK_TOKENS", 16)
     monkeypatch.delattr(torch.nn.functional, "linear_cross_entropy", raising=False)
-    case = fused_head._against_peers(QUICK, fused_head.Head(50, 8, 1001))
+    case = fused_head._compare_with_peers(QUICK, fused_head.Head(50, 8, 1001))
     rows = measure(case, QUICK)["contenders"]
     assert "GB are free" in rows[fused_head.EAGER]["skipped"]
     assert rows[fused_head.EAGER_IN_CHUNKS]["seconds"] > 0
@@ -135,24 +183,28 @@ def test_a_head_whose_logits_do_not_fit_still_has_peers(monkeypatch):
 
 
 def test_only_the_inplace_rows_overwrite_the_logits():
-    case = loss_cases.in_copies(QUICK, loss_cases.Problem((5, 50_257)), all_peers=False)
+    case = loss_cases.compare_with_a_copy(QUICK, loss_cases.Problem((5, 50_257)), all_peers=False)
     logits_bytes = 5 * 50_257 * 4
-    for name in (OURS, loss_cases.INPLACE, loss_cases.FORWARD):
+    for name in (OURS, loss_cases.INPLACE, loss_cases.INPLACE_FORWARD):
         case.reset()
-        peak = meters.peak_bytes(case.contenders[name], QUICK.device)
+        peak = meters.measure_peak_bytes(case.contenders[name], QUICK.device)
         assert (peak >= logits_bytes) == (name == OURS)
 
 
 def test_recycling_is_off_while_memory_is_measured():
     seen = []
-    meters.peak_bytes(lambda: seen.append(os.getenv("PYDEVSYNC_RECYCLE_BYTES")), QUICK.device)
+
+    def work():
+        seen.append(os.getenv("PYDEVSYNC_RECYCLE_BYTES"))
+
+    meters.measure_peak_bytes(work, QUICK.device)
     assert seen == ["0"]
 
 
 def test_operators_are_counted_once_and_in_backward_too():
     x = torch.ones(3, requires_grad=True)
-    assert meters.operator_count(lambda: x.square().sum()) == 2
-    assert meters.operator_count(lambda: torch.autograd.grad(x.exp(), x, x)) == 2
+    assert meters.count_operators(lambda: x.square().sum()) == 2
+    assert meters.count_operators(lambda: torch.autograd.grad(x.exp(), x, x)) == 2
 
 
 @pytest.mark.parametrize(("woke_early", "expected"), [(False, 0.002), (True, None)])
@@ -168,11 +220,14 @@ def test_the_device_time_counts_only_work_queued_during_the_sleep(
         return begin, end
 
     monkeypatch.setattr(meters, "_queue_between_events", queue)
-    monkeypatch.setattr(meters, "_cache_filler", lambda device: one())
+    monkeypatch.setattr(meters, "_flush_l2_cache", lambda device: order.append("flush"))
     monkeypatch.setattr(torch.cuda, "device", lambda device: torch.no_grad())
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: order.append("sleep"))
-    seconds = meters.device_seconds(
-        lambda: order.append("work"), QUICK.device, whole=0.01, reset=lambda: order.append("reset")
+    seconds = meters.measure_device_seconds(
+        lambda: order.append("work"),
+        QUICK.device,
+        total_seconds=0.01,
+        reset=lambda: order.append("reset"),
     )
     assert seconds == expected
-    assert order == ["reset", "sleep", "work", "wait"] * 5
+    assert order == ["reset", "flush", "sleep", "work", "wait"] * 5
