@@ -12,7 +12,7 @@ from gpu_check.stages import ROOT
 
 
 def _reason_to_build() -> str | None:
-    """Ask the installed package, which knows whether its modules are missing or stale."""
+    """Return why a build is needed, or None. The package knows if its modules are stale."""
     try:
         import pydevsync
         from pydevsync._backends import load_backend
@@ -28,7 +28,8 @@ def _reason_to_build() -> str | None:
     return None
 
 
-def _architectures() -> str:
+def _gpu_architectures() -> str:
+    """Return the architectures of this machine's GPUs as CUDAARCHS lists them: "80;90"."""
     capabilities = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
     if not capabilities:
         sys.exit("torch sees no GPU to build for. To name an architecture, set CUDAARCHS.")
@@ -38,7 +39,8 @@ def _architectures() -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--if-needed", action="store_true", help="keep modules that are up to date")
-    if parser.parse_args().if_needed:
+    arguments = parser.parse_args()
+    if arguments.if_needed:
         reason = _reason_to_build()
         if reason is None:
             print("The modules are up to date.")
@@ -46,7 +48,7 @@ def main() -> int:
         print(f"Building, because {reason}.")
     environment = os.environ | {
         "PYDEVSYNC_BUILD": "cuda",
-        "CUDAARCHS": os.environ.get("CUDAARCHS") or _architectures(),
+        "CUDAARCHS": os.environ.get("CUDAARCHS") or _gpu_architectures(),
         # The sanitizer then names the source line of a fault.
         "CUDAFLAGS": f"{os.environ.get('CUDAFLAGS', '')} -lineinfo".strip(),
     }

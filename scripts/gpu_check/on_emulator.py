@@ -20,8 +20,9 @@ def main() -> None:
     _backends._chosen[device] = emulator.backend()
     print(f"The CPU has {cpu_kernels} kernels, and {device} has emulated CUDA kernels.")
     if len(sys.argv) > 1:
-        del sys.argv[0]
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        del sys.argv[0]  # the module sees only its own name and arguments
+        module = sys.argv[0]
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from gpu_check.summary import FAILED, PASSED, RUNNING, TIMED_OUT, UNAVAILABLE, Summary
 
@@ -31,42 +30,45 @@ class Stage:
     """Commands that run at the same time and share a log. It passes if all exit with 0.
 
     Attributes:
-        results: A folder whose JSON files go into the summary whenever they change.
-        limit: In seconds.
+        results_folder: Its JSON files go into the summary whenever they change.
+        time_limit: In seconds.
         environment: Added to that of this process.
         required: Later stages run only if this one passes.
-        beside: It starts together with the stage of this name, if that one is just before it.
-        refusal: A pattern. If it is in the log of a failure, the stage is only unavailable.
+        runs_beside: It starts together with the stage of this name, if that one is just before it.
+        unavailable_pattern: If the log of a failure matches this, the stage is only unavailable.
     """
 
     name: str
     commands: list[Command]
-    results: Path | None = None
-    limit: float = math.inf
+    results_folder: Path | None = None
+    time_limit: float = math.inf
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     required: bool = False
-    beside: str | None = None
-    refusal: str | None = None
+    runs_beside: str | None = None
+    unavailable_pattern: str | None = None
 
 
 def _signal_group(process: subprocess.Popen[bytes], number: signal.Signals) -> None:
-    with contextlib.suppress(ProcessLookupError):
+    """Signal what is left of the process group that ``process`` leads."""
+    # For a group that has only zombies left, macOS raises PermissionError.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)
 
 
-class _Run:
+class _StageRun:
     """A stage in progress. Each of its commands leads a process group of its own."""
 
     def __init__(self, stage: Stage, summary: Summary) -> None:
         self.stage = stage
         self.has_ended = False
         self._summary = summary
-        self._log = summary.log_of(stage.name)
-        self._start = time.monotonic()
-        self._started: list[subprocess.Popen[bytes]] = []
-        self._live: list[subprocess.Popen[bytes]] = []
+        self._log = summary.log_path(stage.name)
+        self._start_time = time.monotonic()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._running: list[subprocess.Popen[bytes]] = []
 
     def start(self) -> None:
+        """Start every command. If one cannot be started, the stage is unavailable."""
         lines = [shlex.join(command) for command in self.stage.commands]
         self._summary.update(self.stage.name, status=RUNNING, commands=lines)
         print(f"{self.stage.name}: {RUNNING}", file=sys.stderr, flush=True)
@@ -85,127 +87,152 @@ class _Run:
                 except OSError as error:
                     self.end(UNAVAILABLE, f"{command[0]} cannot be started: {error.strerror}")
                     return
-                self._started.append(process)
-                self._live.append(process)
+                self._processes.append(process)
+                self._running.append(process)
 
     def poll(self) -> None:
         """Record new results, and end the stage if it is done or past its limit."""
         self._reap()
-        is_late = time.monotonic() - self._start >= self.stage.limit
-        if not self._live or (is_late and any(self._exit_codes())):
-            self.end(*self._verdict())
+        is_late = time.monotonic() - self._start_time >= self.stage.time_limit
+        # A failure says more than a timeout, so a slower command must not hide it.
+        if not self._running or (is_late and self._has_failed()):
+            status, note = self._judge()
+            self.end(status, note)
         elif is_late:
-            self.end(TIMED_OUT, f"ended at its limit of {self.stage.limit:g} s")
+            self.end(TIMED_OUT, f"ended at its limit of {self.stage.time_limit:g} s")
         else:
-            self._summary.update(self.stage.name, results=self._results())
+            self._summary.update(self.stage.name, results=self._read_results())
 
     def end(self, status: str, note: str) -> None:
         """End what still runs, and record the outcome."""
         self.has_ended = True
         try:
-            seconds = round(time.monotonic() - self._start, 1)
+            seconds = round(time.monotonic() - self._start_time, 1)
             self._summary.update(self.stage.name, status=status, note=note, seconds=seconds)
         finally:
             self._end_processes()
         exit_codes = self._exit_codes()
-        self._summary.update(self.stage.name, results=self._results(), exit_codes=exit_codes)
+        self._summary.update(self.stage.name, results=self._read_results(), exit_codes=exit_codes)
 
     def _exit_codes(self) -> list[int | None]:
         """Return each command's exit status, or None while it runs."""
-        return [process.returncode for process in self._started]
+        return [process.returncode for process in self._processes]
+
+    def _has_failed(self) -> bool:
+        return any(code not in (0, None) for code in self._exit_codes())
 
     def _reap(self) -> None:
-        for process in list(self._live):
+        """Collect the commands that have ended."""
+        for process in list(self._running):
             if process.poll() is not None:
                 _signal_group(process, signal.SIGKILL)  # whatever it has left behind
-                self._live.remove(process)
+                self._running.remove(process)
 
     def _end_processes(self) -> None:
+        """Interrupt the commands that still run, and kill those that do not end in time."""
         for number in (signal.SIGINT, signal.SIGKILL):
-            for process in self._live:
+            for process in self._running:
                 _signal_group(process, number)
             # Even a killed process can stay, if it is stuck in the GPU's driver.
-            patience = time.monotonic() + _GRACE_SECONDS
-            while self._live and time.monotonic() < patience:
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while self._running and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
                 self._reap()
 
-    def _verdict(self) -> tuple[str, str]:
+    def _judge(self) -> tuple[str, str]:
         """Return the status that the exit codes give the stage, and a note from its log."""
-        lines = self._log.read_text(errors="replace").strip().splitlines() or [""]
-        if not any(self._exit_codes()):
-            return PASSED, lines[-1]
-        for line in lines:
-            if self.stage.refusal and re.search(self.stage.refusal, line):
-                return UNAVAILABLE, line
-        return FAILED, f"exit status {', '.join(map(str, self._exit_codes()))}; {lines[-1]}"
+        lines = self._log.read_text(errors="replace").strip().splitlines()
+        last_line = lines[-1] if lines else ""
+        if not self._has_failed():
+            return PASSED, last_line
+        if self.stage.unavailable_pattern is not None:
+            for line in lines:
+                if re.search(self.stage.unavailable_pattern, line):
+                    return UNAVAILABLE, line
+        exit_codes = ", ".join(str(code) for code in self._exit_codes())
+        return FAILED, f"exit status {exit_codes}; {last_line}"
 
-    def _results(self) -> dict[str, Any]:
-        """The commands replace their files by a rename, so each is whole."""
-        if self.stage.results is None:
+    def _read_results(self) -> dict[str, object]:
+        """Return the stage's JSON files by name. Each is whole, since a rename replaces it."""
+        if self.stage.results_folder is None:
             return {}
-        paths = sorted(self.stage.results.glob("*.json"))
+        paths = sorted(self.stage.results_folder.glob("*.json"))
         return {path.stem: json.loads(path.read_text()) for path in paths}
 
 
-def _side_by_side(stages: Sequence[Stage]) -> list[list[Stage]]:
+def _group_concurrent(stages: Sequence[Stage]) -> list[list[Stage]]:
+    """Return the stages in order, in groups of those that run at the same time."""
     groups: list[list[Stage]] = []
+    previous_name = None
     for stage in stages:
-        if groups and stage.beside == groups[-1][-1].name:
+        if groups and stage.runs_beside == previous_name:
             groups[-1].append(stage)
         else:
             groups.append([stage])
+        previous_name = stage.name
     return groups
 
 
 @contextlib.contextmanager
-def _noting_signals() -> Iterator[list[str]]:
+def _recording_signals() -> Iterator[list[str]]:
     """Yield a list that gains the name of each signal that would have ended this process."""
     received: list[str] = []
 
-    def note(number: int, frame: object) -> None:
+    def record(number: int, frame: object) -> None:
         received.append(signal.Signals(number).name)
 
-    numbers = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
-    handlers = {number: signal.signal(number, note) for number in numbers}
+    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    previous_handlers = {number: signal.signal(number, record) for number in numbers}
     try:
         yield received
     finally:
-        for number, handler in handlers.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
+
+
+def _run_together(
+    stages: Sequence[Stage], summary: Summary, reason_to_stop: Callable[[], str | None]
+) -> None:
+    """Run the stages at the same time, until all have ended or there is a reason to stop."""
+    runs = [_StageRun(stage, summary) for stage in stages]
+
+    def unfinished_runs() -> list[_StageRun]:
+        return [run for run in runs if not run.has_ended]
+
+    try:
+        for run in runs:
+            run.start()
+        while reason_to_stop() is None and unfinished_runs():
+            time.sleep(_POLL_SECONDS)
+            for run in unfinished_runs():
+                run.poll()
+    finally:
+        for run in unfinished_runs():
+            run.end(TIMED_OUT, reason_to_stop() or "cut off by an error")
 
 
 def run_stages(stages: Sequence[Stage], summary: Summary, seconds: float) -> None:
     """Run the stages in order, until ``seconds`` have passed or a signal cuts the run off."""
     deadline = time.monotonic() + seconds
-    with _noting_signals() as signals:
+    failed_requirement = None
+    with _recording_signals() as signals:
 
         def reason_to_stop() -> str | None:
+            if failed_requirement is not None:
+                return f"{failed_requirement} did not pass"
             if signals:
                 return f"cut off by {signals[0]}"
             if time.monotonic() >= deadline:
                 return f"cut off at the overall limit of {seconds:g} s"
             return None
 
-        obstacle = None
-        for group in _side_by_side(stages):
-            if reason := obstacle or reason_to_stop():
+        for group in _group_concurrent(stages):
+            reason = reason_to_stop()
+            if reason is not None:
                 for stage in group:
                     summary.update(stage.name, note=reason)
                 continue
-            runs = [_Run(stage, summary) for stage in group]
-            try:
-                for run in runs:
-                    run.start()
-                while not reason_to_stop() and not all(run.has_ended for run in runs):
-                    time.sleep(_POLL_SECONDS)
-                    for run in runs:
-                        if not run.has_ended:
-                            run.poll()
-            finally:
-                for run in runs:
-                    if not run.has_ended:
-                        run.end(TIMED_OUT, reason_to_stop() or "cut off by an error")
+            _run_together(group, summary, reason_to_stop)
             for stage in group:
                 if stage.required and summary.stages[stage.name]["status"] != PASSED:
-                    obstacle = f"{stage.name} did not pass"
+                    failed_requirement = stage.name

@@ -1,4 +1,8 @@
-"""What each stage runs, on a GPU and in a rehearsal."""
+"""Says what each stage runs, on a GPU and in a rehearsal.
+
+A *rehearsal* checks these scripts on a machine with no GPU. Its stages are small, and run on the
+CUDA emulator or the CPU.
+"""
 
 import importlib.util
 import os
@@ -13,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 TESTS = ROOT / "tests"
 
 # In seconds, and in the order of the run. The last two stages run side by side.
-LIMITS = {
+TIME_LIMITS = {
     "facts": 15,
     "build": 90,
     "selftest": 35,
@@ -36,42 +40,49 @@ _SANITIZER_TOOLS = {
 _SANITIZER_REFUSAL = r"Device not supported|Detected an unsupported driver version"
 
 
-def _python(module: str, *arguments: object) -> Command:
+def find_cuda_tool(name: str) -> str | None:
+    """Return the path of a program that is on the PATH, or where a CUDA toolkit usually is."""
+    toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    folders = os.get_exec_path() + [f"{toolkit}/bin" for toolkit in toolkits if toolkit]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def _module_command(module: str, *arguments: str | Path) -> Command:
     return [sys.executable, "-m", module, *map(str, arguments)]
 
 
-def _on_device(module: str, *arguments: str, rehearse: bool) -> Command:
+def _device_command(module: str, *arguments: str, rehearse: bool) -> Command:
     """Return a command whose CUDA kernels run on the GPU, or in a rehearsal on the emulator."""
     if rehearse:
-        return _python("gpu_check.on_emulator", module, *arguments)
-    return _python(module, *arguments)
+        return _module_command("gpu_check.on_emulator", module, *arguments)
+    return _module_command(module, *arguments)
 
 
-def _pytest(*selection: object, processes: int) -> Command:
+def _pytest_command(*selection: str | Path, processes: int) -> Command:
     # Each test is named as it starts, so the log is of use even if the stage is cut off.
-    command = _python("pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *selection)
-    if importlib.util.find_spec("xdist"):
+    command = _module_command("pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *selection)
+    if importlib.util.find_spec("xdist") is not None:
         command += ["-n", str(processes)]
     return command
 
 
-def _build(chosen: Sequence[str], rehearse: bool) -> Command:
+def _build_command(*, always: bool, rehearse: bool) -> Command:
     if rehearse:
-        return _python("gpu_check.on_emulator")
-    if "build" in chosen:
-        return _python("gpu_check.build")
-    return _python("gpu_check.build", "--if-needed")
+        return _module_command("gpu_check.on_emulator")
+    if always:
+        return _module_command("gpu_check.build")
+    return _module_command("gpu_check.build", "--if-needed")
 
 
-def _kernels(rehearse: bool) -> Command:
+def _kernel_tests_command(*, rehearse: bool) -> Command:
     if rehearse:
-        files = TESTS / "backends/test_bulk_kernels.py", TESTS / "csrc/test_emulator.py"
-        return _pytest(*files, "-k", "emulated or order_of_warps", processes=2)
-    return _pytest(TESTS, "--gpu", "--huge", "-m", "gpu", processes=4)
+        files = [TESTS / "backends/test_bulk_kernels.py", TESTS / "csrc/test_emulator.py"]
+        return _pytest_command(*files, "-k", "emulated or order_of_warps", processes=2)
+    return _pytest_command(TESTS, "--gpu", "--huge", "-m", "gpu", processes=4)
 
 
-def _speed(results: Path, rehearse: bool) -> Command:
-    command = [sys.executable, str(ROOT / "benchmarks" / "run.py"), f"--out={results}"]
+def _benchmarks_command(results_folder: Path, *, rehearse: bool) -> Command:
+    command = [sys.executable, str(ROOT / "benchmarks" / "run.py"), f"--out={results_folder}"]
     command += ["--only=loss", "--only=fused_head", "--only=post_training"]
     command += ["--group=headline", "--group=variants", "--no-virtual"]
     if rehearse:
@@ -79,17 +90,11 @@ def _speed(results: Path, rehearse: bool) -> Command:
     return [*command, "--device=cuda:0", "--seconds=1"]
 
 
-def find_cuda_tool(name: str) -> str | None:
-    """Look on the PATH, and then where a CUDA toolkit usually is."""
-    toolkits = os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"
-    folders = [*os.get_exec_path(), *(f"{toolkit}/bin" for toolkit in toolkits if toolkit)]
-    return shutil.which(name, path=os.pathsep.join(folders))
-
-
-def _sanitize(rehearse: bool) -> list[Command]:
-    program = _on_device("gpu_check.launch_kernels", rehearse=rehearse)
+def _sanitizer_commands(*, rehearse: bool) -> list[Command]:
+    program = _device_command("gpu_check.launch_kernels", rehearse=rehearse)
     if rehearse:
         return [program]  # the emulator itself refuses an access out of bounds or misaligned
+    # If it is missing, the bare name fails to start, and the stage is reported as unavailable.
     sanitizer = find_cuda_tool("compute-sanitizer") or "compute-sanitizer"
     commands = []
     for tool, options in _SANITIZER_TOOLS.items():
@@ -99,14 +104,14 @@ def _sanitize(rehearse: bool) -> list[Command]:
     return commands
 
 
-def _suite(rehearse: bool) -> Command:
-    selection = "-m", "device and not gpu"
+def _device_tests_command(*, rehearse: bool) -> Command:
+    selection = ["-m", "device and not gpu"]  # the kernels stage has run those that are marked gpu
     if rehearse:
-        return _pytest(TESTS / "test_comm.py", "--like-one-gpu", *selection, processes=2)
-    return _pytest(TESTS, "--gpu", *selection, processes=8)
+        return _pytest_command(TESTS / "test_comm.py", "--like-one-gpu", *selection, processes=2)
+    return _pytest_command(TESTS, "--gpu", *selection, processes=8)
 
 
-def _environment(rehearse: bool) -> dict[str, str]:
+def _common_environment(*, rehearse: bool) -> dict[str, str]:
     # The build needs the cmake and ninja beside the interpreter, even if it is not activated.
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     environment = {
@@ -121,34 +126,55 @@ def _environment(rehearse: bool) -> dict[str, str]:
     return environment
 
 
-def plan(chosen: Sequence[str], scratch: Path, rehearse: bool) -> list[Stage]:
+def plan(chosen: Sequence[str], scratch: Path, *, rehearse: bool) -> list[Stage]:
     """Return the chosen stages in order, and the build too if one of them needs the module.
 
     Args:
         scratch: A folder for the figures of the stages, from which they go into the summary.
     """
-    facts, speed = scratch / "facts", scratch / "speed"
-    two_threads = {"OMP_NUM_THREADS": "2"}
-    # torch's allocator would hide an overrun inside one of its large blocks.
-    uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    facts_folder = scratch / "facts"
+    speed_folder = scratch / "speed"
+    device_type = "cpu" if rehearse else "cuda"
     stages = [
-        Stage("facts", [_python("gpu_check.facts", facts, "cpu" if rehearse else "cuda")], facts),
-        Stage("build", [_build(chosen, rehearse)], required=True),
-        Stage("selftest", [_on_device("pydevsync", "selftest", rehearse=rehearse)]),
-        Stage("kernels", [_kernels(rehearse)], environment={"OMP_NUM_THREADS": "4"}),
-        Stage("speed", [_speed(speed, rehearse)], results=speed),
+        Stage(
+            "facts",
+            [_module_command("gpu_check.facts", facts_folder, device_type)],
+            results_folder=facts_folder,
+        ),
+        Stage(
+            "build", [_build_command(always="build" in chosen, rehearse=rehearse)], required=True
+        ),
+        Stage("selftest", [_device_command("pydevsync", "selftest", rehearse=rehearse)]),
+        Stage(
+            "kernels",
+            [_kernel_tests_command(rehearse=rehearse)],
+            environment={"OMP_NUM_THREADS": "4"},
+        ),
+        Stage(
+            "speed",
+            [_benchmarks_command(speed_folder, rehearse=rehearse)],
+            results_folder=speed_folder,
+        ),
         Stage(
             "sanitize",
-            _sanitize(rehearse),
-            environment=two_threads | uncached,
-            refusal=_SANITIZER_REFUSAL,
+            _sanitizer_commands(rehearse=rehearse),
+            # torch's allocator would hide an overrun inside one of its large blocks.
+            environment={"OMP_NUM_THREADS": "2", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+            unavailable_pattern=_SANITIZER_REFUSAL,
         ),
-        Stage("suite", [_suite(rehearse)], environment=two_threads, beside="sanitize"),
+        Stage(
+            "suite",
+            [_device_tests_command(rehearse=rehearse)],
+            environment={"OMP_NUM_THREADS": "2"},
+            runs_beside="sanitize",
+        ),
     ]
+    slowdown = _REHEARSAL_SLOWDOWN if rehearse else 1
     for stage in stages:
-        stage.limit = LIMITS[stage.name] * (_REHEARSAL_SLOWDOWN if rehearse else 1)
-        stage.environment = _environment(rehearse) | stage.environment
-    wanted = set(chosen)
-    if wanted != {"facts"}:
-        wanted.add("build")
-    return [stage for stage in stages if stage.name in wanted]
+        stage.time_limit = TIME_LIMITS[stage.name] * slowdown
+        stage.environment = _common_environment(rehearse=rehearse) | stage.environment
+
+    names = set(chosen)
+    if names != {"facts"}:  # only that stage does not import the project
+        names.add("build")
+    return [stage for stage in stages if stage.name in names]

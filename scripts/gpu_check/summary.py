@@ -1,12 +1,17 @@
-"""The output folder: summary.json, which is whole at every moment, and a log for each stage."""
+"""Keeps the output folder: summary.json, which is always whole, and a log for each stage."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-NOT_RUN, RUNNING = "not run", "running"
-PASSED, FAILED, TIMED_OUT, UNAVAILABLE = "passed", "failed", "timed out", "unavailable"
+# The statuses of a stage.
+NOT_RUN = "not run"
+RUNNING = "running"
+PASSED = "passed"
+FAILED = "failed"
+TIMED_OUT = "timed out"
+UNAVAILABLE = "unavailable"  # its program is missing, or does not support this machine
 
 NOT_SHOWN_BY_ONE_GPU = (
     "the probes of links between GPUs",
@@ -18,6 +23,17 @@ NOT_SHOWN_BY_ONE_GPU = (
 )
 
 
+class StageRecord(TypedDict, total=False):
+    """What summary.json holds about a stage. It always has a status."""
+
+    status: str
+    note: str  # why it has that status, or the last line of its log
+    commands: list[str]
+    seconds: float
+    exit_codes: list[int | None]
+    results: dict[str, Any]  # by name, the contents of the JSON files that it wrote
+
+
 def write_json(path: Path, value: object) -> None:
     """Replace ``path`` by a rename, so that a reader never finds half of it."""
     partial = path.with_suffix(".partial")
@@ -25,7 +41,8 @@ def write_json(path: Path, value: object) -> None:
     partial.replace(path)
 
 
-def _recorded_stages(path: Path) -> dict[str, Any]:
+def _read_stages(path: Path) -> dict[str, StageRecord]:
+    """Return all the stages in an earlier summary, or none if it is missing or unreadable."""
     try:
         content = json.loads(path.read_text())
         return content["earlier runs"] | content["stages"]
@@ -36,18 +53,18 @@ def _recorded_stages(path: Path) -> dict[str, Any]:
 class Summary:
     """The state of a run. Stages that only an earlier run in the folder had are kept apart."""
 
-    def __init__(self, folder: Path, names: Sequence[str], rehearsal: bool) -> None:
+    def __init__(self, folder: Path, names: Sequence[str], *, rehearsal: bool) -> None:
         self.folder = folder
         self.rehearsal = rehearsal
-        self.stages: dict[str, dict[str, Any]] = {name: {"status": NOT_RUN} for name in names}
-        recorded = _recorded_stages(folder / "summary.json")
+        self.stages = {name: StageRecord(status=NOT_RUN) for name in names}
+        recorded = _read_stages(folder / "summary.json")
         self._earlier = {name: stage for name, stage in recorded.items() if name not in names}
         folder.mkdir(parents=True, exist_ok=True)
         for name in names:
-            self.log_of(name).unlink(missing_ok=True)
+            self.log_path(name).unlink(missing_ok=True)
         self._write()
 
-    def log_of(self, name: str) -> Path:
+    def log_path(self, name: str) -> Path:
         return self.folder / f"{name}.log"
 
     def update(self, name: str, **fields: object) -> None:
@@ -57,18 +74,19 @@ class Summary:
             self.stages[name] = updated
             self._write()
 
-    def left(self) -> list[str]:
+    def stages_left(self) -> list[str]:
         """Return the stages that have not passed."""
         return [name for name, stage in self.stages.items() if stage["status"] != PASSED]
 
     def succeeded(self) -> bool:
+        """Return whether every stage passed. In a rehearsal, one may be unavailable."""
         accepted = (PASSED, UNAVAILABLE) if self.rehearsal else (PASSED,)
         return all(stage["status"] in accepted for stage in self.stages.values())
 
     def _write(self) -> None:
         content = {
             "rehearsal": self.rehearsal,
-            "left": self.left(),
+            "left": self.stages_left(),
             "one GPU cannot show": NOT_SHOWN_BY_ONE_GPU,
             "stages": self.stages,
             "earlier runs": self._earlier,

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import types
 from pathlib import Path
 
 import psutil
@@ -27,10 +28,12 @@ SLEEP = "import time; time.sleep(300)"
 
 
 def python(code):
+    """Return a command that runs this code."""
     return [sys.executable, "-c", textwrap.dedent(code)]
 
 
 def stand_in(name, code="print('fine')", **options):
+    """Return a stage that only runs this code."""
     return Stage(name, [python(code)], **options)
 
 
@@ -58,29 +61,31 @@ def has_ended(pid):
 
 @pytest.mark.virtual
 def test_a_rehearsal(tmp_path):
-    def modules():
-        return {path: path.stat().st_mtime_ns for path in Path(pydevsync.__path__[0]).glob("*.so")}
+    def native_module_times():
+        package = Path(pydevsync.__file__).parent
+        return {path: path.stat().st_mtime_ns for path in package.glob("*.so")}
 
-    before = modules()
+    times_before = native_module_times()
     command = [sys.executable, SCRIPTS / "check_gpu.py", "--rehearse", "--out", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True)
+    process = subprocess.run(command, capture_output=True, text=True)
 
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert process.returncode == 0, process.stdout + process.stderr
     assert statuses(tmp_path) == dict.fromkeys(ALL_STAGES, "passed")
-    assert len(list(tmp_path.iterdir())) == 8
-    assert len(done.stdout.splitlines()) < 40
-    assert done.stdout.endswith("No stage is left.\n")
+    assert len(list(tmp_path.iterdir())) == len(ALL_STAGES) + 1  # the logs and the summary
+    assert len(process.stdout.splitlines()) < 40
+    assert process.stdout.endswith("No stage is left.\n")
     assert "virt:0: cuda kernels" in (tmp_path / "selftest.log").read_text()
     recorded = summary_in(tmp_path)["stages"]
     assert recorded["facts"]["results"]["facts"]["copy, GB/s read plus written"] > 0
     for family in ("loss", "fused_head"):
         for case in recorded["speed"]["results"][family]["cases"]:
-            assert f"\n{case['case']}: " in done.stdout
+            assert f"\n{case['case']}: " in process.stdout
         assert len(recorded["speed"]["results"][family]["cases"]) >= 3
     assert len(recorded["speed"]["results"]["post_training"]["cases"]) == 7
-    assert modules() == before
+    assert native_module_times() == times_before
 
 
+@pytest.mark.slow
 def test_a_failure_does_not_stop_later_stages(tmp_path, capsys):
     plan = [stand_in("kernels", "exit('2 failed')"), stand_in("speed")]
     assert check(plan, tmp_path, 60, rehearse=False) == 1
@@ -91,32 +96,37 @@ def test_a_failure_does_not_stop_later_stages(tmp_path, capsys):
     assert output.endswith("Left: --stages kernels\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "limit", "status"), [("exit(1)", 60, "failed"), (SLEEP, 0.2, "timed out")]
 )
 def test_without_a_build_nothing_else_runs(tmp_path, code, limit, status):
     plan = stages.plan(["build", "speed"], tmp_path, rehearse=False)
-    plan[0].commands = [python(code)]
-    plan[0].limit = limit
+    build_stage, _speed_stage = plan
+    build_stage.commands = [python(code)]
+    build_stage.time_limit = limit
     assert check(plan, tmp_path, 60, rehearse=False) == 1
     assert statuses(tmp_path) == {"build": status, "speed": "not run"}
 
 
+@pytest.mark.slow
 def test_a_stage_past_its_limit_ends_with_all_its_processes(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "_GRACE_SECONDS", 0.2)
-    deaf = ["sh", "-c", "trap '' INT TERM; sleep 300 & echo $!; wait"]
-    plan = [Stage("kernels", [deaf], limit=1), stand_in("speed")]
+    ignores_signals = ["sh", "-c", "trap '' INT TERM; sleep 300 & echo $!; wait"]
+    plan = [Stage("kernels", [ignores_signals], time_limit=1), stand_in("speed")]
     assert check(plan, tmp_path, 60, rehearse=True) == 1
     assert statuses(tmp_path) == {"kernels": "timed out", "speed": "passed"}
     wait_until(lambda: has_ended(int((tmp_path / "kernels.log").read_text())))
 
 
+@pytest.mark.slow
 def test_a_failure_is_not_hidden_by_a_slower_command(tmp_path):
-    plan = [Stage("sanitize", [["false"], ["sleep", "300"]], limit=1)]
+    plan = [Stage("sanitize", [["false"], ["sleep", "300"]], time_limit=1)]
     assert check(plan, tmp_path, 60, rehearse=False) == 1
     assert statuses(tmp_path) == {"sanitize": "failed"}
 
 
+@pytest.mark.slow
 def test_the_overall_deadline(tmp_path, capsys):
     plan = [stand_in("kernels", SLEEP), stand_in("speed")]
     assert check(plan, tmp_path, 0.3, rehearse=False) == 1
@@ -124,6 +134,7 @@ def test_the_overall_deadline(tmp_path, capsys):
     assert capsys.readouterr().out.endswith("Left: --stages kernels,speed\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGTERM, "timed out"), (signal.SIGKILL, "running")]
 )
@@ -133,25 +144,27 @@ def test_being_cut_off_keeps_what_there_is(tmp_path, number, status):
     driver = python(f"""
         from pathlib import Path
         from check_gpu import Stage, check
+        folder = Path({str(tmp_path)!r})
         plan = [
             Stage("build", [["true"]]),
-            Stage("kernels", [["sh", "-c", {hang!r}]], results=Path({str(tmp_path)!r})),
+            Stage("kernels", [["sh", "-c", {hang!r}]], results_folder=folder),
             Stage("suite", [["true"]]),
         ]
-        exit(check(plan, Path({str(tmp_path)!r}) / "out", 300, rehearse=False))
+        exit(check(plan, folder / "out", 300, rehearse=False))
     """)
     out = tmp_path / "out"
 
     def recorded_pid():
-        if (out / "summary.json").exists():
-            return summary_in(out)["stages"]["kernels"].get("results", {}).get("pid")
+        if not (out / "summary.json").exists():
+            return None
+        return summary_in(out)["stages"]["kernels"].get("results", {}).get("pid")
 
     with subprocess.Popen(driver, cwd=SCRIPTS, stdout=subprocess.PIPE, text=True) as process:
         try:
             wait_until(recorded_pid)
         finally:
             process.send_signal(number)
-        output = process.communicate()[0]
+        output, _errors = process.communicate()
     if number == signal.SIGKILL:
         os.kill(recorded_pid(), signal.SIGKILL)
     else:
@@ -161,6 +174,7 @@ def test_being_cut_off_keeps_what_there_is(tmp_path, number, status):
     assert statuses(out) == {"build": "passed", "kernels": status, "suite": "not run"}
 
 
+@pytest.mark.slow
 def test_a_second_run_keeps_the_stages_that_it_leaves_out(tmp_path):
     check([stand_in("facts"), stand_in("kernels", "exit(1)")], tmp_path, 60, rehearse=False)
     assert check([stand_in("kernels")], tmp_path, 60, rehearse=False) == 0
@@ -168,8 +182,10 @@ def test_a_second_run_keeps_the_stages_that_it_leaves_out(tmp_path):
     assert (tmp_path / "kernels.log").read_text() == "fine\n"
 
 
+@pytest.mark.slow
 def test_the_suite_runs_beside_the_sanitizer(tmp_path):
-    plan = stages.plan(["sanitize", "suite"], tmp_path, rehearse=False)[1:]
+    """Each stage waits for a file that the other writes."""
+    _build_stage, *plan = stages.plan(["sanitize", "suite"], tmp_path, rehearse=False)
     for stage, other in zip(plan, reversed(plan), strict=True):
         meet = f"cd {tmp_path}; touch {stage.name}; until [ -e {other.name} ]; do sleep 0.01; done"
         stage.commands = [["sh", "-c", meet]]
@@ -177,16 +193,17 @@ def test_the_suite_runs_beside_the_sanitizer(tmp_path):
 
 
 def sanitize_with(script, folder, monkeypatch):
-    """Runs the real sanitize stage, with a shell script for compute-sanitizer."""
+    """Run the real sanitize stage, with a shell script for compute-sanitizer, or with none."""
     sanitizer = folder / "compute-sanitizer"
-    if script:
+    if script is not None:
         sanitizer.write_text(f"#!/bin/sh\n{script}\n")
         sanitizer.chmod(0o755)
     monkeypatch.setattr(stages, "find_cuda_tool", lambda name: str(folder / name))
-    plan = stages.plan(["sanitize"], folder, rehearse=False)[1:]
+    _build_stage, *plan = stages.plan(["sanitize"], folder, rehearse=False)
     return check(plan, folder, 60, rehearse=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "status"),
     [
@@ -202,6 +219,7 @@ def test_what_the_sanitizer_says(tmp_path, monkeypatch, script, status):
     assert exit_status == (0 if status == "passed" else 1)
 
 
+@pytest.mark.slow
 def test_the_sanitizer_sees_each_allocation_and_only_initcheck_sees_torch(tmp_path, monkeypatch):
     script = 'echo "$PYTORCH_NO_CUDA_MEMORY_CACHING $PYDEVSYNC_STRICT $HF_HUB_OFFLINE $*"'
     sanitize_with(script, tmp_path, monkeypatch)
@@ -212,9 +230,18 @@ def test_the_sanitizer_sees_each_allocation_and_only_initcheck_sees_torch(tmp_pa
         assert ("--kernel-name kns=pydevsync" in call) == (tool != "initcheck")
 
 
+@pytest.mark.slow
 def test_an_unavailable_stage_does_not_fail_a_rehearsal(tmp_path):
     plan = [Stage("sanitize", [[str(tmp_path / "absent")]])]
     assert check(plan, tmp_path, 60, rehearse=True) == 0
+
+
+def test_a_group_of_zombies_on_macos_is_no_error(monkeypatch):
+    def refuse(group, number):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "killpg", refuse)
+    runner._signal_group(types.SimpleNamespace(pid=os.getpid()), 0)
 
 
 def test_a_stage_that_needs_the_module_brings_the_build(tmp_path):
@@ -249,14 +276,16 @@ def test_only_a_missing_or_stale_module_is_built_again(monkeypatch, stale):
     assert builds == ([("cuda", "90", "-lineinfo")] if stale else [])
 
 
+@pytest.mark.slow
 def test_the_command_imports_neither_torch_nor_the_project():
     code = "import sys, check_gpu; print(sorted({'torch', 'pydevsync'} & set(sys.modules)))"
     assert subprocess.check_output(python(code), cwd=SCRIPTS, text=True) == "[]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["--stages=speed,sped", "--seconds=0", "--seconds=nan"])
 def test_a_bad_option_runs_nothing(tmp_path, option):
     command = [sys.executable, SCRIPTS / "check_gpu.py", "--out", tmp_path / "out", option]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 2
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 2
     assert not (tmp_path / "out").exists()
