@@ -19,7 +19,27 @@ PACKAGED_NVCC_FAILED = nvcc.Obstacle(
 )
 
 
+def make_cmake_options(obstacle: nvcc.Obstacle | None) -> list[str]:
+    """Return the -D options that configure the build."""
+    # Importing the package would import torch, which a build does not have.
+    source_digest = runpy.run_path(str(ROOT / "pydevsync" / "_build_id.py"))["source_digest"]
+    options = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "Python_EXECUTABLE": sys.executable,
+        "pybind11_DIR": pybind11.get_cmake_dir(),
+        "PYDEVSYNC_BUILD": nvcc.build_choice(),
+        "PYDEVSYNC_CPU_BUILD_ID": source_digest(ROOT / "csrc", "cpu"),
+        "PYDEVSYNC_CUDA_BUILD_ID": source_digest(ROOT / "csrc", "cuda"),
+    }
+    if obstacle is not None:
+        options["PYDEVSYNC_NO_NVCC_REASON"] = obstacle.reason
+        options["PYDEVSYNC_NO_NVCC_FIX"] = obstacle.fix
+    return [f"-D{name}={value}" for name, value in options.items()]
+
+
 class CMakeBuild(build_ext):
+    """Builds the native modules with CMake, which leaves out those that it has no compiler for."""
+
     def run(self) -> None:
         try:
             is_built = self.build_without_toolkit() if nvcc.lacks_toolkit() else self.run_cmake()
@@ -33,16 +53,24 @@ class CMakeBuild(build_ext):
 
     def build_without_toolkit(self) -> bool:
         """Build with the nvcc of NVIDIA's Python packages, or else without the CUDA kernels."""
-        is_required = nvcc.build_choice() == "cuda"
-        if not is_required and (obstacle := nvcc.machine_obstacle()):
-            return self.run_cmake(obstacle=obstacle)
+        cuda_is_required = nvcc.build_choice() == "cuda"
+        if not cuda_is_required:
+            obstacle = nvcc.machine_obstacle()
+            if obstacle is not None:
+                return self.run_cmake(obstacle=obstacle)
         compiler = nvcc.packaged_nvcc(download.FOLDER)
         if compiler is None:
             return self.run_cmake(obstacle=download.why_missing())
-        if self.run_cmake(variables=nvcc.variables_for(compiler)):
-            return True
+        is_built = self.run_cmake(variables=nvcc.variables_for(compiler))
+        if is_built or cuda_is_required:
+            return is_built
         # The user did not choose this compiler, so its failure must not end the installation.
-        return not is_required and self.run_cmake(obstacle=PACKAGED_NVCC_FAILED)
+        return self.run_cmake(obstacle=PACKAGED_NVCC_FAILED)
+
+    def remove_earlier_modules(self, package: Path) -> None:
+        """Delete this interpreter's native modules, since this build may not replace both."""
+        for name in ("_cpu", "_cuda"):
+            (package / self.get_ext_filename(name)).unlink(missing_ok=True)
 
     def run_cmake(
         self, *, variables: dict[str, str] | None = None, obstacle: nvcc.Obstacle | None = None
@@ -53,33 +81,22 @@ class CMakeBuild(build_ext):
             variables: Added to the environment.
             obstacle: What the build report is to say if CMake finds no usable nvcc.
         """
-        digest = runpy.run_path(str(ROOT / "pydevsync" / "_build_id.py"))["source_digest"]
         package = Path(self.get_ext_fullpath("pydevsync._cpu")).resolve().parent
-        for earlier in [*package.glob("_cpu.*.so"), *package.glob("_cuda.*.so")]:
-            if earlier.name.endswith(self.get_ext_filename("")):
-                earlier.unlink()
-        options = {
-            "CMAKE_BUILD_TYPE": "Release",
-            "Python_EXECUTABLE": sys.executable,
-            "pybind11_DIR": pybind11.get_cmake_dir(),
-            "PYDEVSYNC_BUILD": nvcc.build_choice(),
-            "PYDEVSYNC_CPU_BUILD_ID": digest(ROOT / "csrc", "cpu"),
-            "PYDEVSYNC_CUDA_BUILD_ID": digest(ROOT / "csrc", "cuda"),
-        }
-        if obstacle is not None:
-            options["PYDEVSYNC_NO_NVCC_REASON"] = obstacle.reason
-            options["PYDEVSYNC_NO_NVCC_FIX"] = obstacle.fix
-        defines = [f"-D{name}={value}" for name, value in options.items()]
+        self.remove_earlier_modules(package)
+        options = make_cmake_options(obstacle)
         steps = [
-            ["--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", self.build_temp, *defines],
+            ["--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", self.build_temp, *options],
             ["--build", self.build_temp],
             ["--install", self.build_temp, "--strip", "--prefix", str(package)],
         ]
-        environment = {**os.environ, **(variables or {})}
+        environment = dict(os.environ)
+        if variables is not None:
+            environment |= variables
         for step in steps:
-            if subprocess.run(["cmake", *step], env=environment, check=False).returncode:
+            if subprocess.run(["cmake", *step], env=environment, check=False).returncode != 0:
                 return False
         return True
 
 
+# The extension has no sources. It makes setuptools run CMakeBuild, and tag the wheel as native.
 setup(ext_modules=[Extension("pydevsync._cpu", sources=[])], cmdclass={"build_ext": CMakeBuild})

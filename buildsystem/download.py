@@ -10,12 +10,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from buildsystem.nvcc import REQUIREMENT, Obstacle
 
 FOLDER = Path(__file__).resolve().parent.parent / "build" / "nvcc"
 _FAILURE_FILE = "failure.txt"
 _TIMEOUT_SECONDS = 900
+_MAX_MESSAGE_LENGTH = 400
 # The options with which pip and uv are told where packages may come from.
 _INDEX_SWITCHES = ("--no-index", "--offline")
 _INDEX_OPTIONS = (
@@ -31,46 +33,71 @@ _INDEX_OPTIONS = (
 )
 
 
-def _caller() -> tuple[list[str], str | None]:
-    """Return the command line and the working directory of the installer that runs this build."""
+class _Installer(NamedTuple):
+    """The process, such as pip or uv, that runs this build."""
+
+    arguments: list[str]
+    working_directory: str | None
+
+
+def _inspect_installer() -> _Installer:
+    """Return the installer's command line and working directory, if they can be read.
+
+    A build cannot count on psutil. /proc is enough, since only Linux has an NVIDIA driver.
+    """
     process = Path("/proc", str(os.getppid()))
     try:
         arguments = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
-        return arguments, os.readlink(process / "cwd")
+        return _Installer(arguments, working_directory=os.readlink(process / "cwd"))
     except OSError:
-        return [], None
+        return _Installer(arguments=[], working_directory=None)
 
 
 def _index_options(arguments: list[str]) -> list[str]:
     """Return the options on an installer's command line that choose its sources of packages."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for names in _INDEX_OPTIONS:
-        parser.add_argument(*names, dest=names[0], action="append", nargs="?", default=[])
-    found, others = parser.parse_known_args(arguments)
-    options = [switch for switch in _INDEX_SWITCHES if switch in others]
-    for name, values in vars(found).items():
+    for long_name, *short_names in _INDEX_OPTIONS:
+        # The value is optional, since Python's own -i has none.
+        parser.add_argument(
+            long_name, *short_names, dest=long_name, action="append", nargs="?", default=[]
+        )
+    parsed, other_arguments = parser.parse_known_args(arguments)
+    options = [switch for switch in _INDEX_SWITCHES if switch in other_arguments]
+    for name, values in vars(parsed).items():
         options += [f"{name}={value}" for value in values if value is not None]
     return options
 
 
 def _install_command() -> list[str]:
     """Return the start of a command that installs with the user's configuration."""
-    if uv := os.environ.get("UV"):  # uv tells its children where it is
+    uv = os.environ.get("UV")  # uv tells its children where it is
+    if uv:
         return [uv, "pip", "install", "--python", sys.executable]
     # Without -E, pip's isolation would hide pip itself. Few retries keep an offline build short.
     return [sys.executable, "-E", "-m", "pip", "install", "--no-user", "--retries=1"]
 
 
+def _summarize_failure(process: subprocess.CompletedProcess[str]) -> str:
+    """Return an installer's errors on one short line, without its warnings."""
+    words = []
+    for line in process.stderr.splitlines():
+        if not line.startswith(("WARN", "[notice")):
+            words += line.split()
+    if not words:
+        return f"the installer ended with status {process.returncode}"
+    return " ".join(words)[:_MAX_MESSAGE_LENGTH]
+
+
 def _install() -> str | None:
     """Install the packages into FOLDER. Return what went wrong, or None."""
     # A second installer inherits variables and configuration files, but not the command line.
-    arguments, directory = _caller()
-    command = [*_install_command(), *_index_options(arguments)]
+    installer = _inspect_installer()
+    command = [*_install_command(), *_index_options(installer.arguments)]
     command += ["--only-binary=:all:", "--target", str(FOLDER), REQUIREMENT]
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             command,
-            cwd=directory,
+            cwd=installer.working_directory,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -82,16 +109,14 @@ def _install() -> str | None:
         return f"it took more than {_TIMEOUT_SECONDS} seconds"
     except OSError as error:
         return str(error)
-    if done.returncode == 0:
+    if process.returncode == 0:
         return None
-    print(done.stderr, file=sys.stderr)
-    lines = [line for line in done.stderr.splitlines() if not line.startswith(("WARN", "[notice"))]
-    message = " ".join(" ".join(lines).split())
-    return message[:400] or f"the installer ended with status {done.returncode}"
+    print(process.stderr, file=sys.stderr)
+    return _summarize_failure(process)
 
 
 def download() -> None:
-    """Put the packages in FOLDER, or else a note of why they could not be had."""
+    """Put the packages in FOLDER, or else a note of why the download failed."""
     remove()
     failure = _install()
     if failure is not None:
@@ -106,7 +131,7 @@ def remove() -> None:
 
 
 def why_missing() -> Obstacle:
-    """Return why the build has no packaged nvcc, although it wanted one."""
+    """Return why the build has no packaged nvcc, although it needed one."""
     if (FOLDER / _FAILURE_FILE).exists():
         failure = (FOLDER / _FAILURE_FILE).read_text(encoding="utf-8")
         return Obstacle(

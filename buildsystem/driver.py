@@ -13,6 +13,8 @@ _TIMEOUT_SECONDS = 60
 
 
 class Driver(NamedTuple):
+    """What the NVIDIA driver reports."""
+
     cuda_version: int  # the newest that it runs, such as 13000 for CUDA 13.0
     architectures: list[int]  # of each visible GPU, such as 90
 
@@ -31,11 +33,14 @@ def find_driver() -> Driver | None:
 
 
 def _ask_driver() -> Driver:
+    """Load the driver into this process, and return what it reports."""
     library = ctypes.CDLL("libcuda.so.1")
 
     def ask(function: str, *arguments: int) -> int:
+        """Call a function of the driver that writes an integer through its first argument."""
         result = ctypes.c_int()
-        if status := getattr(library, function)(ctypes.byref(result), *arguments):
+        status = getattr(library, function)(ctypes.byref(result), *arguments)
+        if status != 0:
             raise OSError(f"{function} returned {status}")
         return result.value
 

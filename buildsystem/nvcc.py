@@ -12,8 +12,10 @@ from buildsystem.driver import find_driver
 
 REQUIREMENT = "cuda-toolkit[nvcc,cudart,crt,cccl,nvvm]==13.0.*"
 _PATH_IN_PACKAGES = Path("nvidia", "cu13", "bin", "nvcc")
+# What code from the packaged nvcc needs of the driver and the GPU.
 _OLDEST_CUDA_VERSION = 13_000
 _OLDEST_ARCHITECTURE = 75
+# The oldest major version of a user's own toolkit that can compile the kernels.
 _OLDEST_TOOLKIT = 12
 
 _USE_CUDA_12 = "with CUDACXX set to the nvcc of a CUDA 12 toolkit"
@@ -36,12 +38,13 @@ def build_choice() -> str:
 
 def _toolkit_nvcc() -> str | None:
     """Return the nvcc that cmake/toolchains.cmake would find."""
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-    folders = os.get_exec_path() + [os.path.join(home, "bin") for home in homes if home]
+    toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    folders = os.get_exec_path() + [f"{toolkit}/bin" for toolkit in toolkits if toolkit]
     return shutil.which("nvcc", path=os.pathsep.join(folders))
 
 
 def _is_recent(nvcc: str) -> bool:
+    """Return whether this nvcc runs, and is new enough to compile the kernels."""
     try:
         answer = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False)
     except OSError:
@@ -75,9 +78,10 @@ def machine_obstacle() -> Obstacle | None:
             f"Reinstall {_USE_CUDA_12}, and CUDAARCHS={newest}.",
         )
     if driver.cuda_version < _OLDEST_CUDA_VERSION:
-        version = f"{driver.cuda_version // 1000}.{driver.cuda_version % 1000 // 10}"
+        major = driver.cuda_version // 1000
+        minor = driver.cuda_version % 1000 // 10
         return Obstacle(
-            f"the driver runs CUDA {version}, while NVIDIA's Python packages need 13.0",
+            f"the driver runs CUDA {major}.{minor}, while NVIDIA's Python packages need 13.0",
             f"Reinstall after updating the driver to 580 or later, or {_USE_CUDA_12}.",
         )
     return None

@@ -8,6 +8,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import zipfile
 from pathlib import Path
@@ -36,7 +37,10 @@ def driver_folder(tmp_path_factory):
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path, driver_folder):
-    """A machine with no toolkit. The result gives it a driver, which until then only crashes."""
+    """Mock a machine with no toolkit, whose driver crashes. Return a function that repairs it.
+
+    The function takes the driver's CUDA version, and two digits for each GPU's architecture.
+    """
     for name in ("PYDEVSYNC_BUILD", "CUDACXX", "MOCK_CUDA_VERSION", "UV"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(driver_folder), prepend=os.pathsep)
@@ -52,7 +56,7 @@ def machine(monkeypatch, tmp_path, driver_folder):
 
 @pytest.fixture
 def downloads(monkeypatch):
-    """Counts the downloads that the hooks ask for, and makes none."""
+    """Return a list that gains each download that the hooks ask for. None is made."""
     calls = []
     monkeypatch.setattr(download, "download", lambda: calls.append("download"))
     for hook in HOOKS:
@@ -60,12 +64,14 @@ def downloads(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_the_driver_is_asked_for_its_version_and_each_gpu(machine):
     assert driver.find_driver() is None
     machine(12_080, "7090")
     assert driver.find_driver() == (12_080, [70, 90])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", HOOKS)
 @pytest.mark.parametrize("gpus", ["90", "75", "6190", ""])
 def test_a_machine_that_can_run_the_kernels_downloads_nvcc(machine, downloads, hook, gpus):
@@ -74,8 +80,9 @@ def test_a_machine_that_can_run_the_kernels_downloads_nvcc(machine, downloads, h
     assert downloads == ["download"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("found", "reason", "fix"),
+    ("version_and_gpus", "reason", "fix"),
     [
         (None, "no NVIDIA driver", "PYDEVSYNC_BUILD=cuda"),
         ((12_080, "90"), "runs CUDA 12.8", "updating the driver"),
@@ -83,9 +90,9 @@ def test_a_machine_that_can_run_the_kernels_downloads_nvcc(machine, downloads, h
         ((12_020, "6170"), "sm_70", "CUDA 12 toolkit"),
     ],
 )
-def test_any_other_machine_downloads_nothing(machine, downloads, found, reason, fix):
-    if found:
-        machine(*found)
+def test_any_other_machine_downloads_nothing(machine, downloads, version_and_gpus, reason, fix):
+    if version_and_gpus is not None:
+        machine(*version_and_gpus)
     assert backend.get_requires_for_build_wheel() == []
     assert downloads == []
     obstacle = nvcc.machine_obstacle()
@@ -93,6 +100,7 @@ def test_any_other_machine_downloads_nothing(machine, downloads, found, reason, 
     assert fix in obstacle.fix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", HOOKS)
 def test_a_cuda_build_requires_nvcc_even_without_a_driver(machine, downloads, monkeypatch, hook):
     monkeypatch.setenv("PYDEVSYNC_BUILD", "cuda")
@@ -100,6 +108,7 @@ def test_a_cuda_build_requires_nvcc_even_without_a_driver(machine, downloads, mo
     assert downloads == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "value"), [("PYDEVSYNC_BUILD", "cpu"), ("PYDEVSYNC_BUILD", "none"), ("CUDACXX", "own")]
 )
@@ -116,6 +125,7 @@ def test_a_wrong_choice(monkeypatch):
         nvcc.build_choice()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "is_lacking"), [("12.0", False), ("11.8", True)])
 def test_only_a_recent_toolkit_counts(monkeypatch, tmp_path, release, is_lacking):
     compiler = tmp_path / "bin" / "nvcc"
@@ -130,7 +140,7 @@ def test_only_a_recent_toolkit_counts(monkeypatch, tmp_path, release, is_lacking
 
 
 def write_toolkit_wheel(folder):
-    """A stand-in for NVIDIA's packages, whose nvcc is an empty file."""
+    """Write a stand-in for NVIDIA's packages, whose nvcc is an empty file."""
     folder.mkdir()
     with zipfile.ZipFile(folder / "cuda_toolkit-13.0.0-py3-none-any.whl", "w") as wheel:
         info = "cuda_toolkit-13.0.0.dist-info"
@@ -142,12 +152,14 @@ def write_toolkit_wheel(folder):
         wheel.writestr(f"{info}/RECORD", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_packages", [True, False])
 def test_the_download_uses_the_installers_sources(machine, monkeypatch, tmp_path, has_packages):
     if has_packages:
         write_toolkit_wheel(tmp_path / "wheels")
     arguments = ["pip", "install", "--no-index", "-f", "wheels", "."]
-    monkeypatch.setattr(download, "_caller", lambda: (arguments, tmp_path))
+    installer = download._Installer(arguments, working_directory=str(tmp_path))
+    monkeypatch.setattr(download, "_inspect_installer", lambda: installer)
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.setenv("PIP_NO_INDEX", "1")  # even if the option were lost
     monkeypatch.delenv("PIP_FIND_LINKS", raising=False)
@@ -173,26 +185,45 @@ def test_the_options_that_are_passed_on(command_line, expected):
 
 
 @pytest.fixture
-def build(machine, monkeypatch):
-    """Runs setup.py's command, and returns what each of its CMake runs was given."""
+def build_command(monkeypatch):
+    """Return the class that setup.py declares for building the extension."""
     declared = {}
     monkeypatch.setattr(setuptools, "setup", declared.update)
     runpy.run_path(str(ROOT / "setup.py"))
+    return declared["cmdclass"]["build_ext"]
+
+
+@pytest.fixture
+def build(machine, build_command, monkeypatch):
+    """Return a function that runs that command, and returns what each CMake run was given."""
     monkeypatch.setattr(sys, "path", [])  # where an installed nvcc would be found
 
     def run(*, nvcc_works=True):
-        runs = []
+        cmake_runs = []
 
         def run_cmake(variables=None, obstacle=None):
-            runs.append(variables or obstacle)
-            return nvcc_works or variables is None
+            uses_nvcc = variables is not None
+            cmake_runs.append(variables if uses_nvcc else obstacle)
+            return nvcc_works or not uses_nvcc
 
-        command = object.__new__(declared["cmdclass"]["build_ext"])
+        command = object.__new__(build_command)
         command.run_cmake = run_cmake
         command.run()
-        return runs
+        return cmake_runs
 
     return run
+
+
+def test_a_build_removes_the_earlier_modules_of_its_own_python_only(build_command, tmp_path):
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    kept = {"_cpu.cpython-39-darwin.so", "_cpu.pyi"}
+    for name in (f"_cpu{suffix}", f"_cuda{suffix}", *kept):
+        (tmp_path / name).touch()
+    extension = setuptools.Extension("pydevsync._cpu", sources=[])
+    command = build_command(setuptools.Distribution({"ext_modules": [extension]}))
+    command.ensure_finalized()
+    command.remove_earlier_modules(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == kept
 
 
 def place_nvcc(folder):
@@ -202,6 +233,7 @@ def place_nvcc(folder):
     return compiler
 
 
+@pytest.mark.slow
 def test_the_downloaded_nvcc_is_used_and_then_deleted(machine, build, monkeypatch):
     machine(13_000, "90")
     monkeypatch.setenv("LIBRARY_PATH", "own")
@@ -211,6 +243,7 @@ def test_the_downloaded_nvcc_is_used_and_then_deleted(machine, build, monkeypatc
     assert not download.FOLDER.exists()
 
 
+@pytest.mark.slow
 def test_without_isolation_only_an_installed_nvcc_is_used(machine, build, tmp_path):
     machine(13_000, "90")
     (obstacle,) = build()
@@ -221,6 +254,7 @@ def test_without_isolation_only_an_installed_nvcc_is_used(machine, build, tmp_pa
     assert variables["CUDACXX"] == str(compiler)
 
 
+@pytest.mark.slow
 def test_a_packaged_nvcc_that_fails_ends_only_a_cuda_build(machine, build, monkeypatch):
     machine(13_000, "90")
     place_nvcc(download.FOLDER)
@@ -232,6 +266,7 @@ def test_a_packaged_nvcc_that_fails_ends_only_a_cuda_build(machine, build, monke
         build(nvcc_works=False)
 
 
+@pytest.mark.slow
 def test_the_obstacle_reaches_the_user(monkeypatch, tmp_path):
     """Its text passes through CMake, to which some characters of pip's messages are special."""
     emulator.run_cmake(
@@ -249,6 +284,7 @@ def test_the_obstacle_reaches_the_user(monkeypatch, tmp_path):
     assert caught.value.fix == "Try 'e[f]==1.*'."
 
 
+@pytest.mark.slow
 def test_the_sdist_holds_the_build_backend_and_the_entry_point(tmp_path):
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "_pydevsync_command.py"):
         shutil.copy(ROOT / name, tmp_path)
@@ -257,6 +293,6 @@ def test_the_sdist_holds_the_build_backend_and_the_entry_point(tmp_path):
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
     (sdist,) = (tmp_path / "dist").iterdir()
     with tarfile.open(sdist) as archive:
-        held = {name.partition("/")[2] for name in archive.getnames()}
-    assert {f"buildsystem/{path.name}" for path in (ROOT / "buildsystem").glob("*.py")} <= held
-    assert "_pydevsync_command.py" in held
+        archived = {name.partition("/")[2] for name in archive.getnames()}
+    assert {f"buildsystem/{path.name}" for path in (ROOT / "buildsystem").glob("*.py")} <= archived
+    assert "_pydevsync_command.py" in archived
