@@ -1,6 +1,7 @@
 """Decides whether to build with the nvcc of NVIDIA's Python packages, and finds it."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -63,6 +64,8 @@ def lacks_toolkit() -> bool:
 
 def machine_obstacle() -> Obstacle | None:
     """Return why this machine could not run what the packaged nvcc builds, or None if it could."""
+    if platform.system() == "Darwin":
+        return Obstacle("macOS has no CUDA", "The CUDA kernels need Linux and an NVIDIA GPU.")
     driver = find_driver()
     if driver is None:
         return Obstacle(

@@ -4,6 +4,7 @@ The driver, nvcc and NVIDIA's packages are mocks. Nothing is fetched, and no ker
 """
 
 import os
+import platform
 import runpy
 import shutil
 import subprocess
@@ -43,7 +44,9 @@ def machine(monkeypatch, tmp_path, driver_folder):
     """
     for name in ("PYDEVSYNC_BUILD", "CUDACXX", "MOCK_CUDA_VERSION", "UV"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver_folder), prepend=os.pathsep)
+    monkeypatch.setattr(platform, "system", lambda: "Linux")
+    for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"):  # the second is for tests on macOS
+        monkeypatch.setenv(name, str(driver_folder), prepend=os.pathsep)
     monkeypatch.setattr(nvcc, "_toolkit_nvcc", lambda: None)
     monkeypatch.setattr(download, "FOLDER", tmp_path / "downloaded")
 
@@ -117,6 +120,14 @@ def test_the_users_choice_stops_the_download(machine, downloads, monkeypatch, na
     monkeypatch.setenv(name, value)
     assert backend.get_requires_for_build_wheel() == []
     assert downloads == []
+
+
+def test_a_mac_is_not_told_to_build_for_cuda(monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(nvcc, "find_driver", lambda: None)
+    obstacle = nvcc.machine_obstacle()
+    assert "macOS" in obstacle.reason
+    assert "Reinstall" not in obstacle.fix
 
 
 def test_a_wrong_choice(monkeypatch):
