@@ -23,34 +23,46 @@ def make_batch(step: int) -> dict[str, Tensor]:
     return {"features": features, "labels": features[:, :5].argmax(1)}
 
 
-def train() -> dict[str, Tensor]:
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+def train_on_rank() -> dict[str, Tensor]:
+    """Train this rank's replica on its chunk of each batch, and return the weights."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        device = torch.device("cpu")
+    is_first_rank = dist.get_rank() == 0
     model = make_model().to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     for step in range(STEPS):
-        piece = distributed.scatter(make_batch(step) if dist.get_rank() == 0 else None)
-        logits = model(piece["features"].to(device))
-        # The loss of the whole batch, so the ranks' gradients add up to its gradient.
-        loss = distributed.sharded_cross_entropy(logits, piece["labels"], dim=0)
+        chunk = distributed.scatter(make_batch(step) if is_first_rank else None)
+        logits = model(chunk["features"].to(device))
+        # This is the loss of the whole batch, so the ranks' gradients add up to its gradient.
+        loss = distributed.sharded_cross_entropy(logits, chunk["labels"], dim=0)
         loss.backward()
         distributed.all_reduce_([parameter.grad for parameter in model.parameters()])
         optimizer.step()
         optimizer.zero_grad()
-        if dist.get_rank() == 0:
+        if is_first_rank:
             print(f"step {step}: loss {loss.item():.5f} on {dist.get_world_size()} ranks")
     return model.state_dict()
 
 
+def train_in_one_process() -> dict[str, Tensor]:
+    """Take the same steps in plain torch, and return the weights."""
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for step in range(STEPS):
+        batch = make_batch(step)
+        nn.functional.cross_entropy(model(batch["features"]), batch["labels"]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
 def main() -> None:
-    results = pydevsync.launch(train)
-    whole = make_model()
-    for batch in map(make_batch, range(STEPS)):
-        whole.zero_grad()
-        nn.functional.cross_entropy(whole(batch["features"]), batch["labels"]).backward()
-        torch.optim.SGD(whole.parameters(), lr=0.5).step()
-    for weights in results:
-        torch.testing.assert_close(weights, whole.state_dict())
-    print(f"Each of {len(results)} ranks has the weights of the one-process run.")
+    weights_by_rank = pydevsync.launch(train_on_rank)
+    expected_weights = train_in_one_process()
+    for weights in weights_by_rank:
+        torch.testing.assert_close(weights, expected_weights)
+    print(f"Each of {len(weights_by_rank)} ranks has the weights of the one-process run.")
 
 
 if __name__ == "__main__":

@@ -18,38 +18,52 @@ import pydevsync
 from pydevsync.testing import enable_virtual_devices
 
 BETA = 0.1
-PAIRS, PROMPT_TOKENS, ANSWER_TOKENS = 4, 16, 16
+PAIRS_PER_STEP = 4
+PROMPT_TOKENS = 16
+ANSWER_TOKENS = 16
+IGNORE_INDEX = -100
 
 
 def choose_devices() -> list[torch.device]:
     """Return the policy's device and the reference's."""
-    if not torch.cuda.device_count():
-        return list(enable_virtual_devices(2))
-    second = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
-    return [torch.device("cuda:0"), torch.device(second)]
+    if torch.cuda.device_count() > 1:
+        return [torch.device("cuda:0"), torch.device("cuda:1")]
+    if torch.cuda.device_count() == 1:
+        return [torch.device("cuda:0"), torch.device("cpu")]
+    return list(enable_virtual_devices(2))
 
 
-def preference_pairs(passages: Tensor) -> tuple[Tensor, Tensor]:
+def load_passages(model_name: str) -> Tensor:
+    """Return rows of token ids, each of which is a prompt and its answer."""
+    words = " ".join(topics.values()).split()
+    ids = AutoTokenizer.from_pretrained(model_name)(" ".join(words), verbose=False).input_ids
+    return torch.tensor(ids).unfold(0, size=PROMPT_TOKENS + ANSWER_TOKENS, step=ANSWER_TOKENS)
+
+
+def make_preference_pairs(passages: Tensor) -> tuple[Tensor, Tensor]:
     """Return the chosen sequences and then the rejected ones, and labels for their answers."""
     prompts, answers = passages.split([PROMPT_TOKENS, ANSWER_TOKENS], dim=1)
-    ids = torch.cat([passages, torch.cat([prompts, answers.flip(1)], dim=1)])
+    rejected = torch.cat([prompts, answers.flip(1)], dim=1)
+    ids = torch.cat([passages, rejected])
     labels = ids.clone()
-    labels[:, :PROMPT_TOKENS] = -100
+    labels[:, :PROMPT_TOKENS] = IGNORE_INDEX
     return ids, labels
 
 
 def score(model: nn.Module, ids: Tensor, labels: Tensor, device: torch.device) -> Tensor:
-    """Return the log-probability of each answer on ``device``. The prompts cost no products."""
+    """Return the log-probability of each answer, on ``device``. The head skips the prompts."""
     features = model.transformer(ids.to(model.device), use_cache=False).last_hidden_state
-    found = pydevsync.linear_token_statistics(
+    statistics = pydevsync.linear_token_statistics(
         features, model.lm_head.weight, labels, shift=True, output_device=device
     )
-    return found.log_prob.sum(-1)
+    return statistics.log_prob.sum(-1)
 
 
-def torch_score(model: nn.Module, ids: Tensor, labels: Tensor) -> Tensor:
+def score_with_torch(model: nn.Module, ids: Tensor, labels: Tensor) -> Tensor:
+    """Return the same from the whole logits, on the model's device."""
     logits = model(ids.to(model.device)).logits[:, :-1].transpose(1, 2)
-    return -F.cross_entropy(logits, labels[:, 1:].to(model.device), reduction="none").sum(-1)
+    next_labels = labels[:, 1:].to(model.device)
+    return -F.cross_entropy(logits, next_labels, reduction="none").sum(-1)
 
 
 def main() -> None:
@@ -63,17 +77,17 @@ def main() -> None:
     reference = copy.deepcopy(policy).requires_grad_(False).to(reference_device)
     policy.to(device)
     optimizer = torch.optim.AdamW(policy.parameters(), lr=2e-5)
-    text = " ".join(" ".join(topics.values()).split())
-    tokens = AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False).input_ids
-    passages = torch.tensor(tokens).unfold(0, PROMPT_TOKENS + ANSWER_TOKENS, ANSWER_TOKENS)
+    passages = load_passages(arguments.model)
 
     print(f"The policy is on {device}, and the reference on {reference_device}.")
     print("  step      loss    margin")
     for step in range(arguments.steps):
-        ids, labels = preference_pairs(passages[torch.arange(PAIRS) + step * PAIRS])
+        rows = torch.arange(PAIRS_PER_STEP) + step * PAIRS_PER_STEP
+        ids, labels = make_preference_pairs(passages[rows])
         with torch.no_grad():
             reference_scores = score(reference, ids, labels, device)
-        chosen, rejected = (score(policy, ids, labels, device) - reference_scores).chunk(2)
+        log_ratios = score(policy, ids, labels, device) - reference_scores
+        chosen, rejected = log_ratios.chunk(2)
         margins = BETA * (chosen - rejected)
         loss = -F.logsigmoid(margins).mean()
         loss.backward()
@@ -83,7 +97,8 @@ def main() -> None:
 
     with torch.no_grad():
         scores = score(policy, ids, labels, device)
-        torch.testing.assert_close(scores, torch_score(policy, ids, labels), rtol=1e-4, atol=0)
+        expected_scores = score_with_torch(policy, ids, labels)
+    torch.testing.assert_close(scores, expected_scores, rtol=1e-4, atol=0)
     print("The scores are those of plain torch.")
 
 

@@ -35,7 +35,8 @@ class WithLoss(nn.Module):
 
 def choose_python() -> list[str]:
     """Return the command that runs the training: on virtual GPUs, if they are needed and work."""
-    if torch.cuda.device_count() or torch.version.cuda is not None:
+    # Virtual GPUs need a CPU build of torch.
+    if torch.cuda.device_count() > 0 or torch.version.cuda is not None:
         return [sys.executable]
     print("There is no GPU: using virtual ones (the first run compiles them).", flush=True)
     return [sys.executable, *ON_VIRTUAL_GPUS]
@@ -47,7 +48,7 @@ def choose_devices() -> list[torch.device]:
     return list(enable_virtual_devices(DEVICES))
 
 
-def load(name: str) -> tuple[nn.Module, Tensor]:
+def load_model_and_batch(name: str) -> tuple[nn.Module, Tensor]:
     """Return the model with its adapters, and a batch. Without dropout, runs can be compared."""
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -60,7 +61,7 @@ def load(name: str) -> tuple[nn.Module, Tensor]:
     return WithLoss(get_peft_model(model, adapters)).train(), ids[0, :128].view(8, 16)
 
 
-def training_step(model: nn.Module, ids: Tensor) -> Callable[[], float]:
+def make_training_step(model: nn.Module, ids: Tensor) -> Callable[[], float]:
     """Return a function that trains the model for a step, and returns the loss."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-3)
@@ -75,56 +76,62 @@ def training_step(model: nn.Module, ids: Tensor) -> Callable[[], float]:
     return step
 
 
-def measured_bytes(step: Callable[[], float]) -> int | None:
+def measure_bytes(step: Callable[[], float]) -> int | None:
     """Return the bytes that a step copies between devices, or None if these are real ones."""
     with contextlib.ExitStack() as stack:
         try:
-            moved = stack.enter_context(traffic())
-        except RuntimeError:
+            counts = stack.enter_context(traffic())
+        except RuntimeError:  # only virtual devices can count
             return None
         step()
-    return moved.bytes
+    return counts.bytes
 
 
-def print_bytes(model: nn.Module, ours: int | None, torchs: int | None) -> None:
-    """Print the measured bytes, and where there are none, those of the weights and gradients."""
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-    others = DEVICES - 1
-    ddp = 2 * others * trained  # a ring all-reduce of the gradients
-    print(f"\nBytes between devices in a step. Of {weights:,} bytes, {trained:,} are trained.")
-    for name, measured, computed in [
-        ("pydevsync.DataParallel", ours, ddp),
-        ("torch.nn.DataParallel", torchs, 2 * others * weights),  # frozen ones return zeros
-        ("DistributedDataParallel", None, ddp),
-    ]:
+def print_bytes(model: nn.Module, our_bytes: int | None, torch_bytes: int | None) -> None:
+    """Print each wrapper's bytes. Where none were measured, compute them from the model's size."""
+    all_bytes = sum(weight.nbytes for weight in model.parameters())
+    trained_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    # DDP's ring all-reduce carries the gradients to and from all devices but one.
+    ddp_bytes = 2 * (DEVICES - 1) * trained_bytes
+    # torch's class sends every weight, and a frozen one returns a gradient of zeros.
+    replication_bytes = 2 * (DEVICES - 1) * all_bytes
+
+    def print_row(name: str, *, measured: int | None, computed: int) -> None:
         count = computed if measured is None else measured
-        how = "computed" if measured is None else "measured on virtual devices"
-        print(f"  {name:23} {count:15,}  {count / ddp:7.2f}x DDP  {how}")
+        source = "computed" if measured is None else "measured on virtual devices"
+        print(f"  {name:23} {count:15,}  {count / ddp_bytes:7.2f}x DDP  {source}")
+
+    print(
+        f"\nBytes between devices in a step. Of {all_bytes:,} bytes, {trained_bytes:,} are trained."
+    )
+    print_row("pydevsync.DataParallel", measured=our_bytes, computed=ddp_bytes)
+    print_row("torch.nn.DataParallel", measured=torch_bytes, computed=replication_bytes)
+    print_row("DistributedDataParallel", measured=None, computed=ddp_bytes)
 
 
 def fine_tune(name: str, steps: int) -> None:
+    """Train on all devices and on one, check that the losses agree, and count a step's bytes."""
     devices = choose_devices()
-    model, ids = load(name)
+    model, ids = load_model_and_batch(name)
     model.to(devices[0])
     ids = ids.to(devices[0])
-    on_one = training_step(copy.deepcopy(model), ids)
-    on_all = training_step(pydevsync.DataParallel(model, devices), ids)
+    reference_step = make_training_step(copy.deepcopy(model), ids)
+    parallel_step = make_training_step(pydevsync.DataParallel(model, devices), ids)
 
     print(f"\nLoRA on {', '.join(map(str, devices))}:")
     print("  step   DataParallel   one device")
     for step in range(steps):
-        ours = on_all()
-        expected = on_one()
-        print(f"  {step:4}   {ours:12.5f}   {expected:10.5f}", flush=True)
-        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+        loss = parallel_step()
+        expected = reference_step()
+        print(f"  {step:4}   {loss:12.5f}   {expected:10.5f}", flush=True)
+        torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-4)
 
-    our_bytes = measured_bytes(on_all)
-    del on_all, on_one  # their copies of the weights go with them
-    torchs_bytes = None
+    our_bytes = measure_bytes(parallel_step)
+    del parallel_step, reference_step  # their copies of the weights go with them
+    torch_bytes = None
     if devices[0].type == "cuda":  # torch's class runs on nothing else
-        torchs_bytes = measured_bytes(training_step(nn.DataParallel(model, devices), ids))
-    print_bytes(model, our_bytes, torchs_bytes)
+        torch_bytes = measure_bytes(make_training_step(nn.DataParallel(model, devices), ids))
+    print_bytes(model, our_bytes, torch_bytes)
 
 
 def main() -> None:
@@ -138,6 +145,7 @@ def main() -> None:
     if arguments.train_only:
         fine_tune(arguments.model, arguments.steps)
     else:
+        # Virtual GPUs must be set up before torch is imported, so they need a new process.
         subprocess.run([*choose_python(), __file__, "--train-only", *sys.argv[1:]], check=True)
 
 

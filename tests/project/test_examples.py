@@ -14,16 +14,25 @@ import torch
 from pydevsync.testing import _library
 from support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run(script, *arguments):
+    """Run a script of the repository, which must succeed, and return what it prints."""
     command = [sys.executable, ROOT / script, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+def read_loss_columns(output):
+    """Return the two columns of losses in an example's table: ours, and those that it expects."""
+    rows = re.findall(r"^ +\d +(\d\.\d+) +(\d\.\d+)$", output, re.MULTILINE)
+    return [float(ours) for ours, _ in rows], [float(expected) for _, expected in rows]
 
 
 def save_random_gpt2(folder):
-    """A small GPT-2 whose tokens are single bytes."""
+    """Save a small GPT-2 whose tokens are single bytes."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -37,7 +46,7 @@ def save_random_gpt2(folder):
 
 @pytest.fixture
 def model_option(tmp_path):
-    """Nothing, for the real distilgpt2. Random weights only if it is neither online nor cached."""
+    """Return no option, for the real distilgpt2, or random weights if that cannot be had."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -71,13 +80,13 @@ def test_the_main_job_falls_back_on_the_other_virtual_devices(refusing_virtual_g
 
 def test_the_main_job(devices, model_option):
     output = run("examples/finetune_split.py", "--steps", "3", *model_option)
-    kind = "cuda" if torch.version.cuda is None else devices[0].type
-    assert f"The logits are on {kind}:" in output
+    device_type = "cuda" if torch.version.cuda is None else devices[0].type
+    assert f"The logits are on {device_type}:" in output
     assert "Expected all tensors to be on the same device" in output
-    steps = re.findall(r"^ +\d +(\d\.\d+) +(\d\.\d+)$", output, re.MULTILINE)
-    ours, theirs = ([float(step[column]) for step in steps] for column in (0, 1))
-    assert ours[0] > ours[1] > ours[2] and abs(ours[2] - theirs[2]) < 1e-3
-    assert re.search(r"with its (avx512|avx2|portable|cuda) kernel", output)
+    ours, expected = read_loss_columns(output)
+    assert ours[0] > ours[1] > ours[2]
+    assert abs(ours[2] - expected[2]) < 1e-3
+    assert re.search(r"with its (avx512|avx2|neon|portable|cuda) kernel", output)
     timed = re.findall(r"^  (\S+) +[\d.]+ ms +[\d.]+ copies +[\d.]+x faster$", output, re.MULTILINE)
     assert timed == ["pydevsync", 'inplace="forward"']
 
@@ -86,21 +95,19 @@ def test_the_main_job(devices, model_option):
 def test_the_lora_example(tmp_path):
     save_random_gpt2(tmp_path)
     output = run("examples/finetune_lora.py", "--steps", "3", "--model", tmp_path)
-    steps = re.findall(r"^ +\d +(\d\.\d+) +(\d\.\d+)$", output, re.MULTILINE)
-    ours, expected = ([float(step[column]) for step in steps] for column in (0, 1))
+    ours, expected = read_loss_columns(output)
     assert ours[0] > ours[1] > ours[2]
     assert ours == pytest.approx(expected, abs=1e-4)
     rows = re.findall(r"([\d.]+)x DDP  (measured|computed)", output)
-    (our_ratio, how), (torchs_ratio, _), ddp = rows
-    assert how == "measured"
-    assert 1 <= float(our_ratio) < 1.5 < float(torchs_ratio)
-    assert ddp == ("1.00", "computed")
+    (our_ratio, our_source), (torch_ratio, _), ddp_row = rows
+    assert our_source == "measured"
+    assert 1 <= float(our_ratio) < 1.5 < float(torch_ratio)
+    assert ddp_row == ("1.00", "computed")
 
 
 def test_the_distillation_example(devices, model_option):
     output = run("examples/distill.py", "--steps", "3", "--batch", "1", *model_option)
-    steps = re.findall(r"^ +\d +(\d\.\d+) +(\d\.\d+)$", output, re.MULTILINE)
-    ours, expected = ([float(step[column]) for step in steps] for column in (0, 1))
+    ours, expected = read_loss_columns(output)
     assert len(ours) == 3
     assert ours == pytest.approx(expected, rel=1e-3, abs=2e-5)
     assert re.search(r"That is [\d.]+x the speed, in \d+% of the memory", output)
@@ -110,7 +117,9 @@ def test_the_dpo_example(devices, tmp_path):
     save_random_gpt2(tmp_path)
     output = run("examples/dpo.py", "--steps", "4", "--model", tmp_path)
     losses = re.findall(r"^ +\d +(\d\.\d+) +-?\d\.\d+$", output, re.MULTILINE)
-    assert losses[0] == "0.6931" != losses[3]
+    log_2 = "0.6931"  # the loss while the policy is still the reference
+    assert losses[0] == log_2
+    assert losses[3] != log_2
     assert "The scores are those of plain torch." in output
 
 
@@ -133,16 +142,16 @@ def test_an_example_uses_the_gpus_that_there_are(monkeypatch, script, gpus, expe
 
 
 def test_the_quick_benchmarks(tmp_path):
-    families = re.findall(
-        r"^## (\w+)$", run("benchmarks/run.py", "--quick", "--out", tmp_path), re.M
-    )
+    output = run("benchmarks/run.py", "--quick", "--out", tmp_path)
+    families = re.findall(r"^## (\w+)$", output, re.MULTILINE)
     if torch.version.cuda is None:
         assert len(set(families)) == 14
     else:  # the family of virtual GPUs needs a CPU build of torch
         assert len(set(families)) == 13
     for family in families:
         cases = json.loads((tmp_path / f"{family}.json").read_text())["cases"]
-        assert cases and all(case["contenders"]["pydevsync"]["seconds"] > 0 for case in cases)
+        assert cases
+        assert all(case["contenders"]["pydevsync"]["seconds"] > 0 for case in cases)
         assert "<svg" in (tmp_path / f"{family}.svg").read_text()
 
 
