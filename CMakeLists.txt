@@ -41,8 +41,8 @@ if(PYDEVSYNC_BUILD STREQUAL "emulator")
              csrc/emulator/runtime.cpp)
   target_include_directories(_cuda PRIVATE pydevsync/testing/csrc)
   target_compile_definitions(_cuda PRIVATE PDS_EMULATOR)
-  target_compile_options(_cuda PRIVATE -O1 -Wno-unknown-pragmas -Wno-maybe-uninitialized
-                                       -fno-strict-aliasing)
+  target_compile_options(_cuda PRIVATE -O1 -Wno-unknown-pragmas -fno-strict-aliasing
+                                       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   if(PYDEVSYNC_SANITIZE)
     set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
     set_source_files_properties(${cuda_sources} csrc/emulator/fibers.cpp
@@ -59,7 +59,8 @@ add_module(_cpu csrc/cpu/module.cpp "${PYDEVSYNC_CPU_BUILD_ID}" csrc/cpu/host.cp
 function(add_kernels isa)
   add_library(${isa} OBJECT csrc/cpu/kernels.cpp csrc/cpu/loss_along.cpp csrc/cpu/loss_across.cpp
                             csrc/cpu/loss_in_place.cpp csrc/cpu/token_statistics.cpp
-                            csrc/cpu/divergence.cpp csrc/cpu/bulk_kernels.cpp)
+                            csrc/cpu/divergence.cpp csrc/cpu/bulk_kernels.cpp
+                            csrc/cpu/math_samples.cpp)
   target_compile_definitions(${isa} PRIVATE PDS_ISA=${isa})
   target_compile_options(${isa} PRIVATE -Wno-psabi ${ARGN})
   target_link_libraries(_cpu PRIVATE ${isa})
@@ -70,6 +71,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   target_compile_definitions(_cpu PRIVATE PDS_X86)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -DPDS_NEON)
+  target_compile_definitions(_cpu PRIVATE PDS_ARM64)
 endif()
 
 if(build_cuda)

@@ -9,7 +9,7 @@ VIRTUAL_GPUS = "PYDEVSYNC_VIRTUAL_GPUS"  # _cli/startup/sitecustomize.py reads i
 JOB_MARK = "PYDEVSYNC_JOB"
 FAIL_FAST = "PYDEVSYNC_FAIL_FAST"
 RANK_MARK = "PYDEVSYNC_RANK"
-KERNEL_CHOICES = ("auto", "reference", "portable", "avx2", "avx512")
+KERNEL_CHOICES = ("auto", "reference", "portable", "avx2", "avx512", "neon")
 _DEFAULT_RECYCLE_BYTES = 2 << 30
 
 

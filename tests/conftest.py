@@ -15,7 +15,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-CPU_BACKENDS = ("reference", "portable", "avx2", "avx512")
+CPU_BACKENDS = ("reference", "portable", "avx2", "avx512", "neon")
 DEVICE_MARKS = ("device", "virtual", "virtual_gpus", "both_kinds", "distinct_devices")
 ON_VIRTUAL_GPUS = "PYDEVSYNC_VIRTUAL_GPUS" in os.environ
 

@@ -13,6 +13,9 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace neon {
+extern const Kernels kKernels;
+}
 
 const std::vector<const Kernels*>& usable_kernels() {
   static const std::vector<const Kernels*> usable = [] {
@@ -26,6 +29,9 @@ const std::vector<const Kernels*>& usable_kernels() {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       sets.push_back(&avx2::kKernels);
     }
+#endif
+#ifdef PDS_ARM64
+    sets.push_back(&neon::kKernels);  // every 64-bit ARM processor has it
 #endif
     sets.push_back(&portable::kKernels);
     return sets;

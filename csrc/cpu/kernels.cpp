@@ -10,7 +10,8 @@ extern const LossKernels kAlong, kAcross;
 extern const InPlaceKernels kInPlace;
 extern const TokenKernels kTokenStatistics, kDivergence;
 extern const BulkKernels kBulk;
+void sample_math(MathFunction, DType, void* values, int64_t size);
 extern const Kernels kKernels{PDS_NAME(PDS_ISA), kAlong,      kAcross, kInPlace,
-                              kTokenStatistics,  kDivergence, kBulk};
+                              kTokenStatistics,  kDivergence, kBulk,   sample_math};
 
 }  // namespace pydevsync::cpu::PDS_ISA

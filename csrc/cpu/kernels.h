@@ -42,6 +42,9 @@ struct BulkKernels {
   uint64_t (*fingerprint)(const FingerprintJob&, int64_t first, int64_t end);
 };
 
+// The numbers are those of FUNCTIONS in tests/csrc/test_vector_math.py.
+enum class MathFunction : int { kExp2 = 0, kExp = 1, kLog1p = 2, kTanh = 3 };
+
 struct Kernels {
   const char* name;
   const LossKernels& along;   // a vector holds neighbouring classes of one row
@@ -50,6 +53,8 @@ struct Kernels {
   const TokenKernels& token_statistics;
   const TokenKernels& divergence;
   const BulkKernels& bulk;
+  // Replaces float32 or float64 values with their results. Only tests call it.
+  void (*sample_math)(MathFunction, DType, void* values, int64_t size);
 };
 
 }  // namespace pydevsync::cpu

@@ -119,4 +119,9 @@ PYBIND11_MODULE(_cpu, m) {
         fingerprint_many(*usable_kernels().at(set), fingerprint_jobs(args));
       },
       no_gil);
+
+  m.def("sample_math", [](size_t set, int function, int dtype, Address values, int64_t size) {
+    const Kernels& kernels = *usable_kernels().at(set);
+    kernels.sample_math(MathFunction{function}, DType{dtype}, pointer(values), size);
+  });
 }

@@ -40,7 +40,11 @@ PDS_INLINE RawWord narrow_word(const Word<T>& word) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     const RawWord even = bit_cast<RawWord>(word.parts[0]) + 0x8000;
     const RawWord odd = bit_cast<RawWord>(word.parts[1]) + 0x8000;
+#if defined(PDS_NEON)
+    return vsriq_n_u32(odd, even, 16);
+#else
     return even >> 16 | (odd & 0xffff0000);
+#endif
   } else if constexpr (std::is_same_v<T, Float16>) {
     const Halves halves[] = {narrow_lanes(T{}, word.parts[0]), narrow_lanes(T{}, word.parts[1])};
     return bit_cast<RawWord>(halves);

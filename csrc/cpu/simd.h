@@ -6,6 +6,14 @@
 #include <immintrin.h>
 #elif defined(__SSE2__)
 #include <emmintrin.h>
+#elif defined(PDS_NEON)
+#include <arm_neon.h>
+#endif
+
+// Every compiler for 64-bit ARM defines __ARM_NEON, so the build defines PDS_NEON for one set. The
+// portable set then runs the same source on every processor.
+#if defined(__AVX2__) || defined(PDS_NEON)
+#define PDS_HAS_FMA
 #endif
 
 #include "common/dtypes.h"
@@ -20,6 +28,12 @@ constexpr int kVectorBytes = 64;
 constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
+#endif
+
+#if defined(PDS_HAS_FMA)
+constexpr bool kHasFma = true;
+#else
+constexpr bool kHasFma = false;
 #endif
 
 template <typename T, int kCount>
@@ -46,6 +60,8 @@ PDS_INLINE Vec<float> multiply_add(Vec<float> a, Vec<float> b, Vec<float> c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(PDS_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -56,6 +72,8 @@ PDS_INLINE Vec<double> multiply_add(Vec<double> a, Vec<double> b, Vec<double> c)
   return _mm512_fmadd_pd(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_pd(a, b, c);
+#elif defined(PDS_NEON)
+  return vfmaq_f64(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -75,6 +93,21 @@ PDS_INLINE Vec<float> max_of(Vec<float> a, Vec<float> b) {
 }
 
 PDS_INLINE Vec<double> max_of(Vec<double> a, Vec<double> b) { return b > a ? b : a; }
+
+// Raises the lanes of `v` to a `floor` that is not NaN, and keeps their NaNs. NEON's maximum keeps
+// a NaN of either operand, so it can serve here but not in max_of.
+template <typename A>
+PDS_INLINE Vec<A> at_least(Vec<A> v, A floor) {
+#if defined(PDS_NEON)
+  if constexpr (sizeof(A) == 4) {
+    return vmaxq_f32(v, splat(floor));
+  } else {
+    return vmaxq_f64(v, splat(floor));
+  }
+#else
+  return max_of(v, splat(floor));
+#endif
+}
 
 // Combines the lanes of `v` pairwise, always in the same order.
 template <typename A, int kCount = kLanes<A>, typename Combine>
@@ -156,7 +189,8 @@ PDS_INLINE void store_raw(T* to, Raw raw, int count) {
 }
 
 // Stores a whole vector, at an address aligned to its size, without first reading the cache line.
-// Other threads may read it only after finish_streaming().
+// Other threads may read it only after finish_streaming(). ARM's cores do so by themselves when
+// they see whole lines being written, so they take an ordinary store.
 template <typename Raw>
 PDS_INLINE void stream_raw(void* to, Raw raw) {
   static_assert(sizeof(Raw) == kVectorBytes);
@@ -182,6 +216,8 @@ PDS_INLINE Vec<float> widen_lanes(BFloat16, Halves raw) {
   const auto wide = _mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(raw));
 #elif defined(__AVX2__)
   const auto wide = _mm256_cvtepu16_epi32(bit_cast<__m128i>(raw));
+#elif defined(PDS_NEON)
+  const auto wide = vmovl_u16(raw);
 #else
   const auto wide = __builtin_convertvector(raw, Bits<float>);
 #endif
@@ -193,6 +229,8 @@ PDS_INLINE Vec<float> widen_lanes(Float16, Halves raw) {
   return _mm512_maskz_cvtph_ps(0xffff, bit_cast<__m256i>(raw));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(bit_cast<__m128i>(raw));
+#elif defined(PDS_NEON)
+  return vcvt_f32_f16(vreinterpret_f16_u16(raw));
 #else
   Vec<float> v;
   for (int i = 0; i < kLanes<float>; ++i) v[i] = widen(Float16{raw[i]});
@@ -219,6 +257,8 @@ PDS_INLINE Halves narrow_lanes(Float16, Vec<float> v) {
   return bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
   return bit_cast<Halves>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(PDS_NEON)
+  return vreinterpret_u16_f16(vcvt_f16_f32(v));
 #else
   Halves raw;
   for (int i = 0; i < kLanes<float>; ++i) raw[i] = narrow<Float16>(v[i]).bits;
@@ -261,7 +301,8 @@ PDS_INLINE void for_each_vector(int64_t size, Body body) {
 }
 
 // While this lives, results below the smallest normal number are zero. On x86 each would
-// otherwise cost over a hundred cycles, and confident logits give rows full of them.
+// otherwise cost over a hundred cycles, and confident logits give rows full of them. ARM computes
+// them at full speed, so nothing changes there.
 class FlushSubnormals {
 #if defined(__SSE2__)
  public:

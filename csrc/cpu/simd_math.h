@@ -69,7 +69,7 @@ PDS_INLINE Vec<A> power_of(Vec<A> rounded) {
 // For a 2^y that does not overflow. `power` is 0 below the normal range; `fraction` carries a NaN.
 template <typename A>
 PDS_INLINE Exp2Parts<A> split_exp2(Vec<A> y) {
-  y = max_of(y, splat<A>(-kBias<A>));
+  y = at_least<A>(y, -kBias<A>);
   const Vec<A> rounded = y + kRounder<A>;
   return {power_of<A>(rounded), y - (rounded - kRounder<A>)};
 }
@@ -87,7 +87,7 @@ PDS_INLINE Vec<float> exp2_by(const float (&fit)[kTerms], Vec<float> y) {
 #endif
 }
 
-// 2^y for y <= 0, within 2 units in the last place. 1 for 0; 0 for -inf; NaN for NaN.
+// 2^y for y <= 0, within 3.5 units in the last place. 1 for 0; 0 for -inf; NaN for NaN.
 template <typename A>
 PDS_INLINE Vec<A> exp2_nonpositive(Vec<A> y) {
   if constexpr (sizeof(A) == 4) {
@@ -98,7 +98,7 @@ PDS_INLINE Vec<A> exp2_nonpositive(Vec<A> y) {
   }
 }
 
-// e^x for x <= 0, within (2 + 1.5 |x|) units in the last place.
+// e^x for x <= 0, within (3.5 + 1.5 |x|) units in the last place.
 template <typename A>
 PDS_INLINE Vec<A> exp_nonpositive(Vec<A> x) {
   return exp2_nonpositive<A>(x * static_cast<A>(kLog2E));
@@ -119,7 +119,7 @@ class ScaledExp {
   A factor_;
 };
 
-#if defined(__AVX2__)
+#if defined(PDS_HAS_FMA)
 // A fused multiply-add loses nothing in x log2(e) - shift, so the pivot is not subtracted first.
 // The shift is an integer; what it misses of the pivot goes into the polynomial with the factor.
 template <bool kCoarse>
@@ -148,7 +148,7 @@ class ScaledExp<float, kCoarse> {
 
   PDS_INLINE Vec<float> plus(Vec<float> x, Vec<float> addend) const {
     const Vec<float> rounder = splat(kRounder<float> - shift_);
-    x = max_of(x, splat((shift_ - kBias<float>) / kSlope));
+    x = at_least(x, (shift_ - kBias<float>) / kSlope);
     const Vec<float> rounded = multiply_add(x, splat(kSlope), rounder);
     const Vec<float> fraction = multiply_add(x, splat(kSlope), rounder - rounded);
     return multiply_add(power_of<float>(rounded), polynomial(terms_, fraction), addend);

@@ -31,7 +31,7 @@ struct Exponent {
   double missed;
 
   static PDS_INLINE bool can_fuse(double pivot, double gain) {
-    return kVectorBytes > 16 && sizeof(A) == 4 && __builtin_fabs(pivot * gain) < 1e5;
+    return kHasFma && sizeof(A) == 4 && __builtin_fabs(pivot * gain) < 1e5;
   }
 
   PDS_INLINE Exponent(A pivot, double gain)
@@ -60,7 +60,7 @@ PDS_INLINE TokenSums<double> sums_below(double pivot, double gain, const T* valu
     max[chain % 2] = max_of(max[chain % 2], value);
     Vec<A> exponent = exponent_of(value);
     if constexpr (!kQuick || !std::is_same_v<decltype(count), Whole>) {
-      exponent = max_of(exponent, splat(-kDeepest<A>));
+      exponent = at_least(exponent, -kDeepest<A>);
     }
     const Vec<A> share = exp2_nonpositive<A>(exponent);
     rest[chain % 2] += share;
@@ -183,7 +183,7 @@ PDS_INLINE void short_gradient(T* out, const T* logits, int64_t size, A max, A g
   const Vec<A> base = splat(static_cast<A>((gradient.base + gradient.per_depth * missed) * factor));
   const Vec<A> per_exponent = splat(static_cast<A>(gradient.per_depth * factor / kLog2E));
   map_run<kStreams>(out, logits, size, just_ahead_of(logits), [=](Vec<A> value) PDS_LAMBDA {
-    const Vec<A> exponent = max_of(exponent_of(value), splat(-kDeepest<A>));
+    const Vec<A> exponent = at_least(exponent_of(value), -kDeepest<A>);
     const Vec<A> weight = multiply_add(per_exponent, exponent, base);
     if constexpr (std::is_same_v<T, BFloat16>) {
       return exp2_by(kCoarseFit, exponent) * weight;

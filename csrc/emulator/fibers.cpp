@@ -1,5 +1,13 @@
+// macOS declares ucontext only on request, and calls it deprecated.
+#ifdef __APPLE__
+#define _XOPEN_SOURCE 700
+#define _DARWIN_C_SOURCE
+#pragma clang diagnostic ignored "-Wdeprecated-declarations"
+#endif
+
 #include "emulator/fibers.h"
 
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -16,6 +24,17 @@
 #define __sanitizer_finish_switch_fiber(...)
 #endif
 
+// Clang has the builtins only on x86. The C library's pair makes no system call either.
+#if defined(__clang__) && !defined(__x86_64__)
+using ResumePoint = jmp_buf;
+#define PDS_SETJMP _setjmp
+#define PDS_LONGJMP _longjmp
+#else
+using ResumePoint = void* [5];
+#define PDS_SETJMP __builtin_setjmp
+#define PDS_LONGJMP __builtin_longjmp
+#endif
+
 namespace pydevsync::emulator {
 namespace {
 
@@ -23,7 +42,7 @@ enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
 
 // A stack, and the place to resume on it.
 struct Context {
-  void* resume_at[5];
+  ResumePoint resume_at;
   const void* stack;
   size_t stack_bytes;
 };
@@ -42,18 +61,22 @@ Context scheduler;
 std::vector<std::unique_ptr<Fiber>> fibers;
 const std::function<void()>* current_kernel;
 
-// swapcontext makes a system call on each switch, so it only starts a fiber; these builtins, which
-// are many times quicker, do the rest.
+// swapcontext makes a system call on each switch, so it only starts a fiber; setjmp and longjmp,
+// which are many times quicker, do the rest.
 __attribute__((noinline, no_sanitize("address"))) void jump(Context& to) {
-  __builtin_longjmp(to.resume_at, 1);
+  PDS_LONGJMP(to.resume_at, 1);
 }
 
 __attribute__((noinline, no_sanitize("address"))) void switch_context(Context& from, Context& to,
                                                                       ucontext_t* start = nullptr) {
   [[maybe_unused]] void* fake_stack = nullptr;
-  if (__builtin_setjmp(from.resume_at) == 0) {
+  if (PDS_SETJMP(from.resume_at) == 0) {
     __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
-    start ? static_cast<void>(setcontext(start)) : jump(to);
+    if (start) {
+      setcontext(start);
+    } else {
+      jump(to);
+    }
   }
   __sanitizer_finish_switch_fiber(fake_stack, &to.stack, &to.stack_bytes);
 }

@@ -54,6 +54,7 @@ def using(backend, devices):
         "portable",
         "avx2",
         "avx512",
+        "neon",
         pytest.param("emulated", marks=pytest.mark.virtual),
         pytest.param("cuda", marks=pytest.mark.gpu),
     ]
