@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+import machine
 import report
 import torch
 from case import HEADLINE, VARIANTS, Case, Config, LazyCase, Result
@@ -19,6 +20,7 @@ from harness import measure, reason_of
 from records import Records
 
 from pydevsync._devices import resolve_device
+from pydevsync.testing import enable_virtual_devices
 
 FAMILIES = (
     "loss",
@@ -49,9 +51,10 @@ PROCESSES = {
 }
 VIRTUAL_DEVICES = {"virtual_cases": 4, "eight_device_cases": 8}
 ON_A_VIRTUAL_GPU = ["-m", "pydevsync", "run", "--virtual-gpus", "1", "--no-repairs"]
+_OPTIONS_THAT_LEAVE_OUT_CASES = ("quick", "case", "group", "no_compile", "no_virtual")
 
 
-def _module_of(family: str) -> ModuleType:
+def family_module(family: str) -> ModuleType:
     return importlib.import_module(f"families.{family}")
 
 
@@ -73,7 +76,7 @@ def _results(kind: str, family: str, config: Config) -> Iterator[Result]:
     suffix = " (virtual devices: host time only)" if kind in VIRTUAL_DEVICES else ""
     torch.manual_seed(0)
     try:
-        for case in getattr(_module_of(family), kind)(config):
+        for case in getattr(family_module(family), kind)(config):
             if isinstance(case, dict):  # selected and measured already, in other processes
                 yield case
                 continue
@@ -87,18 +90,17 @@ def _results(kind: str, family: str, config: Config) -> Iterator[Result]:
 
 
 def run_here(kind: str, families: list[str], config: Config, records: Records) -> None:
+    """Run the families' cases of one kind in this process."""
     if kind in VIRTUAL_DEVICES:
-        from pydevsync.testing import enable_virtual_devices
-
-        config = dataclasses.replace(
-            config, device=enable_virtual_devices(VIRTUAL_DEVICES[kind])[0]
-        )
+        devices = enable_virtual_devices(VIRTUAL_DEVICES[kind])
+        config = dataclasses.replace(config, device=devices[0])
     for family in families:
         for result in _results(kind, family, config):
             records.add(family, result)
 
 
 def run_apart(kind: str, families: list[str], config: Config, records: Records) -> None:
+    """Run the families' cases of one kind in a new process, which suits that kind."""
     command = [sys.executable]
     if kind == "virtual_gpu_cases":
         command += ON_A_VIRTUAL_GPU
@@ -118,21 +120,31 @@ def run_apart(kind: str, families: list[str], config: Config, records: Records) 
         records.add(families[-1], _failure(f"the process for {kind}", error))
 
 
-def run_all(families: list[str], config: Config, records: Records, virtual: bool) -> None:
-    def having(kind: str) -> list[str]:
-        return [family for family in families if hasattr(_module_of(family), kind)]
+def _is_wanted(kind: str, config: Config, *, with_virtual_devices: bool) -> bool:
+    """Return whether a run with these options has a process of this kind."""
+    if kind == "huge_page_cases":
+        return config.device.type == "cpu" and not config.quick and config.group is None
+    if kind == "virtual_gpu_cases":
+        return with_virtual_devices and has_virtual_gpus()
+    if kind in VIRTUAL_DEVICES:
+        return with_virtual_devices
+    return True
 
-    run_here("cases", having("cases"), config, records)
-    wants_huge_pages = config.device.type == "cpu" and not config.quick and config.group is None
-    if wants_huge_pages and having("huge_page_cases"):
-        run_apart("huge_page_cases", having("huge_page_cases"), config, records)
-    if having("cpu_only_cases"):
-        run_apart("cpu_only_cases", having("cpu_only_cases"), config, records)
-    for kind in VIRTUAL_DEVICES:
-        if virtual and having(kind):
-            run_apart(kind, having(kind), config, records)
-    if virtual and having("virtual_gpu_cases") and has_virtual_gpus():
-        run_apart("virtual_gpu_cases", having("virtual_gpu_cases"), config, records)
+
+def run_all(
+    families: list[str], config: Config, records: Records, *, with_virtual_devices: bool = True
+) -> None:
+    """Run the families' cases of every kind. The families share each kind's process."""
+    for kind in PROCESSES:
+        having_cases = [family for family in families if hasattr(family_module(family), kind)]
+        if not having_cases or not _is_wanted(
+            kind, config, with_virtual_devices=with_virtual_devices
+        ):
+            continue
+        if kind == "cases":
+            run_here(kind, having_cases, config, records)
+        else:
+            run_apart(kind, having_cases, config, records)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -151,62 +163,85 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _publish(results: dict[str, list[Result]], machine: Result, folder: Path) -> None:
-    print("\n".join(f"{name}: {value}" for name, value in machine.items()))
-    for family, cases in results.items():
-        print(f"\n## {family}\n\n{report.table(cases)}")
-    if reason := missing("matplotlib"):
-        print(f"\nJSON is in {folder}. There are no plots, since {reason}.")
+def _publish(family: str, records: Records) -> None:
+    """Print a family's table, and plot it if matplotlib is installed."""
+    record = records.read(family)
+    if not record["cases"]:
         return
-    on_gpu = machine["device"].startswith("cuda")
-    hardware = ", ".join(machine["gpus"]) if on_gpu else machine["processor"]
-    for family, cases in results.items():
-        title = f"{family} on {hardware}, {machine['threads']} threads"
-        report.plot(title, cases, folder / f"{family}.svg")
-    print(f"\nJSON and plots are in {folder}")
+    print(f"\n## {family}\n\n{report.table(record['cases'])}", flush=True)
+    if not missing("matplotlib"):
+        title = f"{family} on {machine.title(record['machine'])}"
+        report.plot(title, record["cases"], records.folder / f"{family}.svg")
+
+
+def _config_from(arguments: argparse.Namespace) -> Config:
+    default_seconds = 0.15 if arguments.quick else 4.0
+    return Config(
+        device=resolve_device(arguments.device, "run.py", "--device"),
+        quick=arguments.quick,
+        seconds=arguments.seconds or default_seconds,
+        compile=not (arguments.quick or arguments.no_compile),
+        patterns=tuple(arguments.case or ()),
+    )
+
+
+def _selected_families(arguments: argparse.Namespace) -> list[str]:
+    families = list(dict.fromkeys(arguments.only or FAMILIES))
+    if not arguments.group:
+        return families
+    return [family for family in families if getattr(family_module(family), "HAS_GROUPS", False)]
+
+
+def _run_and_publish(
+    families: list[str], configs: list[Config], records: Records, arguments: argparse.Namespace
+) -> None:
+    description = machine.describe(configs[0].device)
+    for name, value in description.items():
+        print(f"{name}: {value}")
+    for family in families:
+        records.start(family, description, arguments.quick)
+
+    if any(getattr(arguments, option) for option in _OPTIONS_THAT_LEAVE_OUT_CASES):
+        for config in configs:
+            run_all(families, config, records, with_virtual_devices=not arguments.no_virtual)
+        for family in families:
+            _publish(family, records)
+    else:
+        # A whole run is long, so it finishes each family before it starts the next.
+        for family in families:
+            run_all([family], configs[0], records)
+            records.mark_whole(family)
+            _publish(family, records)
 
 
 def main() -> None:
     parser = _parser()
     arguments = parser.parse_args()
     try:
-        device = resolve_device(arguments.device, "run.py", "--device")
+        config = _config_from(arguments)
     except ValueError as error:
         parser.error(str(error))
-    config = Config(
-        device=device,
-        quick=arguments.quick,
-        seconds=arguments.seconds or (0.15 if arguments.quick else 4.0),
-        compile=not (arguments.quick or arguments.no_compile),
-        patterns=tuple(arguments.case or ()),
-    )
     groups = dict.fromkeys(arguments.group or [None])
     configs = [dataclasses.replace(config, group=group) for group in groups]
+    families = _selected_families(arguments)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
-    families = list(dict.fromkeys(arguments.only or FAMILIES))
-    if arguments.group:
-        families = [
-            family for family in families if getattr(_module_of(family), "HAS_GROUPS", False)
-        ]
     arguments.out.mkdir(parents=True, exist_ok=True)
     records = Records(arguments.out)
     if arguments.process:
         run_here(arguments.process, families, configs[0], records)
         return
 
-    machine = report.machine(device)
-    for family in families:
-        records.start(family, machine, config.quick)
-    for group_config in configs:
-        run_all(families, group_config, records, virtual=not arguments.no_virtual)
-    results = {family: cases for family in families if (cases := records.cases(family))}
+    _run_and_publish(families, configs, records, arguments)
+    results = [case for family in families for case in records.read(family)["cases"]]
     if not results:
         parser.error("no case was selected")
-    _publish(results, machine, arguments.out)
-    failed = [case["case"] for cases in results.values() for case in cases if "failed" in case]
-    if failed:
+    if reason := missing("matplotlib"):
+        print(f"\nJSON is in {arguments.out}. There are no plots, since {reason}.")
+    else:
+        print(f"\nJSON and plots are in {arguments.out}")
+    if failed := [case["case"] for case in results if "failed" in case]:
         sys.exit(f"These cases failed: {'; '.join(failed)}")
-    print(f"Cases measured: {sum(map(len, results.values()))}")
+    print(f"Cases measured: {len(results)}")
 
 
 if __name__ == "__main__":
