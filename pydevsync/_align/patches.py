@@ -140,14 +140,14 @@ PATCHES = (
     Patch(
         owner="torch.autograd",
         name="_engine_run_backward",
-        reason="The function mode is off while it handles `backward()`.",
+        reason="torch turns our function mode off while that mode handles `backward()`.",
         feature="alignment in the backward pass",
         value=_run_backward,
     ),
     Patch(
         owner="torch.utils.checkpoint:_CheckpointFrame",
         name="__init__",
-        reason="A checkpoint may be recomputed after the block has ended.",
+        reason="A checkpoint may be recomputed after the `auto_align` block has ended.",
         feature="alignment in checkpoints",
         value=_init_checkpoint_frame,
     ),
@@ -161,7 +161,7 @@ PATCHES = (
     Patch(
         owner="torch.optim:Optimizer",
         name="_group_tensors_by_device_and_dtype",
-        reason="It refuses state that was left on another device.",
+        reason="torch refuses optimizer state that is not on its parameter's device.",
         feature="alignment of an optimizer's state",
         value=_group_optimizer_tensors,
     ),
@@ -176,7 +176,7 @@ PATCHES = (
     Patch(
         owner="transformers.trainer:Trainer",
         name="train",
-        reason="It refuses a loss that is not on its own device.",
+        reason="Trainer refuses a loss that is not on its own device.",
         feature="alignment of Trainer's loss",
         value=_train,
     ),

@@ -160,7 +160,7 @@ PATCHES = (
     _distributed_patch(
         owner=_DDP_CLASS,
         name="__init__",
-        reason="It starts a missing process group, and drops `device_ids` that cannot apply.",
+        reason="Ours starts a missing process group, and drops `device_ids` that cannot apply.",
         feature="the repair of DDP's arguments",
         value=_make_handler(_repair_ddp_init),
     ),
@@ -171,7 +171,7 @@ PATCHES = (
     _distributed_patch(
         owner=_DDP_CLASS,
         name="_passing_sync_batchnorm_handle",
-        reason="DDP accepts `SyncBatchNorm` on the CPU.",
+        reason="torch's DDP refuses `SyncBatchNorm` on the CPU.",
         feature="SyncBatchNorm on the CPU",
         value=_accept_sync_batch_norm_on_cpu,
     ),

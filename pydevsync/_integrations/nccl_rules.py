@@ -193,7 +193,7 @@ def patches(device_type: str) -> Iterator[Patch]:
     group_patch = functools.partial(
         Patch,
         owner="torch.distributed:ProcessGroup",
-        reason="gloo takes the calls that only NCCL does.",
+        reason="gloo lacks some of NCCL's behaviour, such as unequal lists and integer averages.",
         feature=Feature.NCCL_RULES.value,
     )
     for name, rule in _RULES.items():

@@ -8,7 +8,7 @@ from pydevsync._pipeline import checkpoints
 
 # The keys say when the patches are in place.
 TABLE: dict[str, tuple[Patch, ...]] = {
-    "Under `install()`, or inside any `auto_align`": align_patches.PATCHES,
+    "With `align`, `fast_loss` or `missing_devices`, or in `auto_align`": align_patches.PATCHES,
     "With `align`, `fast_loss` or `missing_devices`": threads.PATCHES,
     "With `data_parallel`": parallel_names.PATCHES,
     "With `ddp`": ddp.PATCHES,
@@ -17,6 +17,6 @@ TABLE: dict[str, tuple[Patch, ...]] = {
     "With `pipeline`": auto_pipeline.PATCHES,
     "While the micro-batches of a pipeline run": checkpoints.PATCHES,
     "With `fuse_head`": every_model.PATCHES,
-    "For good, once a fused head has returned logits in a replica": gathering.PATCHES,
+    "Permanently, once a fused head has returned logits in a replica": gathering.PATCHES,
 }
 PATCHES = tuple(patch for patches in TABLE.values() for patch in patches)

@@ -269,7 +269,7 @@ def _apply_reentrant(cls: type[CheckpointFunction], *arguments: Any) -> object:
 
 
 _FEATURE = "the pipeline's checkpoints"
-_REASON = "A replay must use its micro-batch's copies, and the generators of all its devices."
+_REASON = "A recomputation needs its micro-batch's copies, and every device's random state."
 PATCHES = (
     Patch(
         owner="torch.utils.checkpoint",

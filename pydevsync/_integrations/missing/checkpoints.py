@@ -58,7 +58,7 @@ PATCHES = (
     Patch(
         owner="torch.serialization",
         name="default_restore_location",
-        reason="A storage that was saved from a missing device goes to its stand-in.",
+        reason="A storage that was saved from a missing device goes to the one that replaces it.",
         feature=_FEATURE,
         value=_restore_location,
         method=wrapped_in_place,

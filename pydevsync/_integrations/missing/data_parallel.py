@@ -32,7 +32,7 @@ PATCHES = (
     Patch(
         owner="torch.nn.parallel",
         name="data_parallel",
-        reason="It calls the module directly where there is no accelerator.",
+        reason="Ours replaces missing devices, or with no accelerator calls the module directly.",
         feature="the function data_parallel on missing devices",
         value=_data_parallel,
         method=wrapped_in_place,

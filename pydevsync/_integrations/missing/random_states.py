@@ -91,7 +91,7 @@ PATCHES = (
     Patch(
         owner="torch",
         name="Generator",
-        reason="A generator for a missing device is made for its stand-in.",
+        reason="A generator for a missing device is made on the one that replaces it.",
         feature="generators for missing devices",
         value=Generator,
         method=replaced,

@@ -145,13 +145,13 @@ _FEATURE = "the runtime's functions for a missing device"
 # No program can call a function that torch has dropped, so each of these is optional.
 _function_patch = functools.partial(
     Patch,
-    reason="It answers for the stand-in of a missing device.",
+    reason="A call for a missing device goes to the CPU, or to a device that exists.",
     feature=_FEATURE,
     method=wrapped_in_place,
     optional=True,
 )
 _context_patch = functools.partial(
-    Patch, name="__init__", reason="The context selects the stand-in of a missing device."
+    Patch, name="__init__", reason="The context selects the device that replaces a missing one."
 )
 PATCHES = (
     *(
@@ -169,7 +169,7 @@ PATCHES = (
             owner="torch.cuda.nvtx",
             name=name,
             value=_skip_nvtx_call,
-            reason="It does nothing in a build of torch that has no NVTX.",
+            reason="They do nothing in a build of torch that has no NVTX, where they would raise.",
             only_if=lambda: not torch.backends.cuda.is_built(),
         )
         for name in _NVTX_FUNCTIONS

@@ -81,14 +81,14 @@ PATCHES = (
     Patch(
         owner=f"{_MODULE}:PreTrainedModel",
         name="__init__",
-        reason="It finds each class of model, whose `forward` is then wrapped if it takes labels.",
+        reason="We find each class of model, whose `forward` is then wrapped if it takes labels.",
         feature=_FEATURE,
         value=_init,
     ),
     Patch(
         owner=f"{_MODULE}:PreTrainedModel",
         name="__setattr__",
-        reason="It notices when TRL puts its own fused head on a model.",
+        reason="We warn when TRL puts its own fused head on a model.",
         feature=_FEATURE,
         value=_setattr,
     ),

@@ -30,7 +30,7 @@ PATCHES = (
     Patch(
         owner="torch.nn.parallel._functions:Gather",
         name="apply",
-        reason="Its copies would build the logits. Other tensors go on to torch's.",
+        reason="torch's gather would build lazy logits. Other tensors go on to it unchanged.",
         feature="lazy logits under torch's DataParallel",
         value=_gather,
     ),
