@@ -7,7 +7,7 @@ import torch
 
 from pydevsync._backends import memory
 from pydevsync._backends.interface import Tensors
-from pydevsync._collectives.exchange import copy_apart
+from pydevsync._collectives.exchange import copy_with_separate_nodes
 from pydevsync._collectives.operands import Operands
 from pydevsync._collectives.plan import Plan
 from pydevsync._devices import DeviceLike, resolve_device
@@ -87,7 +87,7 @@ def _move_tensors(
     # In the usual case every tensor changes and none is listed twice. It needs no Python loop.
     all_change = device not in old_devices or all(map(operator.is_not, old_dtypes, new_dtypes))
     if all_change and len(set(map(id, tensors))) == len(tensors):
-        (copies,) = copy_apart(tensors, plan)
+        (copies,) = copy_with_separate_nodes(tensors, plan)
         return copies
 
     index_by_id = {id(tensor): index for index, tensor in enumerate(tensors)}
@@ -97,7 +97,7 @@ def _move_tensors(
         if old_devices[index] != device or new_dtypes[index] != old_dtypes[index]
     ]
     originals = pick(tensors, changing)
-    (copies,) = copy_apart(originals, plan.only(changing))
+    (copies,) = copy_with_separate_nodes(originals, plan.only(changing))
     copy_by_id = dict(zip(map(id, originals), copies, strict=True))
     return [copy_by_id.get(id(tensor), tensor) for tensor in tensors]
 

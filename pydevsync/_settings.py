@@ -23,32 +23,32 @@ def _choice(name: str, choices: tuple[str, ...], default: str) -> str:
 
 
 def strict() -> bool:
-    """Whether falling back from native kernels is an error."""
+    """Return whether falling back from native kernels is an error."""
     return _choice("PYDEVSYNC_STRICT", ("0", "1"), "0") == "1"
 
 
 def kernels() -> str:
-    """The CPU instruction set to use, or ``"reference"`` for plain torch on every device."""
+    """Return the CPU instruction set to use, or ``"reference"`` for plain torch on every device."""
     return _choice("PYDEVSYNC_KERNELS", KERNEL_CHOICES, "auto")
 
 
 def p2p() -> bool:
-    """Whether one accelerator may copy straight to another."""
+    """Return whether one accelerator may copy straight to another."""
     return _choice("PYDEVSYNC_P2P", ("0", "1"), "1") == "1"
 
 
 def peer_kernels() -> bool:
-    """Whether a kernel may touch the memory of another GPU."""
+    """Return whether a kernel may touch the memory of another GPU."""
     return _choice("PYDEVSYNC_PEER_KERNELS", ("0", "1"), "0") == "1"
 
 
 def check_ranks() -> bool:
-    """Whether ranks compare their calls even where none needs to know the others' shapes."""
+    """Return whether ranks compare their calls even where none needs to know the others' shapes."""
     return _choice("PYDEVSYNC_CHECK_RANKS", ("0", "1"), "1") == "1"
 
 
 def recycle_bytes() -> int:
-    """The most CPU memory that the losses keep for their next call."""
+    """Return the most CPU memory that the losses keep for their next call."""
     value = os.environ.get("PYDEVSYNC_RECYCLE_BYTES") or str(_DEFAULT_RECYCLE_BYTES)
     if not value.isdecimal():
         raise ValueError(
@@ -59,35 +59,35 @@ def recycle_bytes() -> int:
 
 
 def run_features() -> list[str]:
-    """The options of ``install`` that ``pydevsync run`` has turned on for its children."""
+    """Return the options of ``install`` that ``pydevsync run`` has turned on for its children."""
     return os.environ.get(RUN_FEATURES, "").split(",")
 
 
 def run_micro_batches() -> int | None:
-    """The count that was given to ``pydevsync run --micro-batches``."""
+    """Return the count that was given to ``pydevsync run --micro-batches``."""
     value = os.environ.get(RUN_MICRO_BATCHES, "")
     return int(value) if value.isdecimal() else None
 
 
 def run_max_bytes() -> int | None:
-    """The size that was given to ``pydevsync run --max-bytes``."""
+    """Return the size that was given to ``pydevsync run --max-bytes``."""
     value = os.environ.get(RUN_MAX_BYTES, "")
     return int(value) if value.isdecimal() else None
 
 
 def job_mark() -> str | None:
-    """The path by which ``pydevsync run`` knows the processes and files of its job."""
+    """Return the path by which ``pydevsync run`` knows the processes and files of its job."""
     return os.environ.get(JOB_MARK) or None
 
 
 def fail_fast_root() -> int | None:
-    """The pid of the program that ``pydevsync run --fail-fast`` has started."""
+    """Return the pid of the program that ``pydevsync run --fail-fast`` has started."""
     value = os.environ.get(FAIL_FAST, "")
     return int(value) if value.isdecimal() else None
 
 
 def virtual_gpus() -> tuple[int, int] | None:
-    """The number of virtual GPUs that ``pydevsync run`` has asked for, and the bytes of each."""
+    """Return how many virtual GPUs ``pydevsync run`` has asked for, and the bytes of each."""
     value = os.environ.get(VIRTUAL_GPUS)
     if not value:
         return None

@@ -10,7 +10,7 @@ _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
 
 
-def eager(function: Callable[_Params, _Result]) -> Callable[_Params, _Result]:
+def compile_disabled(function: Callable[_Params, _Result]) -> Callable[_Params, _Result]:
     """Return a function that ``torch.compile`` runs without tracing it. Call the result at once.
 
     Decorating with ``torch.compiler.disable`` would import Dynamo, which is slow, even in a program

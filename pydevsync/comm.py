@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pydevsync._collectives import functions
-from pydevsync._collectives.operands import check_sizes, resolve_devices, without
+from pydevsync._collectives.operands import check_sizes, resolve_devices, without_dim
 from pydevsync._devices import DeviceLike, current_device, resolve_device
 from pydevsync._errors import DeviceFutureWarning, describe
 from pydevsync._migration import migrate_tensors
@@ -180,7 +180,9 @@ def gather(
         destination = "cpu"
     pieces = list(tensors)
     # A scalar is left to functions.gather, which refuses it.
-    shapes_apart_from_dim = {tuple(without(piece.shape, dim)) for piece in pieces if piece.dim()}
+    shapes_apart_from_dim = {
+        tuple(without_dim(piece.shape, dim)) for piece in pieces if piece.dim()
+    }
     if len(shapes_apart_from_dim) > 1:
         shapes = [tuple(piece.shape) for piece in pieces]
         raise RuntimeError(f"gather: the shapes {shapes} may differ in dimension {dim} only.")

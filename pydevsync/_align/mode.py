@@ -234,7 +234,7 @@ def is_aligning() -> bool:
 
 def add_mode(mode: AlignMode) -> None:
     """Insert ``mode`` below this thread's other modes, since each exits by popping the top one."""
-    _torch_private.set_function_modes(_torch_private.with_lowest(mode))
+    _torch_private.set_function_modes(_torch_private.modes_with_lowest(mode))
 
 
 def remove_mode(mode: AlignMode) -> None:

@@ -132,7 +132,7 @@ class CudaBackend(NativeBackend):
 
     def copy_between(self, targets: Tensors, sources: Tensors) -> None:
         """Copy to another GPU, with one pair of barriers between the streams for the whole list."""
-        if not all(map(memory.lie_alike, targets, sources)):
+        if not all(map(memory.have_same_order, targets, sources)):
             super().copy_between(targets, sources)
             return
         self._module.copy_between(

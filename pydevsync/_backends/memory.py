@@ -167,31 +167,31 @@ def is_materialized(value: Any) -> bool:
     return is_dense(value) and holds_its_values(value)
 
 
-def in_memory(tensor: Tensor) -> Tensor:
+def materialize(tensor: Tensor) -> Tensor:
     """Return a materialized tensor with the values of a dense one, which may be that tensor."""
     if _torch_private.is_zero_tensor(tensor):
         return torch.zeros_like(tensor)
     return tensor.resolve_conj().resolve_neg()
 
 
-def order_of(tensor: Tensor) -> list[int]:
+def dim_order(tensor: Tensor) -> list[int]:
     """Return a tensor's dimensions, from the outermost in memory to the innermost."""
     return sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
 
 
-def lie_alike(first: Tensor, second: Tensor) -> bool:
+def have_same_order(first: Tensor, second: Tensor) -> bool:
     """Return whether two tensors of one shape have no gaps, and their elements in the same order.
 
     One can then be copied to the other as a single run of bytes.
     """
     if first.is_contiguous() and second.is_contiguous():
         return True
-    return first.stride() == second.stride() and first.permute(order_of(first)).is_contiguous()
+    return first.stride() == second.stride() and first.permute(dim_order(first)).is_contiguous()
 
 
-def laid_like(template: Tensor, tensor: Tensor) -> Tensor:
+def with_strides_of(template: Tensor, tensor: Tensor) -> Tensor:
     """Return ``tensor``, or a copy on its device, with the strides of a template without gaps."""
-    if lie_alike(template, tensor):
+    if have_same_order(template, tensor):
         return tensor
     return torch.empty_like(template, device=tensor.device).copy_(tensor)
 

@@ -215,7 +215,7 @@ class NativeBackend(NativeBulk, NativeTokens):
             return
         device = values.device
         # The order of the elements does not matter, so the kernel gets them as they are in memory.
-        values = values.permute(memory.order_of(values))
+        values = values.permute(memory.dim_order(values))
         if values.is_contiguous():
             values = values.view(-1)
         factor_address = memory.array_address(factor, device, compute_dtype_for(values.dtype), 1)

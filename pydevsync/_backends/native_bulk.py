@@ -79,7 +79,7 @@ class NativeBulk(ReferenceBulk, abc.ABC):
         )
         for index in irregular_targets:
             # Two tensors that are permuted alike can be copied as if they were contiguous.
-            if not memory.lie_alike(targets[index], sources[index]):
+            if not memory.have_same_order(targets[index], sources[index]):
                 left_to_torch.add(index)
         self._copy(target_args, source_args, like=sources, skipping=left_to_torch)
         for index in left_to_torch:
@@ -119,7 +119,7 @@ class NativeBulk(ReferenceBulk, abc.ABC):
                 self.reduce_many(_select(outputs, indices), _select(inputs, indices), op)
             return
         if not all(map(memory.are_contiguous, (outputs[0], *inputs))):
-            inputs = [list(map(memory.laid_like, outputs[0], tensors)) for tensors in inputs]
+            inputs = [list(map(memory.with_strides_of, outputs[0], tensors)) for tensors in inputs]
         addresses = list(map(memory.addresses, (*inputs, *outputs)))
         devices = list(dict.fromkeys(tensors[0].device for tensors in (*outputs, *inputs)))
         table = (addresses, len(inputs), codes, memory.counts(outputs[0]), OPS.index(op))

@@ -68,7 +68,7 @@ def explain_no_reduction_fits(path: str) -> str:
     return f"{path} is no sum or mean of its values for parts of the batch. {_ROWS_INTERACT}"
 
 
-def for_no_trial(reason: str) -> str:
+def explain_no_trial(reason: str) -> str:
     """Return the problem of a call on which the trial itself could not run."""
     return f"{_NOT_TRIED} ({reason})."
 

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from pydevsync._batches import cut_rules
-from pydevsync._batches.cut_rules import Arguments, Dims, Misfit, Reading
+from pydevsync._batches import split_rules
 from pydevsync._batches.shapes import has_dim
+from pydevsync._batches.split_rules import Arguments, Dims, HintMismatch, SplitSpec
 
 MAX_CANDIDATES = 24
 MAX_NEIGHBOURS = 8
@@ -18,15 +18,15 @@ _LOOKS_PER_SPEC = 20
 _Change = tuple[str, int | None]
 
 
-def torch_spec(arguments: Arguments, dim: int) -> Reading:
+def torch_spec(arguments: Arguments, dim: int) -> SplitSpec:
     """Return the spec of torch's DataParallel, except for tensors of length 1, which it breaks."""
-    batch, _ = cut_rules.default_batch(arguments, dim)
-    return cut_rules.make_spec(arguments, dim=dim, batch=batch, as_torch=True)
+    batch, _ = split_rules.default_batch(arguments, dim)
+    return split_rules.make_spec(arguments, dim=dim, batch=batch, as_torch=True)
 
 
 def candidate_specs(
     arguments: Arguments, dim: int, earlier_dims: Sequence[Dims] = ()
-) -> Iterator[Reading]:
+) -> Iterator[SplitSpec]:
     """Yield the specs to try, the default first.
 
     Args:
@@ -35,12 +35,12 @@ def candidate_specs(
     return _distinct_specs(_all_candidates(arguments, dim, earlier_dims), limit=MAX_CANDIDATES)
 
 
-def neighbouring_specs(arguments: Arguments, spec: Reading, dim: int) -> Iterator[Reading]:
+def neighbouring_specs(arguments: Arguments, spec: SplitSpec, dim: int) -> Iterator[SplitSpec]:
     """Yield torch's spec, and those that differ from ``spec`` in one entry."""
-    batch = cut_rules.sample_count(spec)
-    dims = cut_rules.dims_of(spec)
+    batch = split_rules.sample_count(spec)
+    dims = split_rules.dims_of(spec)
 
-    def spec_and_neighbours() -> Iterator[Reading | None]:
+    def spec_and_neighbours() -> Iterator[SplitSpec | None]:
         yield spec
         yield torch_spec(arguments, dim)
         for path, new_dim in _possible_changes(spec, dim=dim, batch=batch):
@@ -53,10 +53,10 @@ def neighbouring_specs(arguments: Arguments, spec: Reading, dim: int) -> Iterato
 
 def _all_candidates(
     arguments: Arguments, dim: int, earlier_dims: Sequence[Dims]
-) -> Iterator[Reading | None]:
+) -> Iterator[SplitSpec | None]:
     """Yield specs ever further from the default, with repeats, and None for those ruled out."""
-    default = cut_rules.default_reading(arguments, dim)
-    default_batch, _ = cut_rules.default_batch(arguments, dim)
+    default = split_rules.default_spec(arguments, dim)
+    default_batch, _ = split_rules.default_batch(arguments, dim)
     yield default
     for dims in earlier_dims:
         yield _spec_with(arguments, dims, dim=dim, batch=default_batch)
@@ -81,28 +81,28 @@ def _all_candidates(
                 yield _spec_with(arguments, dict(combination), dim=dim, batch=batch)
 
 
-def _spec_with(arguments: Arguments, overrides: Dims, *, dim: int, batch: int) -> Reading | None:
+def _spec_with(arguments: Arguments, overrides: Dims, *, dim: int, batch: int) -> SplitSpec | None:
     """Return the spec with these overrides, or None if a hint rules it out."""
     try:
-        return cut_rules.make_spec(arguments, dim=dim, batch=batch, overrides=overrides)
-    except Misfit:
+        return split_rules.make_spec(arguments, dim=dim, batch=batch, overrides=overrides)
+    except HintMismatch:
         return None
 
 
-def _distinct_specs(specs: Iterable[Reading | None], *, limit: int) -> Iterator[Reading]:
+def _distinct_specs(specs: Iterable[SplitSpec | None], *, limit: int) -> Iterator[SplitSpec]:
     """Yield up to ``limit`` of the specs, without repeats and without those that split nothing."""
     allowed = (spec for spec in specs if spec is not None)
     seen_dims = []
     for spec in itertools.islice(allowed, _LOOKS_PER_SPEC * limit):
-        dims = cut_rules.dims_of(spec)
-        if dims not in seen_dims and cut_rules.split_lengths(spec):
+        dims = split_rules.dims_of(spec)
+        if dims not in seen_dims and split_rules.split_lengths(spec):
             seen_dims.append(dims)
             yield spec
         if len(seen_dims) == limit:
             return
 
 
-def _possible_changes(spec: Reading, *, dim: int, batch: int) -> list[_Change]:
+def _possible_changes(spec: SplitSpec, *, dim: int, batch: int) -> list[_Change]:
     """Return each change of one entry that its shape allows.
 
     The last entries come first, since the rules are least sure of them.
@@ -124,7 +124,7 @@ def _possible_changes(spec: Reading, *, dim: int, batch: int) -> list[_Change]:
     return changes
 
 
-def _possible_batch_lengths(spec: Reading, *, dim: int, default_batch: int) -> list[int]:
+def _possible_batch_lengths(spec: SplitSpec, *, dim: int, default_batch: int) -> list[int]:
     """Return the first few lengths among the arguments that could be the batch's."""
     lengths = [default_batch]
     for index, entry in enumerate(spec):

@@ -21,7 +21,7 @@ from pydevsync._batches.distributions import output_node_type
 from pydevsync._batches.hints import Replicated, Split
 from pydevsync._batches.merge_rules import Decision
 from pydevsync._batches.shapes import is_sequence
-from pydevsync._collectives.operands import without
+from pydevsync._collectives.operands import without_dim
 
 # The tolerance is divided by this for a reduced output. A mean of many values rounds far less than
 # they do, and hides far more.
@@ -290,8 +290,8 @@ def _find_cat_dim(whole: Tensor, pieces: Sequence[Tensor]) -> int | None:
     if any(piece.dim() != whole.dim() for piece in pieces):
         return None
     for dim in range(whole.dim()):
-        other_sizes = without(whole.shape, dim)
-        others_match = all(without(piece.shape, dim) == other_sizes for piece in pieces)
+        other_sizes = without_dim(whole.shape, dim)
+        others_match = all(without_dim(piece.shape, dim) == other_sizes for piece in pieces)
         if others_match and sum(piece.shape[dim] for piece in pieces) == whole.shape[dim]:
             return dim
     return None

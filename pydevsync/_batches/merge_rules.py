@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from pydevsync._batches import cut_rules
-from pydevsync._batches.cut_rules import Reading
+from pydevsync._batches import split_rules
 from pydevsync._batches.shapes import has_dim
+from pydevsync._batches.split_rules import SplitSpec
 
 Shape = tuple[int, ...]
 
@@ -61,13 +61,15 @@ class Chunking:
     stacks_scalars: bool = True
 
 
-def chunking_of(spec: Reading, sample_counts: Sequence[int], dim: int) -> Chunking:
+def chunking_of(spec: SplitSpec, sample_counts: Sequence[int], dim: int) -> Chunking:
     """Describe the split of a call into chunks with these counts of samples.
 
     The rows are those of the first value that is split.
     """
-    lengths = cut_rules.split_lengths(spec)
-    rows = cut_rules.sizes_by_length(spec, sample_counts)[lengths[0]] if lengths else sample_counts
+    lengths = split_rules.split_lengths(spec)
+    rows = (
+        split_rules.sizes_by_length(spec, sample_counts)[lengths[0]] if lengths else sample_counts
+    )
     hinted_dims = {entry.dim for entry in spec if entry.is_hinted and entry.dim is not None}
     return Chunking(rows=rows, dim=dim, hinted_dims=frozenset(hinted_dims), stacks_scalars=False)
 

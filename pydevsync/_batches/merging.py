@@ -21,7 +21,7 @@ from pydevsync._batches.hints import Replicated, Split, without_hints
 from pydevsync._batches.merge_rules import Chunking, ConditionalDecision, Decision
 from pydevsync._batches.shapes import is_sequence, lengths_in
 from pydevsync._collectives import functions
-from pydevsync._collectives.operands import without
+from pydevsync._collectives.operands import without_dim
 from pydevsync._errors import describe
 from pydevsync._loss.lazy.tensor import LazyTensor
 from pydevsync._migration import migrate_tensors
@@ -36,14 +36,14 @@ _HOW_TO_HINT = (
 
 # How a trial has found that each output is merged, by its path and its number of dimensions, which
 # is None for a sequence.
-Known = Mapping[tuple[str, int | None], Decision]
+MergeDecisions = Mapping[tuple[str, int | None], Decision]
 # How much each chunk counts in a mean.
 Weights = Sequence[float | Tensor]
 # Returns a merged value. It may be called only after the tensors have been gathered.
 _Builder = Callable[[], object]
 
 
-class Unmergeable(ValueError):
+class MergeError(ValueError):
     """The chunks' outputs do not show what the whole call's would be."""
 
     @property
@@ -91,7 +91,7 @@ class Merger:
     device: torch.device | None
     scalars: str
     weights: Weights
-    known: Known
+    trial_decisions: MergeDecisions
     falls_back_on_torch: bool
     choose_reduction: Callable[[str, Sequence[Tensor]], Reduction] | None = None
     before_gather: Callable[[Sequence[Tensor]], list[Tensor]] = list
@@ -192,7 +192,7 @@ class Merger:
         is_list = isinstance(pieces[0], list)
         if is_list and hinted_dim == 0:
             return True
-        decision = self.known.get((path, None))
+        decision = self.trial_decisions.get((path, None))
         if decision is None:
             if not is_list:
                 return False
@@ -226,7 +226,7 @@ class Merger:
         shapes = [tuple(piece.shape) for piece in pieces]
         are_tensors = isinstance(pieces[0], Tensor)
         by_shapes = merge_rules.decide_for_arrays(shapes, self.chunking, are_tensors=are_tensors)
-        by_trial = self.known.get((path, len(shapes[0])))
+        by_trial = self.trial_decisions.get((path, len(shapes[0])))
         if by_trial is None or len(pieces) == 1:
             return by_shapes
         if by_trial.action == "first":
@@ -295,9 +295,9 @@ class Merger:
     def _to_device(self, tree: object) -> Any:
         return tree if self.device is None else migrate_tensors(tree, self.device)
 
-    def _error(self, path: str, pieces: Sequence[object], problem: str) -> Unmergeable:
+    def _error(self, path: str, pieces: Sequence[object], problem: str) -> MergeError:
         shown = ", ".join(map(_describe_piece, pieces))
-        return Unmergeable(
+        return MergeError(
             f"{self.caller}: cannot merge {path}: {problem}. For chunks of "
             f"{list(self.chunking.rows)} rows it is {shown}. {_HOW_TO_HINT}"
         )
@@ -317,7 +317,7 @@ def _can_cat(pieces: Sequence[Tensor | numpy.ndarray], dim: int) -> bool:
     return all(
         piece.ndim == first.ndim
         and piece.dtype == first.dtype
-        and without(piece.shape, dim) == without(first.shape, dim)
+        and without_dim(piece.shape, dim) == without_dim(first.shape, dim)
         for piece in pieces
     )
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pydevsync import _torch_private, _tree
 from pydevsync._batches.comparison import Record, record
-from pydevsync._batches.cut_rules import Arguments
+from pydevsync._batches.split_rules import Arguments
 from pydevsync._batches.trial_mode import BatchNormStatistics, Precision, TrialDispatcher
 from pydevsync._batches.undo import Location, Snapshot
 

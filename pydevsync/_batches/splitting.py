@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from pydevsync import _tree
-from pydevsync._batches import cut_rules
-from pydevsync._batches.cut_rules import Arguments, Reading
+from pydevsync._batches import split_rules
 from pydevsync._batches.hints import Replicated, Split, without_hints
 from pydevsync._batches.shapes import ARRAY_TYPES, Array, is_sequence
+from pydevsync._batches.split_rules import Arguments, SplitSpec
 from pydevsync._tree.kinds import node_type_of
 
 
 def split(
-    arguments: Arguments, spec: Reading, sample_counts: Sequence[int]
+    arguments: Arguments, spec: SplitSpec, sample_counts: Sequence[int]
 ) -> list[dict[str, Any]]:
     """Return a chunk of the arguments, without hints, for each count of samples."""
     splitter = _Splitter(spec, sample_counts)
@@ -31,9 +31,9 @@ def split(
 class _Splitter:
     """Splits the values of one call. A value's *piece* is what one chunk gets of it."""
 
-    def __init__(self, spec: Reading, sample_counts: Sequence[int]) -> None:
+    def __init__(self, spec: SplitSpec, sample_counts: Sequence[int]) -> None:
         self._chunk_count = len(sample_counts)
-        self._sizes_by_length = cut_rules.sizes_by_length(spec, sample_counts)
+        self._sizes_by_length = split_rules.sizes_by_length(spec, sample_counts)
         self._split_entries = {entry.path: entry for entry in spec if entry.dim is not None}
         # By id and dimension, so that a tensor which is passed twice is one tensor in each chunk.
         self._array_pieces: dict[tuple[int, int], Sequence[Array]] = {}

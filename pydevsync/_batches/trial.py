@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from pydevsync import _tree
-from pydevsync._batches import advice, alternatives, cut_rules
+from pydevsync._batches import advice, alternatives, split_rules
 from pydevsync._batches.comparison import Comparison, Record, compare, reduce_pieces, relative_error
-from pydevsync._batches.cut_rules import Arguments, Dims, Reading
-from pydevsync._batches.merging import Known
+from pydevsync._batches.merging import MergeDecisions
 from pydevsync._batches.sandbox import Sandbox
+from pydevsync._batches.split_rules import Arguments, Dims, SplitSpec
 from pydevsync._batches.splitting import split
 
 # The counts of samples in the two chunks of a small batch. Batch norm needs two in each. With 2 and
@@ -30,7 +30,7 @@ IGNORE_INDEX = -100
 _OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     """The result of a trial.
 
     Attributes:
@@ -42,8 +42,8 @@ class Outcome(NamedTuple):
         small_batch_agrees: Whether the spec agreed on a small batch, so that one is a valid call.
     """
 
-    spec: Reading
-    merge_decisions: Known
+    spec: SplitSpec
+    merge_decisions: MergeDecisions
     is_final: bool
     agrees: bool = False
     problem: str | None = None
@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
 class _ComparedSpec(NamedTuple):
     """A spec whose chunks have run, and how their outputs compare with that of the whole."""
 
-    spec: Reading
+    spec: SplitSpec
     chunks: Sequence[Arguments]
     comparison: Comparison
 
@@ -75,7 +75,7 @@ class _FailedSpec(NamedTuple):
         is_in_chunk: Whether a chunk raised it, and not the split or the same rows in one piece.
     """
 
-    spec: Reading
+    spec: SplitSpec
     error: Exception
     is_in_chunk: bool
 
@@ -109,7 +109,7 @@ class Trial:
     earlier: Sequence[Dims]
 
     def __post_init__(self) -> None:
-        self._default_spec = cut_rules.default_reading(self.arguments, self.dim)
+        self._default_spec = split_rules.default_spec(self.arguments, self.dim)
         self._torch_spec = alternatives.torch_spec(self.arguments, self.dim)
         self._forget_runs()
 
@@ -118,7 +118,7 @@ class Trial:
         self._tried_specs: dict[object, _TriedSpec] = {}
         self._random_paths: set[str] | None = None
 
-    def run(self) -> Outcome:
+    def run(self) -> TrialResult:
         """Return how to split and merge the call. The model's own errors are not raised."""
         try:
             return self._search()
@@ -134,7 +134,7 @@ class Trial:
                 error = failure.error
         return self._result_if_whole_call_fails(error)
 
-    def _search(self) -> Outcome:
+    def _search(self) -> TrialResult:
         agreeing = self._first_that_agrees(self._candidates(), on_small_batch=True)
         if agreeing is not None:
             return self._choose_among_neighbours(agreeing, on_small_batch=True)
@@ -150,19 +150,19 @@ class Trial:
             return self._choose_among_neighbours(agreeing, on_small_batch=False)
         return self._result_if_none_agrees()
 
-    def _candidates(self) -> Iterator[Reading]:
+    def _candidates(self) -> Iterator[SplitSpec]:
         yield self._default_spec
         specs = alternatives.candidate_specs(self.arguments, self.dim, self.earlier)
         # Specs with one chunk come last. They are always right, and leave the other devices idle.
         yield from sorted(specs, key=_has_one_sample)
 
     def _first_that_agrees(
-        self, specs: Iterable[Reading], *, on_small_batch: bool
+        self, specs: Iterable[SplitSpec], *, on_small_batch: bool
     ) -> _ComparedSpec | None:
         """Return the first spec that agrees conclusively, or else the first that may be right."""
         inconclusive = None
         for spec in specs:
-            is_new = cut_rules.dims_of(spec) not in self.earlier
+            is_new = split_rules.dims_of(spec) not in self.earlier
             if inconclusive is not None and is_new and _has_one_sample(spec):
                 continue
             tried = self._try_spec(spec, on_small_batch=on_small_batch)
@@ -179,14 +179,14 @@ class Trial:
         comparison = tried.comparison
         if comparison.differences:
             return False
-        dims = cut_rules.dims_of(tried.spec)
-        default_dims = cut_rules.dims_of(self._default_spec)
+        dims = split_rules.dims_of(tried.spec)
+        default_dims = split_rules.dims_of(self._default_spec)
         if dims == default_dims or len(tried.chunks) == 1:
             return True
         # A spec that splits only what the model ignores gives each device the whole work.
         if not comparison.depends_on_rows:
             return False
-        if not comparison.is_inconclusive or dims == cut_rules.dims_of(self._torch_spec):
+        if not comparison.is_inconclusive or dims == split_rules.dims_of(self._torch_spec):
             return True
         # A loss with wrong labels is often near enough to pass for a mean with unknown weights.
         replicates_more = any(
@@ -194,11 +194,13 @@ class Trial:
         )
         return not replicates_more
 
-    def _choose_among_neighbours(self, first: _ComparedSpec, *, on_small_batch: bool) -> Outcome:
+    def _choose_among_neighbours(
+        self, first: _ComparedSpec, *, on_small_batch: bool
+    ) -> TrialResult:
         """Return the result for the best of a spec that agrees and its neighbours."""
         agreeing = [first]
         for spec in alternatives.neighbouring_specs(self.arguments, first.spec, self.dim):
-            if cut_rules.sample_count(spec) > 1:
+            if split_rules.sample_count(spec) > 1:
                 tried = self._try_spec(spec, on_small_batch=on_small_batch)
                 if isinstance(tried, _ComparedSpec) and self._agrees(tried):
                     agreeing.append(tried)
@@ -210,7 +212,7 @@ class Trial:
         least_error = min(tried.comparison.max_error for tried in agreeing)
         error_limit = 10 * least_error + self.sandbox.tolerance / 100
         best, *rivals = [tried for tried in agreeing if tried.comparison.max_error <= error_limit]
-        return Outcome(
+        return TrialResult(
             spec=best.spec,
             merge_decisions=best.comparison.decisions,
             is_final=not rivals,
@@ -219,15 +221,15 @@ class Trial:
             small_batch_agrees=on_small_batch,
         )
 
-    def _try_spec(self, spec: Reading, *, on_small_batch: bool) -> _TriedSpec:
+    def _try_spec(self, spec: SplitSpec, *, on_small_batch: bool) -> _TriedSpec:
         """Run the chunks of a spec, and compare them with the same rows in one piece.
 
         Raises:
             _WholeCallFails: The model raises on all rows in one piece.
         """
-        all_samples = cut_rules.sample_count(spec)
+        all_samples = split_rules.sample_count(spec)
         on_small_batch = on_small_batch and all_samples > SMALL_BATCH_SIZE
-        dims_key = tuple(cut_rules.dims_of(spec).items())
+        dims_key = tuple(split_rules.dims_of(spec).items())
         if (dims_key, on_small_batch) in self._tried_specs:
             return self._tried_specs[dims_key, on_small_batch]
 
@@ -293,7 +295,7 @@ class Trial:
             comparison.is_inconclusive = True
 
     def _possible_weightings(
-        self, spec: Reading, chunks: Sequence[Arguments], sample_counts: Sequence[int]
+        self, spec: SplitSpec, chunks: Sequence[Arguments], sample_counts: Sequence[int]
     ) -> list[Sequence[float]]:
         """Return the ways in which the chunks may count in one of the model's means."""
         weightings: list[Sequence[float]] = [sample_counts, *_label_weightings(chunks)]
@@ -302,19 +304,19 @@ class Trial:
             weightings.append(sample_counts if weights is None else weights)
         return weightings
 
-    def _scalars_weights(self, spec: Reading, chunks: Sequence[Arguments]) -> list[float] | None:
+    def _scalars_weights(self, spec: SplitSpec, chunks: Sequence[Arguments]) -> list[float] | None:
         """Return the weights that ``scalars`` gives to the chunks, or None for a sum."""
         if callable(self.scalars):
             weights = [float(self.scalars(chunk)) for chunk in chunks]
             return weights if sum(weights) != 0 else None
         if self.scalars == "sum":
             return None
-        dims = cut_rules.dims_of(spec)
+        dims = split_rules.dims_of(spec)
         rows: list[float] = []
         for chunk in chunks:
             # The overrides decide every path, so the batch's length plays no part.
-            chunk_spec = cut_rules.make_spec(chunk, dim=self.dim, batch=0, overrides=dims)
-            rows.append(cut_rules.split_lengths(chunk_spec)[0])
+            chunk_spec = split_rules.make_spec(chunk, dim=self.dim, batch=0, overrides=dims)
+            rows.append(split_rules.split_lengths(chunk_spec)[0])
         return rows
 
     def _problem_with_scalars(self, tried: _ComparedSpec) -> str | None:
@@ -328,12 +330,14 @@ class Trial:
                 return advice.explain_wrong_scalars(path)
         return None
 
-    def _result_if_none_agrees(self) -> Outcome:
+    def _result_if_none_agrees(self) -> TrialResult:
         """Return the default spec, or torch's if only that one runs, and say what is wrong."""
         tried = self._try_spec(self._default_spec, on_small_batch=False)
         if isinstance(tried, _FailedSpec) and isinstance(tried.error, _OUT_OF_MEMORY):
-            problem = advice.for_no_trial(advice.describe_error(tried.error))
-            return Outcome(self._default_spec, merge_decisions={}, is_final=True, problem=problem)
+            problem = advice.explain_no_trial(advice.describe_error(tried.error))
+            return TrialResult(
+                self._default_spec, merge_decisions={}, is_final=True, problem=problem
+            )
         tried_as_torch = self._try_spec(self._torch_spec, on_small_batch=False)
         if isinstance(tried, _FailedSpec) and isinstance(tried_as_torch, _ComparedSpec):
             tried = tried_as_torch
@@ -341,15 +345,15 @@ class Trial:
         better_dim = self._find_better_dim()
         if isinstance(tried, _FailedSpec):
             problem = advice.explain_no_spec_agrees(tried.error, better_dim=better_dim)
-            return Outcome(tried.spec, merge_decisions={}, is_final=True, problem=problem)
+            return TrialResult(tried.spec, merge_decisions={}, is_final=True, problem=problem)
         problem = advice.explain_no_spec_agrees(tried.comparison, better_dim=better_dim)
-        return Outcome(tried.spec, tried.comparison.decisions, is_final=True, problem=problem)
+        return TrialResult(tried.spec, tried.comparison.decisions, is_final=True, problem=problem)
 
     def _find_better_dim(self) -> int | None:
         """Return the other of the first two dimensions, if a split along it agrees."""
         other_dim = 1 if self.dim == 0 else 0
-        spec = cut_rules.default_reading(self.arguments, other_dim)
-        if cut_rules.sample_count(spec) < 2:
+        spec = split_rules.default_spec(self.arguments, other_dim)
+        if split_rules.sample_count(spec) < 2:
             return None
         tried = self._try_spec(spec, on_small_batch=True)
         if isinstance(tried, _FailedSpec):
@@ -359,21 +363,21 @@ class Trial:
             return None
         return other_dim
 
-    def _result_if_whole_call_fails(self, error: Exception) -> Outcome:
+    def _result_if_whole_call_fails(self, error: Exception) -> TrialResult:
         """Return the default spec, or torch's if only that one runs, without any comparison."""
-        problem = advice.for_no_trial(advice.describe_error(error))
+        problem = advice.explain_no_trial(advice.describe_error(error))
         self._forget_runs()
         for spec in (self._default_spec, self._torch_spec):
-            sample_counts = self.samples_for(cut_rules.sample_count(spec))
+            sample_counts = self.samples_for(split_rules.sample_count(spec))
             first_chunk, *_ = split(self.arguments, spec, sample_counts)
             if not isinstance(self._run_model(first_chunk), Exception):
-                return Outcome(spec, merge_decisions={}, is_final=True, problem=problem)
+                return TrialResult(spec, merge_decisions={}, is_final=True, problem=problem)
         # The real call may well raise the same error, which a warning would only bury.
-        return Outcome(self._default_spec, merge_decisions={}, is_final=False)
+        return TrialResult(self._default_spec, merge_decisions={}, is_final=False)
 
 
-def _has_one_sample(spec: Reading) -> bool:
-    return cut_rules.sample_count(spec) == 1
+def _has_one_sample(spec: SplitSpec) -> bool:
+    return split_rules.sample_count(spec) == 1
 
 
 def _without_traceback(error: Exception) -> Exception:

@@ -19,7 +19,7 @@ from pydevsync._backends import memory
 from pydevsync._backends.interface import Tensors
 from pydevsync._backends.reference_bulk import accumulator_dtype
 from pydevsync._collectives.execution import execute
-from pydevsync._collectives.plan import Plan, Ranks, Shapes, formula
+from pydevsync._collectives.plan import Plan, Ranks, Shapes, reference_outputs
 from pydevsync._transport.copies import pick
 from pydevsync._transport.streams import backward_on, current_streams
 
@@ -64,7 +64,7 @@ class _Context(Protocol):
     def set_materialize_grads(self, value: bool) -> None: ...
 
 
-def rows_of(flat: Sequence[Item], width: int) -> list[Sequence[Item]]:
+def split_evenly(flat: Sequence[Item], width: int) -> list[Sequence[Item]]:
     """Split a flat sequence into consecutive parts of ``width`` items."""
     return [flat[start : start + width] for start in range(0, len(flat), width)]
 
@@ -143,7 +143,7 @@ def _differentiate_reference(
                 tensors[leaf].to(compute_dtype).view_as(tensors[leaf]).requires_grad_()
                 for tensors in inputs
             ]
-            leaf_outputs = formula(leaf_inputs, plan, leaf)
+            leaf_outputs = reference_outputs(leaf_inputs, plan, leaf)
         used_outputs = []
         used_gradients = []
         for output, gradients in zip(leaf_outputs, grad_outputs, strict=True):
@@ -182,7 +182,7 @@ def _nonlinear_backward(
     """Return each input's gradients for a maximum, minimum or product, which take all inputs."""
     plan = ctx.plan
     leaf_count = len(grad_outputs[0])
-    inputs = rows_of(ctx.saved_tensors, leaf_count)
+    inputs = split_evenly(ctx.saved_tensors, leaf_count)
     if plan.ranks is None:
         return _differentiate_reference(inputs, plan, grad_outputs, used)
 
@@ -217,7 +217,7 @@ class _Exchange(torch.autograd.Function):
         *flat_inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         leaf_count = len(plan.sources[0])
-        inputs = list(map(memory.TensorList, rows_of(flat_inputs, leaf_count)))
+        inputs = list(map(memory.TensorList, split_evenly(flat_inputs, leaf_count)))
         ctx.plan = plan
         ctx.transport = transport
         ctx.input_count = len(flat_inputs)
@@ -266,7 +266,7 @@ class _Exchange(torch.autograd.Function):
         if used:
             differentiate = _linear_backward if plan.op in _LINEAR_OPS else _nonlinear_backward
             with backward_on(ctx.streams):
-                grad_inputs = differentiate(ctx, rows_of(flat_grad_outputs, leaf_count), used)
+                grad_inputs = differentiate(ctx, split_evenly(flat_grad_outputs, leaf_count), used)
             starts = range(0, ctx.input_count, leaf_count)
             for start, gradients in zip(starts, grad_inputs, strict=True):
                 for leaf, gradient in zip(used, gradients, strict=True):
@@ -278,7 +278,7 @@ def _run_with_autograd(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensor
     transport = None
     input_anchor = None
     _anchor, *outputs = _Exchange.apply(plan, transport, input_anchor, *itertools.chain(*inputs))
-    return rows_of(outputs, len(inputs[0]))
+    return split_evenly(outputs, len(inputs[0]))
 
 
 def _run_without_autograd(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
@@ -289,7 +289,9 @@ def _run_without_autograd(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Ten
 def _run_reference(inputs: Sequence[Tensors], plan: Plan) -> Sequence[Tensors]:
     """Run a plan in torch's operations, one leaf at a time."""
     inputs_by_leaf = zip(*inputs, strict=True)
-    outputs_by_leaf = [formula(tensors, plan, leaf) for leaf, tensors in enumerate(inputs_by_leaf)]
+    outputs_by_leaf = [
+        reference_outputs(tensors, plan, leaf) for leaf, tensors in enumerate(inputs_by_leaf)
+    ]
     return list(zip(*outputs_by_leaf, strict=True))
 
 
@@ -355,7 +357,7 @@ def exchange_between_ranks(tensors: Tensors, plan: Plan, transport: RankTranspor
     return outputs
 
 
-def copy_apart(tensors: Tensors, plan: Plan) -> Sequence[Tensors]:
+def copy_with_separate_nodes(tensors: Tensors, plan: Plan) -> Sequence[Tensors]:
     """Run a plan with one input, and give each tensor that has a graph behind it its own node.
 
     With one node for two graphs, a backward pass through either would run, and free, both.

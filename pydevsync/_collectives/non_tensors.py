@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy
 
 from pydevsync import _tree
-from pydevsync._collectives.operands import NonTensorLeaves, Operands, even_sizes, without
+from pydevsync._collectives.operands import NonTensorLeaves, Operands, even_sizes, without_dim
 from pydevsync._tree.parts import NonTensorArray
 
 
@@ -31,7 +31,7 @@ def _check_compatible(subject: str, arrays: Sequence[NonTensorArray], cat_dim: i
                     "of a TensorDict must be the same in every tree, or be joined along a batch "
                     "dimension."
                 )
-        elif without(array.shape, cat_dim) != without(first.shape, cat_dim):
+        elif without_dim(array.shape, cat_dim) != without_dim(first.shape, cat_dim):
             raise ValueError(
                 f"{subject} has the batch sizes {first.shape} and {array.shape}, which cannot be "
                 f"joined along dimension {cat_dim}."

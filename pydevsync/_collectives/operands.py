@@ -50,7 +50,7 @@ def check_sizes(sizes: Sequence[int], parts: int, caller: str) -> None:
         )
 
 
-def without(shape: Sequence[int], dim: int) -> list[int]:
+def without_dim(shape: Sequence[int], dim: int) -> list[int]:
     """Return a shape without one of its dimensions."""
     return [size for index, size in enumerate(shape) if index != dim % len(shape)]
 
@@ -182,7 +182,7 @@ class Operands:
             for leaf, tensor in enumerate(tensors):
                 shape = shapes[leaf]
                 if cat_dim is not None and tensor.dim() == len(shape):
-                    shapes_match = without(tensor.shape, cat_dim) == without(shape, cat_dim)
+                    shapes_match = without_dim(tensor.shape, cat_dim) == without_dim(shape, cat_dim)
                 else:
                     shapes_match = tensor.shape == shape
                 if not shapes_match or tensor.dtype != dtypes[leaf]:

@@ -197,7 +197,7 @@ def _combine(pieces: Tensors, plan: Plan, device: torch.device, dtype: torch.dty
     return torch.cat(moved, plan.join)
 
 
-def formula(inputs: Tensors, plan: Plan, leaf: int) -> list[Tensor]:
+def reference_outputs(inputs: Tensors, plan: Plan, leaf: int) -> list[Tensor]:
     """Return one leaf of each output, given that leaf of each input.
 
     This uses only torch's operations, so it takes any kind of tensor and runs under any tracer.

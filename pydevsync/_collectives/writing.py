@@ -174,7 +174,7 @@ class Out:
         if not memory.are_materialized(tensors):
             return False
         # A tensor lies like itself just if it has no gaps.
-        return memory.are_contiguous(tensors) or all(map(memory.lie_alike, tensors, tensors))
+        return memory.are_contiguous(tensors) or all(map(memory.have_same_order, tensors, tensors))
 
     def _can_write_directly(self, inputs: Sequence[Tensors]) -> bool:
         return (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pydevsync import _torch_private, _tree
-from pydevsync._parallel.placement import hook_device, named_state
+from pydevsync._parallel.placement import device_map_device, named_state
 from pydevsync._pipeline import stages
 from pydevsync._pipeline.enabling import pipeline_of
 
@@ -113,7 +113,7 @@ def _walk(
     is_offloaded: bool = False,
 ) -> Iterator[_MappedModule]:
     """Yield a module and all those inside it. The keywords say what holds for its parent."""
-    mapped_device = hook_device(module) or mapped_device
+    mapped_device = device_map_device(module) or mapped_device
     hook = vars(module).get("_hf_hook")
     if getattr(hook, "offload", False):
         is_offloaded = True
@@ -157,7 +157,7 @@ def _find_data_parallel_over_split_model(modules: list[_MappedModule]) -> Iterat
             continue
         devices = _devices_of(wrapper)
         for inner in wrapper.modules():
-            mapped_device = hook_device(inner)
+            mapped_device = device_map_device(inner)
             if mapped_device is not None:
                 devices.add(str(mapped_device))
         if len(devices) > 1:
@@ -247,7 +247,7 @@ def _find_devices_taking_turns(model: nn.Module) -> Iterator[Finding]:
             "devices-take-turns",
             f"The model is split over {list_some(devices, limit=_DEVICES_SHOWN)}, which work one "
             "at a time. By the balance of its weights, a pipeline could make it up to "
-            f"{stages.most_gain(model):.1f} times as fast.",
+            f"{stages.max_speedup(model):.1f} times as fast.",
             "Call pydevsync.enable_pipeline(model), or use `pydevsync run --pipeline`. "
             "pydevsync.plan_device_map evens out the work.",
         )

@@ -161,7 +161,7 @@ class BlockLoss:
             return [None] * len(tensors)
         if not torch.compiler.is_compiling():
             grad_outputs = [
-                None if grad_output is None else memory.in_memory(grad_output)
+                None if grad_output is None else memory.materialize(grad_output)
                 for grad_output in grad_outputs
             ]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from pydevsync import _torch_private
 from pydevsync._backends import memory
 from pydevsync._backends.interface import LossOptions, compute_dtype_for
-from pydevsync._collectives.operands import without
+from pydevsync._collectives.operands import without_dim
 from pydevsync._loss import ops
 from pydevsync._loss.sources import Source, Target
 from pydevsync._loss.teacher import Teacher
@@ -131,7 +131,7 @@ def place(
     if row_dim is not None:
         blocks = []
         for source, info, start in located_sources:
-            end = start + without(info.shape, info.class_dim)[row_dim]
+            end = start + without_dim(info.shape, info.class_dim)[row_dim]
             # Unlike narrow(), a slice may run past the end of shifted probabilities.
             index = (slice(None),) * row_dim + (slice(start, end),)
             own_target = Target(target[index], weight, first_class=0, total_classes=layout.classes)
@@ -170,4 +170,4 @@ def _make_block(
     shards: list[Shard], info: LogitsInfo, target: Tensor, weight: Tensor | None
 ) -> Block:
     shape = target.shape[:-1] if target.is_floating_point() else target.shape
-    return Block(shards, weight, shape, padded_shape=without(info.shape, info.class_dim))
+    return Block(shards, weight, shape, padded_shape=without_dim(info.shape, info.class_dim))

@@ -95,7 +95,7 @@ def _copy_in_pieces(weight: Tensor, device: torch.device, dtype: torch.dtype) ->
     row_bytes = max(1, weight.shape[1] * dtype.itemsize)
     piece_rows = max(1, _WEIGHT_PIECE_BYTES // row_bytes)
     for destination, piece in zip(copy.split(piece_rows), weight.split(piece_rows), strict=True):
-        send([destination], [memory.in_memory(piece.to(dtype))], non_blocking=False)
+        send([destination], [memory.materialize(piece.to(dtype))], non_blocking=False)
     return copy
 
 

@@ -10,7 +10,7 @@ from pydevsync import _torch_private
 from pydevsync._backends import CPU, backend_for, memory
 from pydevsync._backends.cpu import CpuBackend
 from pydevsync._backends.interface import MOST_TOKEN_CLASSES, LossOptions, compute_dtype_for
-from pydevsync._collectives.operands import without
+from pydevsync._collectives.operands import without_dim
 from pydevsync._errors import DeviceMismatch, describe, dtype_name
 
 _FLOATS = "float32, float64, bfloat16 or float16"
@@ -80,7 +80,7 @@ def check_shards(caller: str, shards: Sequence[LogitsInfo], dim: int) -> None:
     for index, shard in enumerate(shards):
         if (
             len(shard.shape) != len(first.shape)
-            or without(shard.shape, dim) != without(first.shape, dim)
+            or without_dim(shard.shape, dim) != without_dim(first.shape, dim)
             or shard.dtype != first.dtype
         ):
             raise ValueError(

@@ -1,8 +1,8 @@
 """DataParallel's policy for splitting a call into chunks, and for merging their outputs.
 
-The rules are in ``pydevsync._batches``, whose words are used here. A *reading* is one way to split
+The rules are in ``pydevsync._batches``, whose words are used here. A *spec* is one way to split
 a call. Shapes alone cannot always tell the right one, so the first call with a new layout of
-arguments gets a *trial*, which tries the readings against the model on one device. The public
+arguments gets a *trial*, which tries the specs against the model on one device. The public
 ``check`` argument turns trials on and off.
 """
 
@@ -21,14 +21,14 @@ from pydevsync import _torch_private
 from pydevsync._align.context import auto_align
 from pydevsync._align.mode import is_aligning
 from pydevsync._backends import is_capturing
-from pydevsync._batches import advice, cut_rules, sandbox, stated
-from pydevsync._batches.cut_rules import Arguments, Reading
+from pydevsync._batches import advice, sandbox, split_rules, stated
 from pydevsync._batches.hints import Replicated, without_hints
-from pydevsync._batches.memory import Memory
 from pydevsync._batches.merge_rules import Chunking, chunking_of
-from pydevsync._batches.merging import Known, Merger
+from pydevsync._batches.merging import MergeDecisions, Merger
+from pydevsync._batches.split_rules import Arguments, SplitSpec
 from pydevsync._batches.splitting import split
-from pydevsync._batches.trial import Outcome, Trial
+from pydevsync._batches.trial import Trial, TrialResult
+from pydevsync._batches.trial_cache import TrialCache
 from pydevsync._parallel import per_device
 from pydevsync._parallel.calls import CALLER, Args, Call, Kwargs, in_declared_order
 from pydevsync._parallel.sending import is_integer_vector_on_cpu, send_chunk
@@ -74,7 +74,8 @@ class Chunks(NamedTuple):
     sizes: list[int]  # in rows of the batch
     hinted_dims: frozenset[int] = frozenset()  # those along which a hint has split something
     leaves_tensors_on_cpu: bool = False  # whether some tensor was not sent to its device
-    merge_decisions: Known = types.MappingProxyType({})  # what a trial has shown of the outputs
+    # What a trial has shown of the outputs.
+    merge_decisions: MergeDecisions = types.MappingProxyType({})
 
 
 def check_dims(in_dims: object, out_dims: object) -> None:
@@ -101,7 +102,7 @@ def chunks_of_subclass(
     if kwargs_by_chunk is None:
         kwargs_by_chunk = [{} for _ in inputs]
     sizes = [
-        cut_rules.batch_length([*args, *kwargs.values()], dim)
+        split_rules.batch_length([*args, *kwargs.values()], dim)
         for args, kwargs in zip(args_by_chunk, kwargs_by_chunk, strict=True)
     ]
     return Chunks(args_by_chunk, list(kwargs_by_chunk), sizes)
@@ -156,16 +157,16 @@ class _Splitter:
         call.arguments = call.arguments | first_pieces
         return dataclasses.replace(self, call=call, per_device_pieces=pieces_by_path)
 
-    def default_reading(self) -> Reading:
-        return cut_rules.default_reading(self.call.arguments, self.options.dim)
+    def default_spec(self) -> SplitSpec:
+        return split_rules.default_spec(self.call.arguments, self.options.dim)
 
-    def split(self, reading: Reading, merge_decisions: Known) -> Chunks:
-        """Split the call as the reading says, and send each chunk to its device."""
-        sample_counts = self._samples_per_chunk(cut_rules.sample_count(reading))
-        chunking = chunking_of(reading, sample_counts, self.options.dim)
+    def split(self, spec: SplitSpec, merge_decisions: MergeDecisions) -> Chunks:
+        """Split the call as the spec says, and send each chunk to its device."""
+        sample_counts = self._samples_per_chunk(split_rules.sample_count(spec))
+        chunking = chunking_of(spec, sample_counts, self.options.dim)
         args_by_chunk = []
         kwargs_by_chunk = []
-        for index, chunk in enumerate(split(self.call.arguments, reading, sample_counts)):
+        for index, chunk in enumerate(split(self.call.arguments, spec, sample_counts)):
             device = self.devices[index]
             chunk.update({path: pieces[index] for path, pieces in self.per_device_pieces.items()})
             shares_device = device in self.devices[:index]
@@ -181,8 +182,8 @@ class _Splitter:
             merge_decisions=merge_decisions,
         )
 
-    def run_trial(self, step: StepInfo, memory: Memory) -> Outcome:
-        """Try the readings of the call against the model, on the first device."""
+    def run_trial(self, step: StepInfo, trial_cache: TrialCache) -> TrialResult:
+        """Try the specs of the call against the model, on the first device."""
         device = self.devices[0]
         scalars = self.options.scalars if self.options.gather_outputs else "stack"
         needs_alignment = step.has_off_device_tensors or self.leaves_tensors_on_cpu
@@ -212,19 +213,19 @@ class _Splitter:
                     dim=self.options.dim,
                     samples_for=self._samples_per_chunk,
                     scalars=weigh if callable(scalars) else scalars,
-                    earlier=memory.earlier_dims(),
+                    earlier=trial_cache.earlier_dims(),
                 )
                 return trial.run()
         except Exception as error:
             # The trial is an extra, so none of its own failures may end a program that would run.
-            reading = self.default_reading()
-            problem = advice.for_no_trial(advice.describe_error(error))
-            return Outcome(reading, {}, is_final=True, problem=problem)
+            spec = self.default_spec()
+            problem = advice.explain_no_trial(advice.describe_error(error))
+            return TrialResult(spec, {}, is_final=True, problem=problem)
 
     def _samples_per_chunk(self, sample_count: int) -> list[int]:
         # Stacked scalars show the chunks, so those must be torch's.
         as_torch = self.options.scalars == "stack" and self.options.gather_outputs
-        return cut_rules.chunk_sizes(sample_count, len(self.devices), as_torch=as_torch)
+        return split_rules.chunk_sizes(sample_count, len(self.devices), as_torch=as_torch)
 
     def _send(
         self, chunk: Arguments, device: torch.device, *, always_copy: bool = False
@@ -238,7 +239,7 @@ class Batching:
     """Splits and merges for one wrapper, and remembers what its trials have shown."""
 
     def __init__(self) -> None:
-        self._memory = Memory()
+        self._trial_cache = TrialCache()
         self._examined_paths: set[str] = set()
         self._per_device_paths: set[str] = set()  # those of them with a piece for each device
 
@@ -264,7 +265,7 @@ class Batching:
         tensors = call.tensors()
         is_forward = step is None or step.method is None
         if options.in_dims is not None and is_forward:
-            call.state_dims(options.in_dims, target)
+            call.apply_in_dims(options.in_dims, target)
         may_have_lengths = _may_have_lengths(tensors, step)
         splitter = _Splitter(
             call=call,
@@ -276,10 +277,10 @@ class Batching:
         try:
             if step is None or len(devices) < 2:
                 splitter = splitter.with_per_device_arguments(())  # for Trainer's count
-                return splitter.split(splitter.default_reading(), merge_decisions={})
+                return splitter.split(splitter.default_spec(), merge_decisions={})
             return self._split_in_step(splitter, step)
-        except cut_rules.Misfit as misfit:
-            raise ValueError(f"{CALLER}: {misfit}") from None
+        except split_rules.HintMismatch as mismatch:
+            raise ValueError(f"{CALLER}: {mismatch}") from None
 
     def _split_in_step(self, splitter: _Splitter, step: StepInfo) -> Chunks:
         """Split as an earlier trial has shown to be right, or as a new one does."""
@@ -289,21 +290,21 @@ class Batching:
             self._find_per_device_paths(splitter, step)
         splitter = splitter.with_per_device_arguments(self._per_device_paths)
 
-        def run_trial() -> Outcome | None:
+        def run_trial() -> TrialResult | None:
             if not can_run_trial:
                 return None
-            outcome = splitter.run_trial(step, self._memory)
-            if outcome.warning is not None:
-                step.warn(outcome.warning)
-            return outcome
+            result = splitter.run_trial(step, self._trial_cache)
+            if result.warning is not None:
+                step.warn(result.warning)
+            return result
 
-        reading, merge_decisions = self._memory.reading_for(
+        spec, merge_decisions = self._trial_cache.spec_for(
             splitter.call.arguments,
             dim=options.dim,
             state=(step.method, step.model.training),
             run_trial=run_trial,
         )
-        return splitter.split(reading, merge_decisions)
+        return splitter.split(spec, merge_decisions)
 
     def _find_per_device_paths(self, splitter: _Splitter, step: StepInfo) -> None:
         """Look once at each argument, and keep those of which one piece makes a right call."""
@@ -319,7 +320,8 @@ class Batching:
             return
 
         def trial_agrees(paths: set[str]) -> bool:
-            return splitter.with_per_device_arguments(paths).run_trial(step, self._memory).agrees
+            per_device = splitter.with_per_device_arguments(paths)
+            return per_device.run_trial(step, self._trial_cache).agrees
 
         # Equal numbers may be equal by chance, as the weights of two classes are.
         are_constants = all(per_device.is_constant(arguments[path]) for path in repeated_paths)
@@ -339,7 +341,7 @@ class Batching:
         """Return the output that one device would have given."""
         scalars = options.scalars
         if chunks is None or len(chunks.sizes) != len(outputs):  # called apart from a step
-            sizes = [cut_rules.batch_length([output], options.dim) for output in outputs]
+            sizes = [split_rules.batch_length([output], options.dim) for output in outputs]
             chunks = Chunks(args=[], kwargs=[], sizes=sizes)
             scalars = "stack"
         weights = chunks.sizes
@@ -359,7 +361,7 @@ class Batching:
             device=device,
             scalars=scalars,
             weights=weights,
-            known=chunks.merge_decisions,
+            trial_decisions=chunks.merge_decisions,
             falls_back_on_torch=options.has_torchs_name,
         )
         return merger.merge([_with_out_dims(output, options) for output in outputs])

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from pydevsync import _tree
 from pydevsync._batches import stated
-from pydevsync._batches.cut_rules import Arguments
 from pydevsync._batches.hints import without_hints
+from pydevsync._batches.split_rules import Arguments
 from pydevsync._errors import DeviceMismatch
 
 CALLER = "DataParallel"  # how errors and warnings begin
@@ -69,7 +69,7 @@ class Call:
                 tensors.append(leaf)
         return tensors
 
-    def state_dims(
+    def apply_in_dims(
         self,
         in_dims: int | Sequence[object] | Mapping[Any, object],
         target: Callable[..., object],

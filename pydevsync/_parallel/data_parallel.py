@@ -14,7 +14,7 @@ from pydevsync._parallel.batching import Scalars
 from pydevsync._parallel.calls import CALLER, Args, Kwargs
 from pydevsync._parallel.runtime import Runtime, target_of
 from pydevsync._parallel.verification import Verification, verify
-from pydevsync._tracing import eager
+from pydevsync._tracing import compile_disabled
 
 # A model may well have attributes of these names, so the wrapper keeps them out of their way.
 BATCHING_DEFAULTS: dict[str, Any] = {"in_dims": None, "out_dims": None, "check": True}
@@ -105,7 +105,7 @@ class DataParallel(nn.DataParallel[Any]):
             output_device = devices[0]
         self.output_device = _as_id(resolve_device(output_device, CALLER, "output_device"))
         # torch moves the model if there is one device. One that is spread must stay as it is.
-        has_device_map = any(map(placement.hook_device, module.modules()))
+        has_device_map = any(map(placement.device_map_device, module.modules()))
         if len(devices) == 1 and not has_device_map:
             model_devices = placement.devices_of(module)
             if model_devices and not placement.is_spread(model_devices):
@@ -134,7 +134,9 @@ class DataParallel(nn.DataParallel[Any]):
         if not self.device_ids:
             return self._pass_through(self.module, inputs, kwargs)
         is_compiled = torch.compiler.is_compiling()
-        return eager(_run_step)(self, inputs, kwargs, method=None, is_compiled=is_compiled)
+        return compile_disabled(_run_step)(
+            self, inputs, kwargs, method=None, is_compiled=is_compiled
+        )
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> Any:
         """Run another method of the model, such as ``"generate"``, on all devices.
@@ -291,5 +293,5 @@ class DataParallel(nn.DataParallel[Any]):
 def _run_step(
     wrapper: DataParallel, args: Args, kwargs: Kwargs, *, method: str | None, is_compiled: bool
 ) -> object:
-    """Run a step. The runtime is read in here, where ``eager`` keeps torch.compile away from it."""
+    """Run a step. The runtime is read in here, out of the reach of torch.compile."""
     return wrapper._runtime.run_step(wrapper, args, kwargs, method=method, is_compiled=is_compiled)

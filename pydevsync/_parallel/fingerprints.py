@@ -19,7 +19,7 @@ def in_memory_order(tensor: Tensor, like: Tensor) -> Tensor:
 
     The kernel then reads a channels-last weight where it is, with no temporary copy.
     """
-    return tensor if like.is_contiguous() else tensor.permute(memory.order_of(like))
+    return tensor if like.is_contiguous() else tensor.permute(memory.dim_order(like))
 
 
 def read_fingerprints(tensor_lists: Sequence[Tensors]) -> list[list[int]]:

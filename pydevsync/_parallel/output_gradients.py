@@ -300,7 +300,7 @@ class OutputLinks:
     def __init__(self) -> None:
         self._links_by_layout: dict[tuple[type, ...], _Links] = {}
 
-    def linked(self, merged: object, outputs: Sequence[object]) -> Any:
+    def link(self, merged: object, outputs: Sequence[object]) -> Any:
         """Return ``merged``, in which each tensor depends on those that it does in ``outputs``."""
         if isinstance(merged, Tensor) or not torch.is_grad_enabled() or _torch_private.is_traced():
             return merged

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pydevsync._batches import hints
 from pydevsync._parallel.calls import Args, Kwargs
-from pydevsync._tracing import eager
+from pydevsync._tracing import compile_disabled
 from pydevsync._tree.kinds import node_type_of
 
 # A longer list holds samples, which are alike, so its two ends stand for the rest.
@@ -58,7 +58,7 @@ def _without_hints(tree: object, *, is_thorough: bool) -> object:
     if isinstance(tree, Tensor):
         return tree
     if (is_thorough and not torch.compiler.is_compiling()) or _finds_hint(tree):
-        return eager(hints.without_hints)(tree)
+        return compile_disabled(hints.without_hints)(tree)
     return tree
 
 

@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from pydevsync._batches import cut_rules
-from pydevsync._batches.cut_rules import Arguments
+from pydevsync._batches import split_rules
 from pydevsync._batches.shapes import length_of
+from pydevsync._batches.split_rules import Arguments
 
 # transformers' Trainer passes this with one row for each device.
 _TRAINER_COUNT_PATH = "kwargs['num_items_in_batch']"
@@ -50,7 +50,7 @@ def repeated_paths(
     arguments: Arguments, paths: Collection[str], *, device_count: int, dim: int
 ) -> set[str]:
     """Return the paths whose tensors lack the batch's length, and repeat once for each device."""
-    batch_size, _ = cut_rules.default_batch(arguments, dim)
+    batch_size, _ = split_rules.default_batch(arguments, dim)
     repeated = set()
     for path in paths:
         value = arguments[path]

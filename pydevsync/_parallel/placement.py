@@ -21,7 +21,7 @@ def formats_of(model: nn.Module) -> list[tuple[torch.device, torch.dtype]]:
     return [(tensor.device, tensor.dtype) for _, tensor in named_state(model)]
 
 
-def hook_device(module: nn.Module) -> torch.device | None:
+def device_map_device(module: nn.Module) -> torch.device | None:
     """Return the device on which a device map has told this module to run, if it has."""
     accelerate_hook = vars(module).get("_hf_hook")
     device = getattr(accelerate_hook, HOOK_DEVICE, None)
@@ -32,7 +32,7 @@ def devices_of(model: nn.Module) -> set[torch.device]:
     """Return the devices of a model's parameters and buffers, and those of its device map."""
     devices = {tensor.device for _, tensor in named_state(model)}
     for module in model.modules():
-        device = hook_device(module)
+        device = device_map_device(module)
         if device is not None:
             devices.add(device)
     return devices

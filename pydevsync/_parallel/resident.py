@@ -23,7 +23,7 @@ from pydevsync._backends import memory
 from pydevsync._collectives.exchange import exchange
 from pydevsync._collectives.plan import Plan
 from pydevsync._parallel.fingerprints import in_memory_order, read_fingerprints
-from pydevsync._transport.copies import spread
+from pydevsync._transport.copies import broadcast_to
 from pydevsync._transport.streams import current_streams
 
 # A comparison makes the host wait. That is worth it only to save this many bytes for each device,
@@ -56,8 +56,8 @@ def _has_layout_of(original: Tensor, copy: Tensor) -> bool:
         return False
     if copy.stride() == original.stride():
         return True
-    original_has_gaps = not memory.lie_alike(original, original)
-    return original_has_gaps or memory.lie_alike(original, copy)
+    original_has_gaps = not memory.have_same_order(original, original)
+    return original_has_gaps or memory.have_same_order(original, copy)
 
 
 @dataclasses.dataclass(eq=False)
@@ -180,7 +180,7 @@ class ResidentWeights:
         copies_by_store = dict(zip(stores, copies_by_replica, strict=True))
         for missing, receivers in _plan_broadcasts(stores, originals, all_originals):
             targets = [_select(copies_by_store[store], missing.ids).tensors for store in receivers]
-            spread(targets, missing.tensors)
+            broadcast_to(targets, missing.tensors)
             for store, written in zip(receivers, targets, strict=True):
                 torch.autograd.graph.increment_version(written)
                 store.copies.update(zip(missing.ids, written, strict=True))

@@ -270,7 +270,7 @@ class Runtime(Opaque):
         merged = wrapper.gather(outputs, wrapper.output_device)
         if wrapper._overrides("gather"):
             return merged
-        return self._output_links.linked(merged, outputs)
+        return self._output_links.link(merged, outputs)
 
     def _warn_unless_synchronized(self) -> None:
         """Warn if a SyncBatchNorm layer has seen only its own chunk in this step."""

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from pydevsync import _tree
-from pydevsync._batches.cut_rules import Arguments
+from pydevsync._batches.split_rules import Arguments
 from pydevsync._migration import migrate_tensors
 from pydevsync._parallel.calls import CALLER
 

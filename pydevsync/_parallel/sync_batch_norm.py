@@ -24,7 +24,7 @@ from pydevsync._parallel.meeting import Abandoned, Meetings, Missed
 from pydevsync._parallel.recomputation import History
 from pydevsync._parallel.workers import Pool, Task, run_all
 from pydevsync._patches import Patch, applied, lasting_stack
-from pydevsync._tracing import eager
+from pydevsync._tracing import compile_disabled
 from pydevsync._transport.streams import current_streams, on_streams
 
 _Layers = Sequence[nn.SyncBatchNorm]
@@ -276,7 +276,7 @@ def _forward(torch_forward: _Forward, layer: nn.SyncBatchNorm, input: Tensor) ->
     uses_running_statistics = not layer.training and layer.running_mean is not None
     if uses_running_statistics or (torch.compiler.is_compiling() and not _running_group_ids):
         return torch_forward(layer, input)
-    return eager(_run_layer)(torch_forward, layer, input)
+    return compile_disabled(_run_layer)(torch_forward, layer, input)
 
 
 PATCHES = (

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from pydevsync import _torch_private
 from pydevsync._backends.interface import Tensors
-from pydevsync._collectives.exchange import exchange, rows_of
-from pydevsync._collectives.plan import Plan, formula
+from pydevsync._collectives.exchange import exchange, split_evenly
+from pydevsync._collectives.plan import Plan, reference_outputs
 from pydevsync._transport.streams import backward_on, current_streams
 
 
@@ -40,7 +40,7 @@ def _sum_over_replicas(
     if _torch_private.is_batched_gradient(gradients_by_weight[0][0]):
         # Only torch's own operators can read the gradients of ``is_grads_batched``.
         return [
-            formula(gradients, reduce, index)[0]
+            reference_outputs(gradients, reduce, index)[0]
             for index, gradients in enumerate(gradients_by_weight)
         ]
     gradients_by_replica = list(zip(*gradients_by_weight, strict=True))
@@ -106,4 +106,4 @@ def attach(
         weights: They are on the first device.
     """
     _anchor, *outputs = _torch_private.bare_apply(_Broadcast)(copies, devices, *weights)
-    return rows_of(outputs, len(weights))
+    return split_evenly(outputs, len(weights))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pydevsync import _torch_private
 from pydevsync._backends import is_capturing, memory
 from pydevsync._backends.interface import Tensors
-from pydevsync._collectives.exchange import copy_apart
+from pydevsync._collectives.exchange import copy_with_separate_nodes
 from pydevsync._collectives.plan import Devices, Plan
 from pydevsync._parallel import weight_gradients
 from pydevsync._parallel.resident import ResidentWeights, TensorsById
@@ -49,7 +49,10 @@ def send_all(tensors: Tensors, targets: Devices) -> list[list[Tensor]]:
         return []
     sources = memory.TensorList(map(without_class, tensors))
     plan = Plan(sources=[memory.devices(sources)], targets=targets)
-    return [list(map(with_class_of, tensors, copies)) for copies in copy_apart(sources, plan)]
+    return [
+        list(map(with_class_of, tensors, copies))
+        for copies in copy_with_separate_nodes(sources, plan)
+    ]
 
 
 def _send_anew(tensors: TensorsById, devices: Sequence[torch.device]) -> list[TensorsById]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pydevsync import _torch_private, _tree
-from pydevsync._batches import advice, cut_rules
+from pydevsync._batches import advice, split_rules
 from pydevsync._batches.comparison import (
     REDUCED_STRICTNESS,
     Comparison,
@@ -19,14 +19,14 @@ from pydevsync._batches.comparison import (
     compare,
     relative_error,
 )
-from pydevsync._batches.cut_rules import Arguments, Dims, Reading
 from pydevsync._batches.hints import without_hints
-from pydevsync._batches.memory import MAX_TRIALS
 from pydevsync._batches.merge_rules import chunking_of
-from pydevsync._batches.merging import Known
+from pydevsync._batches.merging import MergeDecisions
 from pydevsync._batches.sandbox import Sandbox, isolated
+from pydevsync._batches.split_rules import Arguments, Dims, SplitSpec
 from pydevsync._batches.splitting import split
-from pydevsync._batches.trial import SMALL_BATCH_CHUNKS, SMALL_BATCH_SIZE, Outcome, Trial
+from pydevsync._batches.trial import SMALL_BATCH_CHUNKS, SMALL_BATCH_SIZE, Trial, TrialResult
+from pydevsync._batches.trial_cache import MAX_TRIALS
 from pydevsync._batches.undo import Location
 from pydevsync._parallel.workers import Pool
 from pydevsync._pipeline import scalars, stages
@@ -57,7 +57,7 @@ class CheckResult:
 
     uncut_reason: str | None = None
     dims: Dims | None = None
-    merge_decisions: Known = dataclasses.field(default_factory=dict)
+    merge_decisions: MergeDecisions = dataclasses.field(default_factory=dict)
     rules: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     is_final: bool = True
     check_count: int = 1
@@ -141,12 +141,12 @@ class _Check:
             raise MustRunUncut(stages.BATCH_NORM_REASON)
         if self._forward.writes_to_arguments:
             raise MustRunUncut("the model writes to its arguments.")
-        all_samples = cut_rules.sample_count(trial.spec)
+        all_samples = split_rules.sample_count(trial.spec)
         if all_samples < 2:
             raise MustRunUncut("only the call in one piece gives its result.")
 
         result = CheckResult(
-            dims=cut_rules.dims_of(trial.spec),
+            dims=split_rules.dims_of(trial.spec),
             merge_decisions=trial.merge_decisions,
             rules={} if earlier is None else dict(earlier.rules),
             is_final=trial.is_final,
@@ -160,9 +160,9 @@ class _Check:
 
     def _sample_counts(self, all_samples: int) -> list[int]:
         """Return the micro-batches' counts of samples in a real call with that many."""
-        return cut_rules.chunk_sizes(all_samples, self._micro_batch_count, as_torch=False)
+        return split_rules.chunk_sizes(all_samples, self._micro_batch_count, as_torch=False)
 
-    def _run_trial(self) -> Outcome:
+    def _run_trial(self) -> TrialResult:
         scalars_option = self._step.options.scalars
         if scalars_option is None:
             # The trial judges no reduction then. The dry run finds them.
@@ -177,7 +177,7 @@ class _Check:
         )
         return trial.run()
 
-    def _dry_run(self, spec: Reading, sample_counts: Sequence[int], result: CheckResult) -> None:
+    def _dry_run(self, spec: SplitSpec, sample_counts: Sequence[int], result: CheckResult) -> None:
         """Compare a pipelined run with the same rows in one piece, and narrow ``result.rules``."""
         sandbox = self._sandbox
         (whole_call,) = split(self._arguments, spec, [sum(sample_counts)])

@@ -32,7 +32,7 @@ MOVES = frozenset((Tensor.to, Tensor.cuda, Tensor.type_as))
 @contextlib.contextmanager
 def below_other_modes(mode: TorchFunctionMode) -> Iterator[None]:
     """Put a mode below the others, so that it also sees the copies that alignment makes."""
-    _torch_private.set_function_modes(_torch_private.with_lowest(mode))
+    _torch_private.set_function_modes(_torch_private.modes_with_lowest(mode))
     try:
         yield
     finally:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from pydevsync import _tree
-from pydevsync._batches.cut_rules import Arguments
 from pydevsync._batches.hints import without_hints
 from pydevsync._batches.merge_rules import Chunking
-from pydevsync._batches.merging import Known, Merger, Unmergeable
+from pydevsync._batches.merging import MergeDecisions, MergeError, Merger
 from pydevsync._batches.sandbox import RecordedRun, Sandbox
+from pydevsync._batches.split_rules import Arguments
 from pydevsync._parallel.workers import Pool
 from pydevsync._pipeline import scalars
 from pydevsync._pipeline.backward_order import BackwardOrder
@@ -28,7 +28,12 @@ class DryRun:
     """
 
     def __init__(
-        self, step: Step, pool: Pool, sandbox: Sandbox, chunking: Chunking, merge_decisions: Known
+        self,
+        step: Step,
+        pool: Pool,
+        sandbox: Sandbox,
+        chunking: Chunking,
+        merge_decisions: MergeDecisions,
     ) -> None:
         self.weights: scalars.WeightsByRule = {}
         self.python_values: list[int | str] = []
@@ -77,12 +82,12 @@ class DryRun:
             device=None,
             scalars="sum",
             weights=self._chunking.rows,
-            known=self._merge_decisions,
+            trial_decisions=self._merge_decisions,
             falls_back_on_torch=False,
         )
         try:
             self.python_values = python_values_in(merger.merge(outputs))
-        except Unmergeable as error:
+        except MergeError as error:
             raise MustRunUncut(error.problem) from None
         return outputs
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from pydevsync._batches import cut_rules, stated
-from pydevsync._batches.cut_rules import Reading
+from pydevsync._batches import split_rules, stated
 from pydevsync._batches.merge_rules import Shape
+from pydevsync._batches.split_rules import SplitSpec
 
 # The public function that errors and warnings name.
 CALLER = "enable_pipeline"
@@ -64,7 +64,7 @@ class Options:
 
 
 def count_micro_batches(
-    spec: Reading, *, requested: int | None, device_count: int, floating_shapes: Collection[Shape]
+    spec: SplitSpec, *, requested: int | None, device_count: int, floating_shapes: Collection[Shape]
 ) -> int:
     """Return into how many micro-batches a call is split.
 
@@ -79,7 +79,7 @@ def count_micro_batches(
         if shapes:
             tokens = _count_tokens(shapes[0], is_floating=shapes[0] in floating_shapes)
         count = min(MICRO_BATCHES_PER_DEVICE * device_count, tokens // MIN_TOKENS)
-    return max(1, min(count, cut_rules.sample_count(spec)))
+    return max(1, min(count, split_rules.sample_count(spec)))
 
 
 def _count_tokens(shape: Shape, *, is_floating: bool) -> int:

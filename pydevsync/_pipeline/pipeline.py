@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from pydevsync import _torch_private
 from pydevsync._backends import is_capturing
-from pydevsync._batches import cut_rules
-from pydevsync._batches.cut_rules import Arguments
+from pydevsync._batches import split_rules
 from pydevsync._batches.hints import without_hints
-from pydevsync._batches.memory import MAX_LAYOUTS, MAX_TRIALS, flags_of
 from pydevsync._batches.merge_rules import Chunking, chunking_of
-from pydevsync._batches.merging import Known, Merger, Unmergeable, Weights
+from pydevsync._batches.merging import MergeDecisions, MergeError, Merger, Weights
+from pydevsync._batches.split_rules import Arguments
 from pydevsync._batches.splitting import split
+from pydevsync._batches.trial_cache import MAX_LAYOUTS, MAX_TRIALS, flags_of
 from pydevsync._errors import DeviceWarning
 from pydevsync._parallel import batching
 from pydevsync._parallel.calls import Call, in_declared_order
@@ -85,11 +85,11 @@ class Pipeline:
             tensors = tensors_in(call.arguments, "arguments")
             shapes = {tuple(tensor.shape) for tensor in tensors if tensor.is_floating_point()}
             if options.in_dims is not None:
-                call.state_dims(options.in_dims, inner, caller=CALLER)
+                call.apply_in_dims(options.in_dims, inner, caller=CALLER)
             step = Step(module, inner, options, call, summary.devices, floating_shapes=shapes)
             try:
                 return self._run_step(step, summary)
-            except cut_rules.Misfit as mismatch:
+            except split_rules.HintMismatch as mismatch:
                 raise ValueError(f"{CALLER}: {mismatch}") from None
 
     def _run_step(self, step: Step, summary: stages.ModelSummary) -> object:
@@ -102,7 +102,7 @@ class Pipeline:
             summary.state,
             torch.is_grad_enabled(),
             _switches_in(step.call.arguments),
-            cut_rules.layout_of(default_spec, step.options.dim),
+            split_rules.layout_of(default_spec, step.options.dim),
         )
         return self._run_checked(step, summary, key)
 
@@ -131,7 +131,7 @@ class Pipeline:
                     )
                     if has_no_checks_left:
                         checked.uncut_reason = reason
-                except Unmergeable as error:
+                except MergeError as error:
                     reason = error.problem
                     checked.uncut_reason = reason
                 except MustRunUncut as error:
@@ -194,8 +194,8 @@ class Pipeline:
         if checked is None:
             checked = CheckResult()
         spec = step.split_spec(checked.dims)
-        sample_counts = cut_rules.chunk_sizes(
-            cut_rules.sample_count(spec), step.micro_batch_count(spec), as_torch=False
+        sample_counts = split_rules.chunk_sizes(
+            split_rules.sample_count(spec), step.micro_batch_count(spec), as_torch=False
         )
         chunks = split(step.call.arguments, spec, sample_counts)
         backward_order = BackwardOrder()
@@ -222,7 +222,7 @@ class Pipeline:
             hook.pre_forward(step.module, *args, **kwargs)
             merger.device_for = functools.partial(accelerate_hooks.destination_of, hook)
         outputs = [result.output for result in results]
-        merged = self._output_links.linked(merger.merge(outputs), outputs)
+        merged = self._output_links.link(merger.merge(outputs), outputs)
         return merged if hook is None else hook.post_forward(step.module, merged)
 
 
@@ -230,7 +230,7 @@ def _make_merger(
     step: Step,
     chunks: Sequence[Arguments],
     chunking: Chunking,
-    merge_decisions: Known,
+    merge_decisions: MergeDecisions,
     backward_order: BackwardOrder,
 ) -> Merger:
     """Return a merger that follows the option ``scalars``, and leaves tensors on their devices."""
@@ -244,7 +244,7 @@ def _make_merger(
         device=None,
         scalars=scalars_option if isinstance(scalars_option, str) else "mean",
         weights=weights,
-        known=merge_decisions,
+        trial_decisions=merge_decisions,
         falls_back_on_torch=False,
         before_gather=backward_order.append,
     )

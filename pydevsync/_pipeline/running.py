@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pydevsync import _tree
-from pydevsync._batches.cut_rules import Arguments
 from pydevsync._batches.hints import without_hints
+from pydevsync._batches.split_rules import Arguments
 from pydevsync._parallel.workers import CallerState, Pool
 from pydevsync._pipeline import checkpoints, copies
 from pydevsync._pipeline.backward_order import BackwardOrder, reserve_lowest_sequence_number

@@ -19,8 +19,8 @@ from torch import Tensor
 from pydevsync import _tree
 from pydevsync._backends import CPU
 from pydevsync._batches.comparison import relative_error
-from pydevsync._batches.cut_rules import Arguments
 from pydevsync._batches.merging import Reduction
+from pydevsync._batches.split_rules import Arguments
 from pydevsync._batches.trial import IGNORE_INDEX
 from pydevsync._migration import migrate_tensors
 from pydevsync._pipeline.means import Mean, indices_used_by

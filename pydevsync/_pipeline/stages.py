@@ -70,7 +70,7 @@ def accelerators_of(module: nn.Module) -> list[torch.device]:
     return [device for device in devices if device.type != "cpu"]
 
 
-def most_gain(model: nn.Module) -> float:
+def max_speedup(model: nn.Module) -> float:
     """Return the most that a pipeline could speed a model up: all work over the busiest device's.
 
     Work is counted by the weights that multiply. A weight that is tied counts at each use, and an

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from pydevsync._batches import cut_rules, stated
-from pydevsync._batches.cut_rules import Arguments, Dims, Reading
+from pydevsync._batches import split_rules, stated
 from pydevsync._batches.hints import without_hints
 from pydevsync._batches.merge_rules import Shape
+from pydevsync._batches.split_rules import Arguments, Dims, SplitSpec
 from pydevsync._parallel.calls import Call
 from pydevsync._pipeline.options import CALLER, Options, count_micro_batches
 
@@ -39,16 +39,16 @@ class Step:
             return output
         return stated.with_hints(output, self.options.out_dims, caller=CALLER, path="output")
 
-    def split_spec(self, dims: Dims | None = None) -> Reading:
+    def split_spec(self, dims: Dims | None = None) -> SplitSpec:
         """Return the spec with the dimensions that a check has found, or else the default spec."""
         arguments = self.call.arguments
         dim = self.options.dim
         if not dims:
-            return cut_rules.default_reading(arguments, dim)
-        batch, _ = cut_rules.default_batch(arguments, dim)
-        return cut_rules.make_spec(arguments, dim=dim, batch=batch, overrides=dims)
+            return split_rules.default_spec(arguments, dim)
+        batch, _ = split_rules.default_batch(arguments, dim)
+        return split_rules.make_spec(arguments, dim=dim, batch=batch, overrides=dims)
 
-    def micro_batch_count(self, spec: Reading) -> int:
+    def micro_batch_count(self, spec: SplitSpec) -> int:
         return count_micro_batches(
             spec,
             requested=self.options.micro_batches,

@@ -55,7 +55,7 @@ def set_function_modes(modes: list[TorchFunctionMode]) -> None:
 
 
 @uses("torch._GLOBAL_DEVICE_CONTEXT", disables=(Feature.ALIGNMENT, Feature.PIPELINE))
-def with_lowest(mode: TorchFunctionMode) -> list[TorchFunctionMode]:
+def modes_with_lowest(mode: TorchFunctionMode) -> list[TorchFunctionMode]:
     """Return this thread's modes, with one more below all but that of ``set_default_device``."""
     modes = _torch_private.function_modes()
     default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)

@@ -82,7 +82,7 @@ def by_devices(
         yield [pick(tensors, indices) for tensors in lists]
 
 
-def batches(sizes: Sequence[int], limit: int) -> Iterator[range]:
+def bucket_ranges(sizes: Sequence[int], limit: int) -> Iterator[range]:
     """Yield ranges of consecutive indices. Each ends as soon as its sizes add up to ``limit``."""
     first = 0
     if sum(sizes) > limit:
@@ -204,7 +204,7 @@ def _split_by_size(route: Route) -> tuple[list[Route], Route]:
     packed = []
     unpacked = route
     if small:
-        buckets = batches(pick(sizes, small), PACKET_BYTES)
+        buckets = bucket_ranges(pick(sizes, small), PACKET_BYTES)
         packed = [route.only(pick(small, bucket)) for bucket in buckets]
         unpacked = route.only([index for index, size in enumerate(sizes) if size > SMALL_BYTES])
     if unpacked.sources:
@@ -330,7 +330,9 @@ def broadcast_all(routes: Iterable[Route], non_blocking: bool = False) -> None:
             _send_in_turn(route, non_blocking)
 
 
-def spread(destinations: Sequence[Tensors], sources: Tensors, non_blocking: bool = False) -> None:
+def broadcast_to(
+    destinations: Sequence[Tensors], sources: Tensors, non_blocking: bool = False
+) -> None:
     """Copy ``sources`` to each list in ``destinations``. Every list is on one device."""
     broadcast_all([Route(destinations, sources)], non_blocking)
 

@@ -70,7 +70,7 @@ def copy_through_host(target: Tensor, source: Tensor) -> None:
     """Copy between two accelerators by way of the host's memory, without a cast."""
     if target.device.type != source.device.type or not takes_pinned_memory(source.device):
         target.copy_(source.to(CPU))
-    elif memory.lie_alike(target, source):
+    elif memory.have_same_order(target, source):
         _stage(byte_view(target), byte_view(source))
     else:
         received = torch.empty(target.shape, dtype=target.dtype, device=target.device)

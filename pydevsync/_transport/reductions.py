@@ -14,7 +14,7 @@ from pydevsync._backends import backend_for, memory
 from pydevsync._backends.cuda import CudaBackend
 from pydevsync._backends.interface import Packet, Tensors
 from pydevsync._transport import copies, health, nccl
-from pydevsync._transport.copies import batches, pick, spread
+from pydevsync._transport.copies import broadcast_to, bucket_ranges, pick
 from pydevsync._transport.links import flat_view, refuse_capture, send
 from pydevsync._transport.schedules import reducing, running
 
@@ -68,7 +68,7 @@ class _Wave(NamedTuple):
 
 def _copy(target: Tensor, source: Tensor) -> None:
     if source.is_cpu or source.device == target.device:
-        spread([[target]], [source])
+        broadcast_to([[target]], [source])
     else:
         # This is what spread would come to, in fewer calls.
         send([target], [source], non_blocking=False)
@@ -109,7 +109,7 @@ def _leaf_at(reduction: Reduction, index: int) -> _Leaf:
     outputs = [tensors[index] for tensors in reduction.outputs]
     inputs = [tensors[index] for tensors in reduction.inputs]
     memory.check_all_allocated(inputs)
-    return _Leaf(outputs, [memory.laid_like(outputs[0], tensor) for tensor in inputs])
+    return _Leaf(outputs, [memory.with_strides_of(outputs[0], tensor) for tensor in inputs])
 
 
 def _pack_wave(reduction: Reduction) -> _Wave:
@@ -172,7 +172,7 @@ def _start_in_waves(reduction: Reduction, op: str) -> Iterator[_Wave]:
     if not small:
         yield _Wave(unpacked, packets=[])
         return
-    for bucket in batches(pick(sizes, small), copies.PACKET_BYTES):
+    for bucket in bucket_ranges(pick(sizes, small), copies.PACKET_BYTES):
         wave = _pack_wave(reduction.only(pick(small, bucket)))
         yield _Wave([*unpacked, *wave.leaves], wave.packets)
         unpacked = []

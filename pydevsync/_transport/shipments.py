@@ -39,7 +39,7 @@ class Shipment:
         """Add a copy without a cast, from a materialized tensor to others on other devices."""
         if not source.numel():
             return
-        has_gaps = not memory.lie_alike(source, source)
+        has_gaps = not memory.have_same_order(source, source)
         if has_gaps:
             source = source.contiguous()
         # Each device receives the bytes once, and fills its other targets from them.
@@ -47,7 +47,7 @@ class Shipment:
         for target in targets:
             device = target.device
             if device not in received:
-                if memory.lie_alike(target, source):
+                if memory.have_same_order(target, source):
                     received[device] = target
                 else:
                     received[device] = torch.empty_like(source, device=device)
@@ -118,7 +118,7 @@ class PinnedCopies:
                 on_host.is_cpu and takes_pinned_memory(on_device.device) and on_host.is_pinned()
             ):
                 return False
-            if target.dtype != source.dtype or not memory.lie_alike(target, source):
+            if target.dtype != source.dtype or not memory.have_same_order(target, source):
                 return False
         return True
 

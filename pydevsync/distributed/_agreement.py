@@ -11,7 +11,7 @@ import torch
 from pydevsync import _tree
 from pydevsync._backends import CPU, memory
 from pydevsync._collectives import non_tensors
-from pydevsync._collectives.operands import NonTensorLeaves, Operands, even_sizes, without
+from pydevsync._collectives.operands import NonTensorLeaves, Operands, even_sizes, without_dim
 from pydevsync._collectives.plan import Plan, Ranks, Shapes
 from pydevsync._devices import current_device
 from pydevsync._errors import dtype_name
@@ -174,7 +174,7 @@ def _check_tensors(
         shape = shapes[member][leaf]
         if free_dim is None or not shape:
             return dtypes[member][leaf], shape
-        return dtypes[member][leaf], len(shape), without(shape, free_dim)
+        return dtypes[member][leaf], len(shape), without_dim(shape, free_dim)
 
     def show(member: int, leaf: int) -> str:
         return f"{dtype_name(dtypes[member][leaf])} {shapes[member][leaf]}"

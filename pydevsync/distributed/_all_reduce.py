@@ -11,7 +11,7 @@ from pydevsync._backends.interface import Packet, Tensors
 from pydevsync._collectives.execution import execute
 from pydevsync._collectives.operands import even_sizes
 from pydevsync._collectives.plan import Plan, Ranks
-from pydevsync._transport.copies import batches, layout, pick
+from pydevsync._transport.copies import bucket_ranges, layout, pick
 from pydevsync.distributed._transfer import Transfer, bytes_of, fits_one_step
 
 # Tensors of one dtype are reduced together, in buckets of about this size.
@@ -125,7 +125,7 @@ class AllReduce(Transfer):
             leaves_by_key.setdefault(key, []).append(leaf)
         results = list(tensors)
         for leaves in leaves_by_key.values():
-            for bucket in batches(pick(sizes, leaves), _BUCKET_BYTES):
+            for bucket in bucket_ranges(pick(sizes, leaves), _BUCKET_BYTES):
                 bucket_leaves = pick(leaves, bucket)
                 outputs = self._reduce_bucket(pick(tensors, bucket_leaves), op)
                 for leaf, output in zip(bucket_leaves, outputs, strict=True):

@@ -14,7 +14,7 @@ from pydevsync._collectives.exchange import exchange_between_ranks
 from pydevsync._collectives.operands import NonTensorLeaves, Operands, check_sizes
 from pydevsync._collectives.writing import check_writable
 from pydevsync._loss.lazy.tensor import build_if_lazy
-from pydevsync._tracing import eager
+from pydevsync._tracing import compile_disabled
 from pydevsync.distributed import _unchecked
 from pydevsync.distributed._agreement import (
     agreement_for,
@@ -133,7 +133,7 @@ def _run(
     **options: object,
 ) -> Any:
     """Run a collective outside any compiled graph. ``options`` are fields of ``Call``."""
-    return eager(_run_eagerly)(name, tree, group, sizes, options)
+    return compile_disabled(_run_eagerly)(name, tree, group, sizes, options)
 
 
 def broadcast(tree: Any, *, src: int | None = None, group: dist.ProcessGroup | None = None) -> Any:

@@ -13,7 +13,7 @@ from pydevsync._loss.lazy.tensor import LazyTensor
 from pydevsync._loss.objectives import CROSS_ENTROPY
 from pydevsync._loss.options import loss_options, refusal
 from pydevsync._loss.sources import Logits
-from pydevsync._tracing import eager
+from pydevsync._tracing import compile_disabled
 from pydevsync.distributed._rank_group import RankGroup, run_on_ranks
 
 _CALLER = "distributed.sharded_cross_entropy"
@@ -99,6 +99,6 @@ def sharded_cross_entropy(
         )
         return loss
 
-    return eager(run_on_ranks)(
+    return compile_disabled(run_on_ranks)(
         compute, _CALLER, group, dim=dim, target=target, weight=weight, normalizer=normalizer
     )

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pydevsync import _settings
 from pydevsync._backends.interface import LossOptions
-from pydevsync._collectives.operands import without
+from pydevsync._collectives.operands import without_dim
 from pydevsync._errors import dtype_name
 from pydevsync._loss.validation import LogitsInfo
 from pydevsync._transport.links import move
@@ -135,7 +135,7 @@ class RankGroup:
         self, shard: LogitsInfo, dim: int, options: LossOptions
     ) -> dict[str, object]:
         """Return what must be the same on every rank, by subject."""
-        shape = without(shard.shape, dim)
+        shape = without_dim(shard.shape, dim)
         if not self._splits_classes and options.reduction != "none":
             shape = [shard.shape[shard.class_dim]]  # Each rank may pad to its own length.
         soft_target_dtype: str | bool = False
@@ -175,13 +175,13 @@ class RankGroup:
         """
         if self._splits_classes:
             return True
-        row_dims = without(range(len(shard.shape)), shard.class_dim)
+        row_dims = without_dim(range(len(shard.shape)), shard.class_dim)
         if options.shift and dim == row_dims[-1]:
             return True  # The label of this shard's last token belongs to the next shard.
         if self._target.is_floating_point():
             own_target_shape = list(shard.shape)
         else:
-            own_target_shape = without(shard.shape, shard.class_dim)
+            own_target_shape = without_dim(shard.shape, shard.class_dim)
         return list(self._target.shape) != own_target_shape
 
     def _assumed_lengths(self, default_length: int) -> list[int]:

@@ -58,7 +58,7 @@ class GroupTransport:
         is_all_reduce = keeps_shapes and len(ranks.senders) == len(ranks.receivers)
         with unobserved():
             if not memory.are_materialized(tensors):
-                tensors = list(map(memory.in_memory, tensors))
+                tensors = list(map(memory.materialize, tensors))
             if is_all_reduce:
                 return AllReduce(self._group, self._comm_device).run(tensors, plan.op)
             outputs = Transfer(self._group, self._comm_device).run_plan(tensors, plan)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pydevsync import Replicated, Split
-from pydevsync._batches import alternatives, cut_rules
+from pydevsync._batches import alternatives, split_rules
 
 
 def meta_tensor(*shape):
@@ -34,7 +34,7 @@ def meta_tensor(*shape):
     ],
 )
 def test_the_default_spec(arguments, split_dims):
-    spec = cut_rules.default_reading(arguments, 0)
+    spec = split_rules.default_spec(arguments, 0)
     assert {entry.path: entry.dim for entry in spec if entry.dim is not None} == split_dims
     assert all(entry.reason for entry in spec)
 
@@ -51,8 +51,8 @@ def test_the_default_spec(arguments, split_dims):
 )
 def test_groups_of_rows_stay_with_their_sample(lengths, chunks, sizes):
     spec = alternatives.torch_spec({str(length): meta_tensor(length) for length in lengths}, 0)
-    sample_counts = cut_rules.chunk_sizes(cut_rules.sample_count(spec), chunks, as_torch=True)
-    assert list(cut_rules.sizes_by_length(spec, sample_counts).values()) == sizes
+    sample_counts = split_rules.chunk_sizes(split_rules.sample_count(spec), chunks, as_torch=True)
+    assert list(split_rules.sizes_by_length(spec, sample_counts).values()) == sizes
 
 
 def test_many_arguments_make_few_candidates():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pydevsync
-from pydevsync._batches import cut_rules
+from pydevsync._batches import split_rules
 from pydevsync._pipeline.options import count_micro_batches
 from support.pipelines import ThreeStages
 
@@ -41,7 +41,7 @@ def test_a_bad_argument_changes_nothing(options):
     ],
 )
 def test_the_count_of_micro_batches(shape, is_floating, requested, count):
-    spec = cut_rules.default_reading({"x": torch.empty(shape, device="meta")}, 0)
+    spec = split_rules.default_spec({"x": torch.empty(shape, device="meta")}, 0)
     floating_shapes = {shape} if is_floating else set()
     actual = count_micro_batches(
         spec, requested=requested, device_count=2, floating_shapes=floating_shapes

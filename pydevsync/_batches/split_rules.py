@@ -53,14 +53,14 @@ class SpecEntry(NamedTuple):
 
 
 # One way to split a call: an entry for each array and sequence, in the order of the arguments.
-Reading = tuple[SpecEntry, ...]
+SplitSpec = tuple[SpecEntry, ...]
 
 
-class Misfit(ValueError):
+class HintMismatch(ValueError):
     """A hint asks for a split that its value does not allow."""
 
 
-def dims_of(spec: Reading) -> dict[str, int | None]:
+def dims_of(spec: SplitSpec) -> dict[str, int | None]:
     """Return the dimension of each path, which is all that a later call needs of a spec."""
     return {entry.path: entry.dim for entry in spec}
 
@@ -70,7 +70,7 @@ def split_lengths(spec: Sequence[SpecEntry]) -> list[int]:
     return [entry.shape[entry.dim] for entry in spec if entry.dim is not None]
 
 
-def default_reading(arguments: Arguments, dim: int) -> Reading:
+def default_spec(arguments: Arguments, dim: int) -> SplitSpec:
     """Return the spec that holds unless a trial shows otherwise."""
     batch, overrides = default_batch(arguments, dim)
     return make_spec(arguments, dim=dim, batch=batch, overrides=overrides)
@@ -83,7 +83,7 @@ def make_spec(
     batch: int,
     overrides: Dims | None = None,
     as_torch: bool = False,
-) -> Reading:
+) -> SplitSpec:
     """Return the spec that splits whatever has the length ``batch`` along ``dim``.
 
     Args:
@@ -201,8 +201,8 @@ class _SpecBuilder:
         """Return whether that many rows are one for each sample, or an equal group for each."""
         return length == self.batch or (0 < self.batch < length and length % self.batch == 0)
 
-    def _mismatch(self, value: object, path: str, dim: int) -> Misfit:
-        return Misfit(
+    def _mismatch(self, value: object, path: str, dim: int) -> HintMismatch:
+        return HintMismatch(
             f"{path} is to be cut along dimension {dim}, and holds {describe(value)}, but the "
             f"batch has {self.batch}."
         )
@@ -284,7 +284,7 @@ def _hinted_lengths(hint: Split) -> set[int | None]:
     return lengths
 
 
-def sample_count(spec: Reading) -> int:
+def sample_count(spec: SplitSpec) -> int:
     """Return into how many samples the split values divide, each with an equal group of rows.
 
     Values of unrelated lengths are separate batches, and then it is the length of the shortest.
@@ -309,7 +309,7 @@ def chunk_sizes(length: int, chunks: int, *, as_torch: bool) -> list[int]:
     return [min(size, length - start) for start in range(0, length, size)]
 
 
-def sizes_by_length(spec: Reading, sample_counts: Sequence[int]) -> dict[int, list[int]]:
+def sizes_by_length(spec: SplitSpec, sample_counts: Sequence[int]) -> dict[int, list[int]]:
     """Return the chunks' sizes for each length that is split, given their counts of samples.
 
     If those counts leave samples out, the chunks cover only the first rows.
@@ -331,7 +331,7 @@ def sizes_by_length(spec: Reading, sample_counts: Sequence[int]) -> dict[int, li
     return sizes
 
 
-def layout_of(spec: Reading, dim: int) -> tuple[object, ...]:
+def layout_of(spec: SplitSpec, dim: int) -> tuple[object, ...]:
     """Return what two calls must share for one trial to serve both. Most sizes may differ."""
     entry_layouts = []
     for entry in spec:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pydevsync._batches import cut_rules
-from pydevsync._batches.cut_rules import Arguments, Dims, Reading
-from pydevsync._batches.merging import Known
-from pydevsync._batches.trial import Outcome
+from pydevsync._batches import split_rules
+from pydevsync._batches.merging import MergeDecisions
+from pydevsync._batches.split_rules import Arguments, Dims, SplitSpec
+from pydevsync._batches.trial import TrialResult
 
 MAX_LAYOUTS = 32
 # How many calls of one layout get a trial while several specs agree.
@@ -45,10 +45,10 @@ class _Entry(NamedTuple):
 
     key: _Key
     dims: Dims | None
-    merge_decisions: Known
+    merge_decisions: MergeDecisions
 
 
-class Memory:
+class TrialCache:
     """The results of one model's trials."""
 
     def __init__(self) -> None:
@@ -60,26 +60,26 @@ class Memory:
         """Return the dimensions that trials have chosen, which a new trial should try early."""
         return [entry.dims for entry in self._entries if entry.dims is not None]
 
-    def reading_for(
+    def spec_for(
         self,
         arguments: Arguments,
         *,
         dim: int,
         state: object,
-        run_trial: Callable[[], Outcome | None],
-    ) -> tuple[Reading, Known]:
+        run_trial: Callable[[], TrialResult | None],
+    ) -> tuple[SplitSpec, MergeDecisions]:
         """Return how to split a call and merge its outputs, from the cache or else from a trial.
 
         Args:
             state: What else the model's work depends on, such as whether it is training.
             run_trial: Returns the result of a trial of this call, or None if there can be none now.
         """
-        default = cut_rules.default_reading(arguments, dim)
+        default = split_rules.default_spec(arguments, dim)
         context = state, dim, flags_of(arguments)
         cached = self._look_up(arguments, default, dim=dim, context=context)
         if cached is not None:
             return cached
-        if self._is_full() or cut_rules.sample_count(default) < 2:
+        if self._is_full() or split_rules.sample_count(default) < 2:
             return default, {}
         result = run_trial()
         if result is None:
@@ -92,29 +92,29 @@ class Memory:
         return len(self._entries) + unsettled_layouts >= MAX_LAYOUTS
 
     def _look_up(
-        self, arguments: Arguments, default: Reading, *, dim: int, context: object
-    ) -> tuple[Reading, Known] | None:
-        default_dims = cut_rules.dims_of(default)
+        self, arguments: Arguments, default: SplitSpec, *, dim: int, context: object
+    ) -> tuple[SplitSpec, MergeDecisions] | None:
+        default_dims = split_rules.dims_of(default)
         for entry in self._entries:
             if entry.key.context != context:
                 continue
             spec = default
             if entry.dims is not None and entry.dims != default_dims:
-                batch, _ = cut_rules.default_batch(arguments, dim)
-                spec = cut_rules.make_spec(arguments, dim=dim, batch=batch, overrides=entry.dims)
-            if cut_rules.layout_of(spec, dim) == entry.key.layout:
+                batch, _ = split_rules.default_batch(arguments, dim)
+                spec = split_rules.make_spec(arguments, dim=dim, batch=batch, overrides=entry.dims)
+            if split_rules.layout_of(spec, dim) == entry.key.layout:
                 return spec, entry.merge_decisions
         return None
 
-    def _store(self, result: Outcome, default: Reading, *, dim: int, context: object) -> None:
+    def _store(self, result: TrialResult, default: SplitSpec, *, dim: int, context: object) -> None:
         """Keep a trial's result, unless the next call of this layout should get a trial too."""
-        default_key = _Key(context, cut_rules.layout_of(default, dim))
+        default_key = _Key(context, split_rules.layout_of(default, dim))
         trials_so_far = self._unsettled_trials.count(default_key) + 1
         if not result.is_final and trials_so_far < MAX_TRIALS:
             self._unsettled_trials.append(default_key)
             return
-        dims: Dims | None = cut_rules.dims_of(result.spec)
-        if not result.is_proved and dims == cut_rules.dims_of(default):
+        dims: Dims | None = split_rules.dims_of(result.spec)
+        if not result.is_proved and dims == split_rules.dims_of(default):
             dims = None
-        key = _Key(context, cut_rules.layout_of(result.spec, dim))
+        key = _Key(context, split_rules.layout_of(result.spec, dim))
         self._entries.append(_Entry(key, dims, result.merge_decisions))
