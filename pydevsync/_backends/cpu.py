@@ -49,7 +49,7 @@ class CpuBackend(NativeBackend):
         self.name = instruction_set
         self._set_index = self._module.instruction_sets().index(instruction_set)
 
-    def fresh(self, output: Tensor) -> Tensor:
+    def advise_huge_pages(self, output: Tensor) -> Tensor:
         """Ask for huge pages behind a large tensor, so that its first write takes fewer faults."""
         if output.nbytes >= _HUGE_PAGE_BYTES:
             self._module.advise_huge_pages(memory.address(output, output.device), output.nbytes)

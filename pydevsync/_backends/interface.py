@@ -102,7 +102,7 @@ class Backend(Protocol):
 
     name: str
 
-    def fresh(self, output: Tensor) -> Tensor:
+    def advise_huge_pages(self, output: Tensor) -> Tensor:
         """Prepare a new tensor for its first write, and return it."""
 
     def row_stats(self, rows: Rows, options: LossOptions) -> Tensor:

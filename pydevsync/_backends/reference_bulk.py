@@ -87,7 +87,7 @@ def _fingerprint(tensor: Tensor) -> Tensor:
 class ReferenceBulk:
     """The part of the reference back end that works on lists. The native ones fall back on it."""
 
-    def fresh(self, output: Tensor) -> Tensor:
+    def advise_huge_pages(self, output: Tensor) -> Tensor:
         return output
 
     def copy_many(self, targets: Tensors, sources: Tensors) -> None:

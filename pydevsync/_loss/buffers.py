@@ -170,4 +170,4 @@ def prepare_buffer(tensor: Tensor) -> Tensor:
         return tensor
     if tensor.is_cpu and _pool.reuse(tensor, limit=_settings.recycle_bytes()):
         return tensor
-    return backend_for(tensor.device).fresh(tensor)
+    return backend_for(tensor.device).advise_huge_pages(tensor)

@@ -45,7 +45,7 @@ class Transfer:
 
     def _new_buffer(self, shape: Sequence[int], dtype: torch.dtype = torch.uint8) -> Tensor:
         buffer = torch.empty(shape, dtype=dtype, device=self._comm_device)
-        return backend_for(self._comm_device).fresh(buffer)
+        return backend_for(self._comm_device).advise_huge_pages(buffer)
 
     def _copy_to_buffer(self, tensor: Tensor) -> Tensor:
         """Return a contiguous copy on ``comm_device``."""

@@ -134,7 +134,7 @@ def timeline(
     Streams, events and the host's waits order the work as they do on CUDA. A device runs one
     product, sends one copy and receives one copy at a time, in the order in which they became
     ready. Other operators and the host take no time. So this bounds the overlap, and predicts no
-    seconds. A rate of ``math.inf`` makes that device_type of work free.
+    seconds. A rate of ``math.inf`` makes that kind of work free.
 
     Args:
         flops: A device's operations a second in matrix products and convolutions. A multiply-add
