@@ -56,12 +56,12 @@ inline Rows lay_out(const Sizes& shape, std::initializer_list<Operand> operands)
   for (int dim = static_cast<int>(shape.size()) - 2; dim >= 0; --dim) {
     rows.count *= shape[dim];
     if (shape[dim] == 1) continue;
-    bool joins = rows.rank > 0;
+    bool can_merge = rows.rank > 0;
     for (const auto& [args, view] : operands) {
       const int last = rows.rank - 1;
-      joins = joins && std::get<2>(args)[dim] == view.strides[last] * rows.sizes[last];
+      can_merge = can_merge && std::get<2>(args)[dim] == view.strides[last] * rows.sizes[last];
     }
-    if (joins) {
+    if (can_merge) {
       rows.sizes[rows.rank - 1] *= shape[dim];
       continue;
     }
@@ -105,7 +105,7 @@ inline GradientProblem gradient_problem(const LossArgs& loss, const GradientArgs
   g.loss = loss_problem(loss, {out, g.out});
   g.saved = pointer(saved);
   g.grad_output = pointer(grad_output);
-  g.grad_output_dtype = wide_dtype(g.out.dtype);
+  g.grad_output_dtype = compute_dtype(g.out.dtype);
   g.grad_output_step = grad_output_step;
   return g;
 }
@@ -148,10 +148,10 @@ class ContiguousLoss {
     loss_.logits = {pointer(logits), static_cast<DType>(dtype), 1, {classes}};
     loss_.labels = pointer<int64_t>(labels);
     set_options(loss_, options);
-    const DType wide = wide_dtype(loss_.logits.dtype);
-    const Address divisor = saved + rows * (sizeof(SavedRow<float>) / 4) * size_of(wide);
-    finish_ = finish_problem(
-        {static_cast<int>(wide), rows, 1, 0, labels, 0, classes, options, 0, divisor, saved});
+    const DType stats_dtype = compute_dtype(loss_.logits.dtype);
+    const Address divisor = saved + rows * (sizeof(SavedRow<float>) / 4) * size_of(stats_dtype);
+    finish_ = finish_problem({static_cast<int>(stats_dtype), rows, 1, 0, labels, 0, classes,
+                              options, 0, divisor, saved});
     finish_.loss_dtype = static_cast<DType>(loss_dtype);
   }
 

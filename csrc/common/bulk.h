@@ -31,7 +31,7 @@ struct CopyJob {
 // As in torch, a double reaches 16 bits by way of float.
 template <typename To, typename From>
 PDS_INLINE To convert(From x) {
-  return narrow<To>(static_cast<Wide<To>>(widen(x)));
+  return narrow<To>(static_cast<ComputeType<To>>(widen(x)));
 }
 
 // The order of OPS in pydevsync/_backends/interface.py.
@@ -54,10 +54,10 @@ inline __attribute__((always_inline)) void with_op(Op op, Body&& body) {
   return body(std::integral_constant<Op, Op::kSum>{});
 }
 
-// Combines the terms from first to last in the wide type, and writes the result to each output.
+// Combines the inputs from first to last in the compute type, and writes the result to each output.
 struct ReduceJob {
-  char* const* arrays;  // the terms, then the outputs; all dense
-  int terms;
+  char* const* arrays;  // the inputs, then the outputs; all dense
+  int inputs;
   int outputs;
   int64_t count;
   DType dtype;

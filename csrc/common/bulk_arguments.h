@@ -37,7 +37,7 @@ inline std::vector<CopyJob> copy_jobs(const SideArgs& to, const SideArgs& from,
   return jobs;
 }
 
-// a list of addresses for each term and each output, the number of terms, dtypes, counts, op
+// a list of addresses for each input and each output, the number of inputs, dtypes, counts, op
 using ReduceArgs = std::tuple<std::vector<Addresses>, int, std::vector<int>, Sizes, int>;
 
 struct ReduceTable {
@@ -45,13 +45,14 @@ struct ReduceTable {
   std::vector<ReduceJob> jobs;  // point into `arrays`; none is empty
 
   explicit ReduceTable(const ReduceArgs& args) {
-    const auto& [rows, terms, dtypes, counts, op] = args;
-    arrays.reserve(rows.size() * counts.size());
+    const auto& [lists, inputs, dtypes, counts, op] = args;
+    arrays.reserve(lists.size() * counts.size());
     for (size_t i = 0; i < counts.size(); ++i) {
       if (!counts[i]) continue;
-      jobs.push_back({arrays.data() + arrays.size(), terms, static_cast<int>(rows.size()) - terms,
-                      counts[i], DType{dtypes.at(i)}, Op{op}});
-      for (const Addresses& row : rows) arrays.push_back(pointer<char>(row.at(i)));
+      jobs.push_back({arrays.data() + arrays.size(), inputs,
+                      static_cast<int>(lists.size()) - inputs, counts[i], DType{dtypes.at(i)},
+                      Op{op}});
+      for (const Addresses& list : lists) arrays.push_back(pointer<char>(list.at(i)));
     }
   }
   ReduceTable(const ReduceTable&) = delete;

@@ -38,16 +38,16 @@ struct KlSums {
   A cross;  // the sum of exp(first's d) (first's d - second's d), where 0 times anything is 0
 
   static PDS_INLINE KlSums empty(A first_gain, A second_gain) {
-    const A none = static_cast<A>(-INFINITY);
-    return {{first_gain, none, 0}, {second_gain, none, 0}, 0};
+    const A minus_infinity = static_cast<A>(-INFINITY);
+    return {{first_gain, minus_infinity, 0}, {second_gain, minus_infinity, 0}, 0};
   }
 
   // Returns a part's `cross`, relative to our maxima.
   PDS_INLINE A cross_of(const KlSums& part) const {
     const A fall = first.below(part.first.max);
-    const A share = exp_of(fall);
+    const A rescale = exp_of(fall);
     const A shift = fall - second.below(pivot_of(part.second.max));
-    return share > 0 ? share * (part.cross + (1 + part.first.rest) * shift) : 0;
+    return rescale > 0 ? rescale * (part.cross + (1 + part.first.rest) * shift) : 0;
   }
 
   PDS_INLINE void merge(KlSums other) {
@@ -88,7 +88,7 @@ PDS_INLINE bool teacher_is_first(const TokenProblem& p) { return p.beta == 0; }
 PDS_INLINE bool has_mixture(const TokenProblem& p) { return p.beta != 0 && p.beta != 1; }
 
 // Rounding can leave a divergence just below zero. A NaN stays.
-PDS_INLINE double not_negative(double value) { return value < 0 ? 0 : value; }
+PDS_INLINE double clamp_to_zero(double value) { return value < 0 ? 0 : value; }
 
 // With a mixture, `finish_mixture` must follow.
 template <typename A, typename Sum>
@@ -96,13 +96,13 @@ PDS_INLINE DivergenceRow<A> finish_kl(const TokenProblem& p, const KlSums<Sum>& 
   const double first_log_sum = log_sum_of(sums.first.max, sums.first.rest);
   const double second_log_sum = log_sum_of(sums.second.max, sums.second.rest);
   const double kl = sums.cross / (1.0 + sums.first.rest) - (first_log_sum - second_log_sum);
-  const bool swaps = teacher_is_first(p);
-  const double student_log_sum = swaps ? second_log_sum : first_log_sum;
-  const double teacher_log_sum = swaps ? first_log_sum : second_log_sum;
+  const bool teacher_first = teacher_is_first(p);
+  const double student_log_sum = teacher_first ? second_log_sum : first_log_sum;
+  const double teacher_log_sum = teacher_first ? first_log_sum : second_log_sum;
   DivergenceRow<A> row;
-  row.value = static_cast<A>(not_negative(kl));
-  row.student_max = static_cast<A>(swaps ? sums.second.max : sums.first.max);
-  row.teacher_max = static_cast<A>(swaps ? sums.first.max : sums.second.max);
+  row.value = static_cast<A>(clamp_to_zero(kl));
+  row.student_max = static_cast<A>(teacher_first ? sums.second.max : sums.first.max);
+  row.teacher_max = static_cast<A>(teacher_first ? sums.first.max : sums.second.max);
   row.student_log_sum = static_cast<A>(student_log_sum);
   row.teacher_log_sum = static_cast<A>(teacher_log_sum);
   row.log_sum_gap = static_cast<A>(student_log_sum - teacher_log_sum);
@@ -113,7 +113,7 @@ PDS_INLINE DivergenceRow<A> finish_kl(const TokenProblem& p, const KlSums<Sum>& 
 template <typename A, typename Sum>
 PDS_INLINE void finish_mixture(const TokenProblem& p, MixtureSums<Sum> sums,
                                DivergenceRow<A>& row) {
-  row.value = static_cast<A>(not_negative(p.beta * sums.teacher + (1 - p.beta) * sums.student));
+  row.value = static_cast<A>(clamp_to_zero(p.beta * sums.teacher + (1 - p.beta) * sums.student));
   row.center = static_cast<A>(sums.student);
 }
 
@@ -181,8 +181,8 @@ class ClassFormulas {
   PDS_INLINE V teacher_below(V r) const { return (r - row_.teacher_max) * teacher_gain_; }
 
   PDS_INLINE Pair pair_of(V student, V teacher) const {
-    const V of_student = not_too_deep<A>(student_below(student));
-    const V of_teacher = not_too_deep<A>(teacher_below(teacher));
+    const V of_student = clamp_depth<A>(student_below(student));
+    const V of_teacher = clamp_depth<A>(teacher_below(teacher));
     const V log_ratio = (of_student - of_teacher) - row_.log_sum_gap;
     const V log_smaller_ratio = log_ratio > 0 ? -log_ratio : log_ratio;
     const V log_larger =

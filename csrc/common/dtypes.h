@@ -32,7 +32,7 @@ struct Float16 {
 
 // The type in which arithmetic on T is done.
 template <typename T>
-using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using ComputeType = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <typename To, typename From>
 PDS_INLINE To bit_cast(const From& from) {
@@ -78,7 +78,7 @@ PDS_INLINE float widen(Float16 x) {
 
 // Rounds to nearest, ties to even, as torch does.
 template <typename T>
-PDS_INLINE T narrow(Wide<T> x) {
+PDS_INLINE T narrow(ComputeType<T> x) {
   return x;
 }
 
@@ -127,7 +127,7 @@ PDS_INLINE void write_as(void* data, DType dtype, int64_t index, A value) {
   if (dtype == DType::kFloat64) static_cast<double*>(data)[index] = value;
 }
 
-PDS_INLINE DType wide_dtype(DType dtype) {
+PDS_INLINE DType compute_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
 

@@ -82,7 +82,7 @@ PDS_INLINE SavedRow<A> saved_row(const RowStats<A>& stats, A log_sum, A z_loss, 
   return {stats.max, stats.mass, (from_z_loss - stats.mass * stats.rest) / sum};
 }
 
-// Logits, or a slice of their classes, with their target. Class weights are of the wide type.
+// Logits, or a slice of their classes, with their target. Class weights are of the compute type.
 struct LossProblem {
   Rows rows;
   int64_t classes;        // in this slice
@@ -101,7 +101,7 @@ struct LossProblem {
   PDS_INLINE bool ignores(int64_t row) const { return labels && labels[row] == ignore_index; }
   PDS_INLINE bool transforms() const { return scale != 1 || softcap != 0; }
   // Whether classes other than the label have mass.
-  PDS_INLINE bool dense() const { return soft.data || smoothing != 0; }
+  PDS_INLINE bool has_dense_target() const { return soft.data || smoothing != 0; }
 
   // Whether every class but the label has the same mass.
   PDS_INLINE bool has_even_mass() const { return !soft.data && !(weight && smoothing != 0); }
@@ -151,7 +151,7 @@ struct GradientProblem {
   const void* grad_output;  // the gradient of each row's loss, `grad_output_step` apart
   DType grad_output_dtype;
   int64_t grad_output_step;  // 0 when the loss was reduced
-  const void* divisor;       // of the mean, in the wide type; or null
+  const void* divisor;       // of the mean, in the compute type; or null
 
   // What the gradient of a row's loss is multiplied by.
   template <typename A>
@@ -161,7 +161,7 @@ struct GradientProblem {
   }
 };
 
-// Multiplies rows in place by one value of the wide type. If that is 1, nothing is touched.
+// Multiplies rows in place by one value of the compute type. If that is 1, nothing is touched.
 // Zeros stay zeros, as those of an ignored row must even when the factor is not finite.
 struct ScaleProblem {
   Rows rows;
@@ -172,7 +172,7 @@ struct ScaleProblem {
 
 enum class Reduction : int { kNone = 0, kMean = 1, kSum = 2 };
 
-// From the statistics of whole rows to the loss. Other arrays are of the wide type `dtype`.
+// From the statistics of whole rows to the loss. Other arrays are of the compute type `dtype`.
 struct FinishProblem {
   DType dtype;
   int64_t rows;
@@ -214,7 +214,7 @@ template <typename A>
 PDS_INLINE Totals finish_row(const FinishProblem& p, int64_t row) {
   const int64_t label = p.labels ? p.labels[row] : 0;
   SavedRow<A> saved{0, 0, 0};
-  A loss = 0, share = 0;
+  A loss = 0, row_weight = 0;
   if (p.labels ? label != p.ignore_index : p.classes > 0) {
     const RowStats<A> stats = merge_parts<A>(p.stats, p.parts, p.rows, row);
     const A log_sum = stats.log_sum(), z_loss = static_cast<A>(p.z_loss);
@@ -222,11 +222,11 @@ PDS_INLINE Totals finish_row(const FinishProblem& p, int64_t row) {
     saved = saved_row(stats, log_sum, z_loss, bad_label);
     loss = bad_label ? static_cast<A>(NAN) : stats.mass * log_sum + stats.spread;
     if (z_loss != 0) loss += z_loss * (stats.max + log_sum) * (stats.max + log_sum);
-    share = p.labels && p.weight && !bad_label ? static_cast<const A*>(p.weight)[label] : 1;
+    row_weight = p.labels && p.weight && !bad_label ? static_cast<const A*>(p.weight)[label] : 1;
   }
   static_cast<SavedRow<A>*>(p.saved)[row] = saved;
   if (p.reduction == Reduction::kNone) write_as(p.loss, p.loss_dtype, row, loss);
-  return {loss, share};
+  return {loss, row_weight};
 }
 
 template <typename A>

@@ -30,10 +30,10 @@ struct TokenSums {
 
   // Adds `fall` to the d of every class in the sums.
   PDS_INLINE void shift_by(A fall) {
-    const A share = exp_of(fall);
-    depth = share * (depth + rest * fall);
-    rest *= share;
-    squares *= share * share;
+    const A rescale = exp_of(fall);
+    depth = rescale * (depth + rest * fall);
+    rest *= rescale;
+    squares *= rescale * rescale;
   }
 
   PDS_INLINE void merge(TokenSums other) {
@@ -42,7 +42,7 @@ struct TokenSums {
     if (other_leads) *this = other;
     lower.rest += 1;
     lower.squares += 1;
-    lower.shift_by(not_too_deep<A>((lower.max - pivot_of(max)) * gain));
+    lower.shift_by(clamp_depth<A>((lower.max - pivot_of(max)) * gain));
     add(lower);
   }
 
@@ -114,36 +114,36 @@ PDS_INLINE TokenRow<A> finish_token_row(const LossProblem& p, int64_t row, Token
   return result;
 }
 
-// The gradient for z of a row is e (base + per_depth d + per_share e) + constant, and `on_label`
+// The gradient for z of a row is e (base + per_depth d + per_exp e) + constant, and `on_label`
 // more at the label. At the top class that would be a difference of numbers near 1, so its entry
 // is `at_top`, which includes the label's part.
 template <typename A>
 struct TokenGradient {
   A base;
   A per_depth;
-  A per_share;
+  A per_exp;
   A constant;
   A on_label;
   A at_top;
 
   PDS_INLINE TokenGradient(const TokenRow<A>& row, const TokenFactors<A>& factors, int64_t label,
                            int64_t classes) {
-    const A top_share = 1 / (1 + row.rest);
-    const A from_others = factors.logsumexp + factors.entropy * row.depth * top_share;
-    per_depth = -factors.entropy * top_share;
-    per_share = 2 * factors.log_sum_squares / (1 + row.squares);
-    base = (from_others - factors.log_prob - 2 * factors.log_sum_squares) * top_share;
+    const A top_probability = 1 / (1 + row.rest);
+    const A from_others = factors.logsumexp + factors.entropy * row.depth * top_probability;
+    per_depth = -factors.entropy * top_probability;
+    per_exp = 2 * factors.log_sum_squares / (1 + row.squares);
+    base = (from_others - factors.log_prob - 2 * factors.log_sum_squares) * top_probability;
     constant = factors.mean_logit / static_cast<A>(classes);
     on_label = factors.log_prob;
     const A from_label = label == static_cast<int64_t>(row.argmax) ? row.rest : -1;
-    const A from_squares = per_share * (row.rest - row.squares);
-    at_top = (on_label * from_label + from_others + from_squares) * top_share + constant;
+    const A from_squares = per_exp * (row.rest - row.squares);
+    at_top = (on_label * from_label + from_others + from_squares) * top_probability + constant;
   }
 
   // `below` is d, which is not too deep. Both may be vectors.
   template <typename V>
-  PDS_INLINE V of(V below, V share) const {
-    return share * (base + per_depth * below + per_share * share) + constant;
+  PDS_INLINE V of(V below, V e) const {
+    return e * (base + per_depth * below + per_exp * e) + constant;
   }
 };
 

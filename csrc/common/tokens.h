@@ -25,7 +25,7 @@ struct TokenProblem {
   void* stats;          // TokenRow[rows] or DivergenceRow[rows]
   // The rest is for the gradient. `out` may be the logits, and may have 16 bits if they have 32.
   View out;
-  const void* factor;   // the gradients of each row's results, in the wide type
+  const void* factor;   // the gradients of each row's results, in the compute type
   int64_t factor_step;  // 0 if one serves all rows
 };
 
@@ -48,7 +48,7 @@ struct Scaling {
     }
   }
 
-  PDS_INLINE bool leaves_logits() const { return !is_capped && slope == 1; }
+  PDS_INLINE bool is_identity() const { return !is_capped && slope == 1; }
 
   // Returns dz / dx at an unscaled value, which may be a vector.
   template <typename V>
@@ -66,7 +66,7 @@ PDS_INLINE A pivot_of(A max) {
 
 // Limits a difference from the maximum, which may be a vector. A NaN stays.
 template <typename A, typename V>
-PDS_INLINE V not_too_deep(V below) {
+PDS_INLINE V clamp_depth(V below) {
   const V deepest = -kDeepest<A> - V{};
   return below < deepest ? deepest : below;
 }

@@ -14,7 +14,7 @@ constexpr int64_t kPieceBytes = 256 << 10;
 
 // Calls body(job, first, end) on stretches that cover all jobs, as if they were one long array.
 template <typename Job, typename Body>
-void for_each_stretch(const std::vector<Job>& jobs, int64_t grain, const Body& body) {
+void for_each_range(const std::vector<Job>& jobs, int64_t grain, const Body& body) {
   std::vector<int64_t> starts{0};
   for (const Job& job : jobs) starts.push_back(starts.back() + job.count);
   parallel_for(starts.back(), grain, [&](int64_t first, int64_t end) {
@@ -52,7 +52,7 @@ void copy_many(const Kernels& kernels, const std::vector<CopyJob>& jobs) {
   for (const CopyJob& job : jobs) {
     advise_huge_pages(job.to.data, job.to.offset_of(job.count - 1) * size_of_code(job.to_code));
   }
-  for_each_stretch(jobs, 2 * kGrain, [&](const CopyJob& job, int64_t first, int64_t end) {
+  for_each_range(jobs, 2 * kGrain, [&](const CopyJob& job, int64_t first, int64_t end) {
     Cursor to(job.to, job.to_code, first), from(job.from, job.from_code, first);
     const int64_t piece = kPieceBytes / to.size;
     while (first < end) {
@@ -72,15 +72,15 @@ void copy_many(const Kernels& kernels, const std::vector<CopyJob>& jobs) {
 void reduce_many(const Kernels& kernels, const std::vector<ReduceJob>& jobs) {
   for (const ReduceJob& job : jobs) {
     for (int i = 0; i < job.outputs; ++i) {
-      advise_huge_pages(job.arrays[job.terms + i], job.count * size_of(job.dtype));
+      advise_huge_pages(job.arrays[job.inputs + i], job.count * size_of(job.dtype));
     }
   }
-  for_each_stretch(jobs, kGrain, kernels.bulk.reduce);
+  for_each_range(jobs, kGrain, kernels.bulk.reduce);
 }
 
 void fingerprint_many(const Kernels& kernels, const std::vector<FingerprintJob>& jobs) {
   if (jobs.empty()) return;
-  for_each_stretch(jobs, kGrain, [&](const FingerprintJob& job, int64_t first, int64_t end) {
+  for_each_range(jobs, kGrain, [&](const FingerprintJob& job, int64_t first, int64_t end) {
     __atomic_fetch_add(job.sum, kernels.bulk.fingerprint(job, first, end), __ATOMIC_RELAXED);
   });
 }

@@ -7,8 +7,8 @@ namespace {
 
 template <typename To, typename From>
 void cast_line(To* to, const From* from, int64_t count) {
-  if constexpr (std::is_same_v<Wide<To>, Wide<From>>) {
-    for_each_vector<Wide<To>>(count, [&](int64_t i, auto lanes, int) PDS_LAMBDA {
+  if constexpr (std::is_same_v<ComputeType<To>, ComputeType<From>>) {
+    for_each_vector<ComputeType<To>>(count, [&](int64_t i, auto lanes, int) PDS_LAMBDA {
       store(to + i, load(from + i, lanes), lanes);
     });
   } else {
@@ -24,32 +24,32 @@ void cast(void* to, DType to_dtype, const void* from, DType from_dtype, int64_t 
   });
 }
 
-// Takes `kVectors` vectors of every term, so the totals stay in registers.
+// Takes `kVectors` vectors of every input, so the totals stay in registers.
 template <typename T, Op kOp, int kVectors, typename Count>
 PDS_INLINE void reduce_vectors(const ReduceJob& job, int64_t at, Count lanes) {
-  using A = Wide<T>;
+  using A = ComputeType<T>;
   const auto array = [&](int i) PDS_LAMBDA { return reinterpret_cast<T*>(job.arrays[i]) + at; };
   Vec<A> total[kVectors];
   for (int v = 0; v < kVectors; ++v) total[v] = load(array(0) + v * kLanes<A>, lanes);
-  for (int term = 1; term < job.terms; ++term) {
-    const T* from = array(term);
+  for (int input = 1; input < job.inputs; ++input) {
+    const T* from = array(input);
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
       total[v] = combine<kOp>(total[v], load(from + v * kLanes<A>, lanes));
     }
   }
   if (kOp == Op::kSum && job.op == Op::kMean) {
-    for (Vec<A>& vector : total) vector /= static_cast<A>(job.terms);
+    for (Vec<A>& vector : total) vector /= static_cast<A>(job.inputs);
   }
   for (int output = 0; output < job.outputs; ++output) {
-    T* to = array(job.terms + output);
+    T* to = array(job.inputs + output);
     for (int v = 0; v < kVectors; ++v) store(to + v * kLanes<A>, total[v], lanes);
   }
 }
 
 template <typename T, Op kOp>
-void reduce_stretch(const ReduceJob job, int64_t at, int64_t end) {
-  constexpr int kWidth = kLanes<Wide<T>>;
+void reduce_range(const ReduceJob job, int64_t at, int64_t end) {
+  constexpr int kWidth = kLanes<ComputeType<T>>;
   for (; at + 4 * kWidth <= end; at += 4 * kWidth) reduce_vectors<T, kOp, 4>(job, at, Whole{});
   for (; at + kWidth <= end; at += kWidth) reduce_vectors<T, kOp, 1>(job, at, Whole{});
   if (at < end) reduce_vectors<T, kOp, 1>(job, at, static_cast<int>(end - at));
@@ -57,7 +57,7 @@ void reduce_stretch(const ReduceJob job, int64_t at, int64_t end) {
 
 void reduce(const ReduceJob& job, int64_t first, int64_t end) {
   with_type(job.dtype, [&](auto type) {
-    with_op(job.op, [&](auto op) { reduce_stretch<decltype(type), op.value>(job, first, end); });
+    with_op(job.op, [&](auto op) { reduce_range<decltype(type), op.value>(job, first, end); });
   });
 }
 

@@ -1,6 +1,6 @@
 // The divergence of each row of a student from the teacher's, and its gradient.
 //
-// Both rows are taken in blocks of the wide type that stay in L1, so the two may have any dtypes
+// Both rows are taken in blocks of the compute type that stay in L1, so the two may have any dtypes
 // and strides. The second pass of a mixture finds the rows in the caches.
 #include "common/divergence.h"
 
@@ -37,7 +37,7 @@ struct Block {
 
   // Returns the vector at `index`, and asks for as much of the next block.
   PDS_INLINE Vec<A> at(int64_t index) const {
-    ahead.ask(index * sizeof(A));
+    ahead.prefetch_at(index * sizeof(A));
     return load(values + index);
   }
 };
@@ -52,10 +52,10 @@ class BlockNormalizer {
   PDS_INLINE Vec<A> below(Vec<A> value) const { return (value - pivot_of(max_)) * gain_; }
 
   PDS_INLINE Vec<A> add(Vec<A> below) {
-    const Vec<A> share = exp_nonpositive<A>(below);
-    rest_ = below == 0 ? rest_ : rest_ + share;
+    const Vec<A> e = exp_nonpositive<A>(below);
+    rest_ = below == 0 ? rest_ : rest_ + e;
     ties_ = below == 0 ? ties_ + 1 : ties_;
-    return share;
+    return e;
   }
 
   PDS_INLINE Normalizer<double> result() const {
@@ -78,9 +78,9 @@ PDS_INLINE KlSums<double> kl_sums(const Block<A>& first, A first_gain, const Blo
   for (int64_t i = 0; i < size; i += kLanes<A>) {
     const Vec<A> first_below = of_first.below(first.at(i));
     const Vec<A> second_below = of_second.below(second.at(i));
-    const Vec<A> share = of_first.add(first_below);
+    const Vec<A> e = of_first.add(first_below);
     of_second.add(second_below);
-    cross = share > 0 ? multiply_add(share, first_below - second_below, cross) : cross;
+    cross = e > 0 ? multiply_add(e, first_below - second_below, cross) : cross;
   }
   return {of_first.result(), of_second.result(), sum_of_lanes<A>(cross)};
 }
@@ -114,13 +114,13 @@ struct RowPair {
 
 template <typename A>
 DivergenceRow<A> kl_of_row(const RowPair<A>& rows) {
-  const bool swaps = teacher_is_first(rows.p);
-  const A first_gain = (swaps ? rows.teacher_scaling : rows.student_scaling).gain;
-  const A second_gain = (swaps ? rows.student_scaling : rows.teacher_scaling).gain;
+  const bool teacher_first = teacher_is_first(rows.p);
+  const A first_gain = (teacher_first ? rows.teacher_scaling : rows.student_scaling).gain;
+  const A second_gain = (teacher_first ? rows.student_scaling : rows.teacher_scaling).gain;
   auto sums = KlSums<double>::empty(first_gain, second_gain);
   rows.for_each_block([&](auto& student, auto& teacher, int64_t, int64_t size) PDS_LAMBDA {
-    const Block<A>& first = swaps ? teacher : student;
-    const Block<A>& second = swaps ? student : teacher;
+    const Block<A>& first = teacher_first ? teacher : student;
+    const Block<A>& second = teacher_first ? student : teacher;
     sums.merge(kl_sums(first, first_gain, second, second_gain, size));
   });
   return finish_kl<A>(rows.p, sums);
@@ -164,7 +164,7 @@ void write_gradient(const RowPair<A>& rows, Formula for_z) {
   rows.for_each_block([&](auto& student, auto& teacher, int64_t begin, int64_t size) PDS_LAMBDA {
     const Lookahead next_out = out.lookahead<A>(begin + size);
     for (int64_t i = 0; i < size; i += kLanes<A>) {
-      next_out.ask(i * sizeof(A));
+      next_out.prefetch_at(i * sizeof(A));
       const Vec<A> value = student.at(i);
       store(student.values + i, for_z(value, teacher.at(i)) * (scaling.derivative(value) * factor));
     }

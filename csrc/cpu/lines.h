@@ -1,4 +1,4 @@
-// Moves strided lines of any element type to and from short dense arrays of the wide type.
+// Moves strided lines of any element type to and from short dense arrays of the compute type.
 #pragma once
 
 #include "common/views.h"
@@ -9,7 +9,7 @@ namespace pydevsync::cpu::PDS_ISA {
 // `to` is filled with zeros up to a whole vector.
 template <typename T, typename A>
 PDS_INLINE void load_line(const T* from, int64_t step, int64_t size, A* to) {
-  if constexpr (std::is_same_v<Wide<T>, A>) {
+  if constexpr (std::is_same_v<ComputeType<T>, A>) {
     if (step == 1) {
       return for_each_vector<A>(size, [&](int64_t i, auto count, int)
                                           PDS_LAMBDA { store(to + i, load(from + i, count)); });
@@ -27,9 +27,9 @@ void load_line(const View& view, int64_t offset, int64_t step, int64_t size, A* 
 }
 
 template <typename T>
-PDS_INLINE void store_line(T* to, int64_t step, int64_t size, const Wide<T>* from) {
+PDS_INLINE void store_line(T* to, int64_t step, int64_t size, const ComputeType<T>* from) {
   if (step == 1) {
-    return for_each_vector<Wide<T>>(
+    return for_each_vector<ComputeType<T>>(
         size, [&](int64_t i, auto count, int) PDS_LAMBDA { store(to + i, load(from + i), count); });
   }
   for (int64_t i = 0; i < size; ++i) to[i * step] = narrow<T>(from[i]);

@@ -79,7 +79,8 @@ void finish_rows_in(const FinishProblem& p) {
 
 void row_stats(const Kernels& kernels, const LossProblem& p, void* stats) {
   with_type(p.logits.dtype, [&](auto type) {
-    row_stats_in(plan_for(kernels, p), p, static_cast<RowStats<Wide<decltype(type)>>*>(stats));
+    row_stats_in(plan_for(kernels, p), p,
+                 static_cast<RowStats<ComputeType<decltype(type)>>*>(stats));
   });
 }
 
@@ -107,7 +108,7 @@ void stats_and_gradient(const Kernels& kernels, const GradientProblem& g, void* 
 }
 
 void scale(const Kernels& kernels, const ScaleProblem& p) {
-  if (read_as<double>(p.factor, wide_dtype(p.values.dtype), 0) == 1) return;
+  if (read_as<double>(p.factor, compute_dtype(p.values.dtype), 0) == 1) return;
   const int64_t parts = ceil_div(p.size, kGrain);
   parallel_for(p.rows.count * parts, ceil_div(kGrain, p.size), [&](int64_t first, int64_t end) {
     for (int64_t task = first; task < end; ++task) {

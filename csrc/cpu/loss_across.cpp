@@ -42,7 +42,7 @@ PDS_INLINE void load_masses(const LossProblem& p, const LossFactors<A>& factors,
   }
 }
 
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
   const LossFactors<A> factors(p);
   alignas(64) A z[kGroup][kRun], q[kRun], max[kRun];
@@ -80,7 +80,7 @@ void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
       store(rest + i, total);
       store(spread + i, load(spread + i) - load(mass + i) * fall);
     }
-    for (int64_t c = 0; p.dense() && c < group; ++c) {
+    for (int64_t c = 0; p.has_dense_target() && c < group; ++c) {
       load_masses(p, factors, run, begin + c, q);
       for (int64_t i = 0; i < run.size; i += kLanes<A>) {
         const Vec<A> gap = max_of(load(max + i), lowest) - load(z[c] + i);
@@ -97,16 +97,16 @@ void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
   }
 }
 
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 void gradient_of_run(const GradientProblem& g, Tile tile, Run run) {
   const LossProblem& p = g.loss;
   const LossFactors<A> factors(p);
   alignas(64) A line[kRun], q[kRun] = {}, label_mass[kRun] = {};
   alignas(64) A max[kRun] = {}, gain[kRun] = {}, correction[kRun] = {}, factor[kRun] = {};
-  // For each row: its label's place in the tile, kNowhere, or kIgnored. Tiles are narrow enough
+  // For each row: its label's place in the tile, kOutsideTile, or kIgnored. Tiles are narrow enough
   // for a float to hold a place exactly.
-  alignas(64) A place[kRun] = {};
-  constexpr A kNowhere = -1, kIgnored = -2;
+  alignas(64) A label_index[kRun] = {};
+  constexpr A kOutsideTile = -1, kIgnored = -2;
   for (int64_t i = 0; i < run.size; ++i) {
     const int64_t row = run.first_row + i, label = p.label_in(row, tile.begin, tile.end);
     const SavedRow<A> saved = static_cast<const SavedRow<A>*>(g.saved)[row];
@@ -114,9 +114,9 @@ void gradient_of_run(const GradientProblem& g, Tile tile, Run run) {
     gain[i] = saved.gain;
     correction[i] = saved.correction;
     factor[i] = g.factor_of<A>(row);
-    place[i] = p.ignores(row) ? kIgnored
-               : label < 0    ? kNowhere
-                              : static_cast<A>(label - tile.begin);
+    label_index[i] = p.ignores(row) ? kIgnored
+                     : label < 0    ? kOutsideTile
+                                    : static_cast<A>(label - tile.begin);
     label_mass[i] = label < 0 ? 0 : factors.keep * p.weight_of<A>(label);
   }
   const int64_t step = p.logits.step, stride = p.logits.strides[0];
@@ -124,15 +124,16 @@ void gradient_of_run(const GradientProblem& g, Tile tile, Run run) {
   T* out = static_cast<T*>(g.out.data) + offset_of(p.rows, g.out, run.first_row);
   for (int64_t c = tile.begin; c < tile.end; ++c) {
     load_line(x + c * step, stride, run.size, line);
-    if (p.dense()) load_masses(p, factors, run, c, q);
+    if (p.has_dense_target()) load_masses(p, factors, run, c, q);
     for (int64_t i = 0; i < run.size; i += kLanes<A>) {
       prefetch(x, ((c + 2) * step + i * stride) * static_cast<int64_t>(sizeof(T)));
-      const Vec<A> here = load(place + i);
-      const Vec<A> own = here == static_cast<A>(c - tile.begin) ? load(label_mass + i) : Vec<A>{};
+      const Vec<A> index = load(label_index + i);
+      const Vec<A> on_label =
+          index == static_cast<A>(c - tile.begin) ? load(label_mass + i) : Vec<A>{};
       const SavedLanes<A> saved{load(max + i), load(gain + i), load(correction + i),
                                 load(factor + i)};
-      const Vec<A> gradient = gradient_of(factors, saved, load(line + i), load(q + i) + own);
-      store(line + i, here == kIgnored ? Vec<A>{} : gradient);
+      const Vec<A> gradient = gradient_of(factors, saved, load(line + i), load(q + i) + on_label);
+      store(line + i, index == kIgnored ? Vec<A>{} : gradient);
     }
     store_line(out + c * g.out.step, g.out.strides[0], run.size, line);
   }
@@ -143,7 +144,7 @@ void stats(const LossProblem& p, Tile tile, void* out) {
   with_type(p.logits.dtype, [&](auto type) {
     using T = decltype(type);
     for_each_run(p.rows, tile, [&](Run run) {
-      stats_of_run<T>(p, tile, run, static_cast<RowStats<Wide<T>>*>(out));
+      stats_of_run<T>(p, tile, run, static_cast<RowStats<ComputeType<T>>*>(out));
     });
   });
 }

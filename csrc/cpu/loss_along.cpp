@@ -13,16 +13,16 @@ void stats(const LossProblem& p, Tile tile, void* out) {
   [[maybe_unused]] const FlushSubnormals flush;
   with_type(p.logits.dtype, [&](auto type) {
     using T = decltype(type);
-    const LossFactors<Wide<T>> factors(p);
+    const LossFactors<ComputeType<T>> factors(p);
     for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
-      static_cast<RowStats<Wide<T>>*>(out)[row] =
-          p.ignores(row) ? RowStats<Wide<T>>::empty()
+      static_cast<RowStats<ComputeType<T>>*>(out)[row] =
+          p.ignores(row) ? RowStats<ComputeType<T>>::empty()
                          : stats_of_row<T>(p, factors, row, tile, along_tile<T>(p, row, tile));
     }
   });
 }
 
-template <typename T, bool kStreams, typename A = Wide<T>>
+template <typename T, bool kNonTemporal, typename A = ComputeType<T>>
 void gradient_of_tile(const GradientProblem& g, Tile tile) {
   const LossFactors<A> factors(g.loss);
   for (int64_t row = tile.first_row; row < tile.end_row; ++row) {
@@ -31,17 +31,18 @@ void gradient_of_tile(const GradientProblem& g, Tile tile) {
       continue;
     }
     const SavedRow<A> saved = static_cast<const SavedRow<A>*>(g.saved)[row];
-    gradient_of_row<T, kStreams>(g, factors, saved, row, tile, along_tile<T>(g.loss, row, tile));
+    gradient_of_row<T, kNonTemporal>(g, factors, saved, row, tile,
+                                     along_tile<T>(g.loss, row, tile));
   }
-  if (kStreams) finish_streaming();
+  if (kNonTemporal) finish_streaming();
 }
 
 void gradient(const GradientProblem& g, Tile tile) {
   [[maybe_unused]] const FlushSubnormals flush;
-  const bool streams = goes_around_caches(g.loss, g.out);
+  const bool non_temporal = bypasses_caches(g.loss, g.out);
   with_type(g.out.dtype, [&](auto type) {
     using T = decltype(type);
-    streams ? gradient_of_tile<T, true>(g, tile) : gradient_of_tile<T, false>(g, tile);
+    non_temporal ? gradient_of_tile<T, true>(g, tile) : gradient_of_tile<T, false>(g, tile);
   });
 }
 

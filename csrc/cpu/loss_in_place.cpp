@@ -7,7 +7,7 @@
 namespace pydevsync::cpu::PDS_ISA {
 namespace {
 
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 void overwrite_tile(const GradientProblem& g, Tile tile, RowStats<A>* out) {
   const LossProblem& p = g.loss;
   const LossFactors<A> factors(p);
@@ -29,11 +29,11 @@ void stats_and_gradient(const GradientProblem& g, Tile tile, void* out) {
   [[maybe_unused]] const FlushSubnormals flush;
   with_type(g.out.dtype, [&](auto type) {
     using T = decltype(type);
-    overwrite_tile<T>(g, tile, static_cast<RowStats<Wide<T>>*>(out));
+    overwrite_tile<T>(g, tile, static_cast<RowStats<ComputeType<T>>*>(out));
   });
 }
 
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 void scale_tile(const ScaleProblem& p, Tile tile) {
   const A factor = *static_cast<const A*>(p.factor);
   const int64_t step = p.values.step;

@@ -43,12 +43,13 @@ PDS_INLINE A rest_below(A max, const T* z, int64_t size, const Lookahead* ahead)
   return sum_of_chains<A>(sum) + (sum_of_chains<A>(ties) - 1);
 }
 
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 PDS_INLINE A max_of_block(const T* z, int64_t size) {
-  const A none = RowStats<A>::empty().max;
-  Vec<A> max[kChains] = {splat(none), splat(none), splat(none), splat(none)};
+  const A minus_infinity = RowStats<A>::empty().max;
+  Vec<A> max[kChains] = {splat(minus_infinity), splat(minus_infinity), splat(minus_infinity),
+                         splat(minus_infinity)};
   for_each_value(z, size, nullptr, [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
-    max[chain] = max_of(max[chain], first_lanes(values, count, none));
+    max[chain] = max_of(max[chain], first_lanes(values, count, minus_infinity));
   });
   return max_of_chains<A>(max);
 }
@@ -62,11 +63,11 @@ struct MaxAndSum {
 // It has half the usual chains, since AVX2 has no registers for more.
 template <typename T, typename A>
 PDS_INLINE MaxAndSum<A> max_and_sum(A pivot, const T* z, int64_t size, Lookahead ahead) {
-  const A none = RowStats<A>::empty().max;
+  const A minus_infinity = RowStats<A>::empty().max;
   const ScaledExp<A> exp(pivot, 1);
-  Vec<A> max[] = {splat(none), splat(none)}, sum[2] = {};
+  Vec<A> max[] = {splat(minus_infinity), splat(minus_infinity)}, sum[2] = {};
   for_each_value(z, size, &ahead, [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
-    values = first_lanes(values, count, none);
+    values = first_lanes(values, count, minus_infinity);
     max[chain % 2] = max_of(max[chain % 2], values);
     sum[chain % 2] = exp.plus(values, sum[chain % 2]);
   });
@@ -78,9 +79,9 @@ PDS_INLINE MaxAndSum<A> max_and_sum(A pivot, const T* z, int64_t size, Lookahead
 template <typename T, typename A>
 PDS_INLINE void add_block(RowStats<A>& stats, const T* z, int64_t size, Lookahead ahead) {
   constexpr A kLargestRise = 4;
-  const A none = RowStats<A>::empty().max;
+  const A minus_infinity = RowStats<A>::empty().max;
   A top;
-  if (stats.max > none && ScaledExp<A>::takes(stats.max, 1)) {
+  if (stats.max > minus_infinity && ScaledExp<A>::supports(stats.max, 1)) {
     const auto [max, sum] = max_and_sum(stats.max, z, size, ahead);
     if (max <= stats.max) {
       stats.rest += sum;
@@ -94,7 +95,7 @@ PDS_INLINE void add_block(RowStats<A>& stats, const T* z, int64_t size, Lookahea
   }
   // A block of -inf has no maximum to leave out, but may still hold a NaN.
   const A rest = rest_below(greater(top, -kLargest<A>), z, size, &ahead);
-  if (top > none) {
+  if (top > minus_infinity) {
     stats.merge({top, rest, 0, 0});
   } else {
     stats.rest += rest + 1;
@@ -128,7 +129,7 @@ void load_masses(const LossProblem& p, const LossFactors<A>& factors, int64_t ro
 }
 
 // Whether the logits can be used as they lie, and in any order.
-PDS_INLINE bool is_plain(const LossProblem& p) {
+PDS_INLINE bool has_fast_path(const LossProblem& p) {
   return p.logits.step == 1 && !p.transforms() && p.has_even_mass();
 }
 
@@ -141,7 +142,7 @@ PDS_INLINE T* row_of(const Rows& rows, const View& view, int64_t row) {
 PDS_INLINE Lookahead just_ahead_of(const void* data) { return Lookahead{data, 0}.after(4096); }
 
 // The row is not ignored.
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 RowStats<A> stats_of_row(const LossProblem& p, const LossFactors<A>& factors, int64_t row,
                          Tile tile, Lookahead ahead) {
   const int64_t step = p.logits.step;
@@ -150,9 +151,9 @@ RowStats<A> stats_of_row(const LossProblem& p, const LossFactors<A>& factors, in
   for (int64_t begin = tile.begin; begin < tile.end; begin += kBlock) {
     const int64_t size = lesser(kBlock, tile.end - begin);
     const T* block = x + begin * step;
-    if (is_plain(p)) {
+    if (has_fast_path(p)) {
       add_block(stats, block, size, ahead.after((begin - tile.begin) * sizeof(T)));
-      if (p.dense()) add_even_mass(stats, factors.floor, block, size);
+      if (p.has_dense_target()) add_even_mass(stats, factors.floor, block, size);
       continue;
     }
     alignas(64) A z[kBlock], q[kBlock];
@@ -165,7 +166,7 @@ RowStats<A> stats_of_row(const LossProblem& p, const LossFactors<A>& factors, in
       stats.mass += sum_over<A>(size, [&](int64_t i) PDS_LAMBDA { return load(q + i); });
       stats.spread += sum_over<A>(
           size, [&](int64_t i) PDS_LAMBDA { return load(q + i) * (pivot - load(z + i)); });
-    } else if (p.dense()) {
+    } else if (p.has_dense_target()) {
       add_even_mass(stats, factors.floor, z, size);
     }
   }
@@ -178,7 +179,7 @@ RowStats<A> stats_of_row(const LossProblem& p, const LossFactors<A>& factors, in
 // Whether a gradient is so large that it will have left the caches before it is used. Writing it
 // around them spares reading each of its lines first. The lines at the two ends of a row, and the
 // label's, do go through the caches.
-PDS_INLINE bool goes_around_caches(const LossProblem& p, const View& out) {
+PDS_INLINE bool bypasses_caches(const LossProblem& p, const View& out) {
   constexpr int64_t kCachedBytes = 24 << 20;
   const int64_t row_bytes = p.classes * size_of(out.dtype);
   return out.data != p.logits.data && row_bytes >= 32 * kLineBytes &&
@@ -186,15 +187,16 @@ PDS_INLINE bool goes_around_caches(const LossProblem& p, const View& out) {
 }
 
 // out[i] = gain exp(x[i] - max) - floor, where all of those numbers are finite.
-template <bool kStreams, typename T, typename A>
-PDS_INLINE void plain_gradient(T* out, const T* x, int64_t size, Lookahead ahead, A max, A gain,
-                               A floor) {
+template <bool kNonTemporal, typename T, typename A>
+PDS_INLINE void fast_gradient(T* out, const T* x, int64_t size, Lookahead ahead, A max, A gain,
+                              A floor) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    if (floor == 0) return map_run<kStreams>(out, x, size, ahead, ScaledExp<A, true>(max, gain));
+    if (floor == 0)
+      return map_run<kNonTemporal>(out, x, size, ahead, ScaledExp<A, true>(max, gain));
   }
   const ScaledExp<A> exp(max, gain);
-  map_run<kStreams>(out, x, size, ahead,
-                    [&](Vec<A> logits) PDS_LAMBDA { return exp.plus(logits, splat(-floor)); });
+  map_run<kNonTemporal>(out, x, size, ahead,
+                        [&](Vec<A> logits) PDS_LAMBDA { return exp.plus(logits, splat(-floor)); });
 }
 
 template <typename T>
@@ -207,8 +209,8 @@ PDS_INLINE void clear_row(const GradientProblem& g, int64_t row, Tile tile) {
   }
 }
 
-// The row is not ignored. See map_run for kStreams.
-template <typename T, bool kStreams, typename A = Wide<T>>
+// The row is not ignored. See map_run for kNonTemporal.
+template <typename T, bool kNonTemporal, typename A = ComputeType<T>>
 void gradient_of_row(const GradientProblem& g, const LossFactors<A>& factors, SavedRow<A> saved,
                      int64_t row, Tile tile, Lookahead ahead) {
   const LossProblem& p = g.loss;
@@ -222,10 +224,11 @@ void gradient_of_row(const GradientProblem& g, const LossFactors<A>& factors, Sa
 
   // A NaN anywhere in the row has made its gain NaN.
   const A gain = (saved.gain + saved.correction) * factor, floor = factors.floor * factor;
-  const bool is_usual = __builtin_isfinite(gain + floor) && ScaledExp<A>::takes(saved.max, gain);
-  if (is_plain(p) && out_step == 1 && is_usual) {
-    plain_gradient<kStreams>(out + tile.begin, x + tile.begin, tile.end - tile.begin, ahead,
-                             saved.max, gain, floor);
+  const bool is_in_range =
+      __builtin_isfinite(gain + floor) && ScaledExp<A>::supports(saved.max, gain);
+  if (has_fast_path(p) && out_step == 1 && is_in_range) {
+    fast_gradient<kNonTemporal>(out + tile.begin, x + tile.begin, tile.end - tile.begin, ahead,
+                                saved.max, gain, floor);
   } else {
     alignas(64) A line[kBlock], q[kBlock];
     for (int64_t begin = tile.begin; begin < tile.end; begin += kBlock) {
@@ -233,7 +236,7 @@ void gradient_of_row(const GradientProblem& g, const LossFactors<A>& factors, Sa
       load_line(x + begin * step, step, size, line);
       load_masses(p, factors, row, begin, size, q);
       for (int64_t i = 0; i < size; i += kLanes<A>) {
-        ahead.ask((begin - tile.begin + i) * step * sizeof(T));
+        ahead.prefetch_at((begin - tile.begin + i) * step * sizeof(T));
         store(line + i, gradient_of(factors, lanes, load(line + i), load(q + i)));
       }
       store_line(out + begin * out_step, out_step, size, line);

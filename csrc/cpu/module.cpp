@@ -32,43 +32,44 @@ PYBIND11_MODULE(_cpu, m) {
   m.def("advise_huge_pages",
         [](Address data, size_t bytes) { advise_huge_pages(pointer(data), bytes); });
 
-  m.def("first_bad_label", [](Address labels, int64_t count, int64_t classes, int64_t ignored) {
-    return first_bad_label(pointer<int64_t>(labels), count, classes, ignored);
-  });
+  m.def("first_bad_label",
+        [](Address labels, int64_t count, int64_t classes, int64_t ignore_index) {
+          return first_bad_label(pointer<int64_t>(labels), count, classes, ignore_index);
+        });
   m.def(
       "row_stats",
-      [](size_t set, const LossArgs& loss, Address stats) {
-        row_stats(*usable_kernels().at(set), loss_problem(loss), pointer(stats));
+      [](size_t isa, const LossArgs& loss, Address stats) {
+        row_stats(*usable_kernels().at(isa), loss_problem(loss), pointer(stats));
       },
       no_gil);
   m.def("finish_rows", [](const FinishArgs& args) { finish_rows(finish_problem(args)); }, no_gil);
   m.def(
       "row_gradient",
-      [](size_t set, const LossArgs& loss, const GradientArgs& args) {
-        row_gradient(*usable_kernels().at(set), gradient_problem(loss, args));
+      [](size_t isa, const LossArgs& loss, const GradientArgs& args) {
+        row_gradient(*usable_kernels().at(isa), gradient_problem(loss, args));
       },
       no_gil);
 
-  m.def("reads_once", [](size_t set, const LossArgs& loss) {
-    return reads_once(*usable_kernels().at(set), loss_problem(loss));
+  m.def("reads_once", [](size_t isa, const LossArgs& loss) {
+    return reads_once(*usable_kernels().at(isa), loss_problem(loss));
   });
   m.def(
       "stats_and_gradient",
-      [](size_t set, const LossArgs& loss, const GradientArgs& args, Address stats) {
-        stats_and_gradient(*usable_kernels().at(set), gradient_problem(loss, args), pointer(stats));
+      [](size_t isa, const LossArgs& loss, const GradientArgs& args, Address stats) {
+        stats_and_gradient(*usable_kernels().at(isa), gradient_problem(loss, args), pointer(stats));
       },
       no_gil);
   m.def(
       "scale",
-      [](size_t set, const ScaleArgs& args) {
-        scale(*usable_kernels().at(set), scale_problem(args));
+      [](size_t isa, const ScaleArgs& args) {
+        scale(*usable_kernels().at(isa), scale_problem(args));
       },
       no_gil);
 
   // Returns false, having computed nothing, if it is to check the labels and finds a bad one.
   m.def(
       "contiguous_loss",
-      [](size_t set, const ContiguousArgs& args, Address loss, bool check_labels) {
+      [](size_t isa, const ContiguousArgs& args, Address loss, bool check_labels) {
         const ContiguousLoss steps(args);
         const LossProblem& p = steps.loss();
         if (check_labels &&
@@ -76,52 +77,53 @@ PYBIND11_MODULE(_cpu, m) {
           return false;
         }
         const std::unique_ptr<char[]> stats(new char[steps.stats_bytes()]);
-        row_stats(*usable_kernels().at(set), p, stats.get());
+        row_stats(*usable_kernels().at(isa), p, stats.get());
         finish_rows(steps.finish(stats.get(), loss));
         return true;
       },
       no_gil);
   m.def(
       "contiguous_gradient",
-      [](size_t set, const ContiguousArgs& args, Address grad_output, Address out) {
-        row_gradient(*usable_kernels().at(set), ContiguousLoss(args).gradient(grad_output, out));
+      [](size_t isa, const ContiguousArgs& args, Address grad_output, Address out) {
+        row_gradient(*usable_kernels().at(isa), ContiguousLoss(args).gradient(grad_output, out));
       },
       no_gil);
 
   const auto define = [&](const char* name, auto choose_kernel) {
     m.def(
         name,
-        [=](size_t set, const TokenArgs& args) {
-          for_each_token(choose_kernel(*usable_kernels().at(set)), token_problem(args));
+        [=](size_t isa, const TokenArgs& args) {
+          for_each_token(choose_kernel(*usable_kernels().at(isa)), token_problem(args));
         },
         no_gil);
   };
-  define("token_stats", [](const Kernels& all) { return all.token_statistics.stats; });
-  define("token_gradient", [](const Kernels& all) { return all.token_statistics.gradient; });
-  define("divergence_stats", [](const Kernels& all) { return all.divergence.stats; });
-  define("divergence_gradient", [](const Kernels& all) { return all.divergence.gradient; });
+  define("token_stats", [](const Kernels& kernels) { return kernels.token_statistics.stats; });
+  define("token_gradient",
+         [](const Kernels& kernels) { return kernels.token_statistics.gradient; });
+  define("divergence_stats", [](const Kernels& kernels) { return kernels.divergence.stats; });
+  define("divergence_gradient", [](const Kernels& kernels) { return kernels.divergence.gradient; });
 
   m.def(
       "copy_many",
-      [](size_t set, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
-        copy_many(*usable_kernels().at(set), copy_jobs(to, from, counts));
+      [](size_t isa, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
+        copy_many(*usable_kernels().at(isa), copy_jobs(to, from, counts));
       },
       no_gil);
   m.def(
       "reduce_many",
-      [](size_t set, const ReduceArgs& args) {
-        reduce_many(*usable_kernels().at(set), ReduceTable(args).jobs);
+      [](size_t isa, const ReduceArgs& args) {
+        reduce_many(*usable_kernels().at(isa), ReduceTable(args).jobs);
       },
       no_gil);
   m.def(
       "fingerprint_many",
-      [](size_t set, const FingerprintArgs& args) {
-        fingerprint_many(*usable_kernels().at(set), fingerprint_jobs(args));
+      [](size_t isa, const FingerprintArgs& args) {
+        fingerprint_many(*usable_kernels().at(isa), fingerprint_jobs(args));
       },
       no_gil);
 
-  m.def("sample_math", [](size_t set, int function, int dtype, Address values, int64_t size) {
-    const Kernels& kernels = *usable_kernels().at(set);
+  m.def("sample_math", [](size_t isa, int function, int dtype, Address values, int64_t size) {
+    const Kernels& kernels = *usable_kernels().at(isa);
     kernels.sample_math(MathFunction{function}, DType{dtype}, pointer(values), size);
   });
 }

@@ -1,8 +1,8 @@
 // Loops over contiguous elements at the speed of memory, for work that treats all of them alike.
 //
-// A word is as many elements as fill one vector in memory: one vector of the wide type, or two for
-// a 16-bit type. The even and odd elements of bfloat16 are the two halves of 32-bit lanes, which
-// spares every shuffle. So the loops show the elements in no particular order.
+// A word is as many elements as fill one vector in memory: one vector of the compute type, or two
+// for a 16-bit type. The even and odd elements of bfloat16 are the two halves of 32-bit lanes,
+// which spares every shuffle. So the loops show the elements in no particular order.
 #pragma once
 
 #include "cpu/lines.h"
@@ -16,7 +16,7 @@ constexpr int kWord = kVectorBytes / sizeof(T);
 
 template <typename T>
 struct Word {
-  Vec<Wide<T>> parts[sizeof(Wide<T>) / sizeof(T)];
+  Vec<ComputeType<T>> parts[sizeof(ComputeType<T>) / sizeof(T)];
 };
 
 using RawWord = Bits<float>;
@@ -64,19 +64,19 @@ struct Lookahead {
     return {reinterpret_cast<const void*>(address), slowdown};
   }
 
-  PDS_INLINE void ask(int64_t done) const { prefetch(start, done >> slowdown); }
+  PDS_INLINE void prefetch_at(int64_t done) const { prefetch(start, done >> slowdown); }
 };
 
 // Calls body(values, count, chain) for each vector of a run; see for_each_vector.
 template <typename T, typename Body>
 PDS_INLINE void for_each_value(const T* from, int64_t size, const Lookahead* ahead, Body body) {
-  constexpr int kLanesWide = kLanes<Wide<T>>, kParts = kWord<T> / kLanesWide;
+  constexpr int kComputeLanes = kLanes<ComputeType<T>>, kParts = kWord<T> / kComputeLanes;
   int64_t i = 0;
-  for (; i + kChains * kLanesWide <= size; i += kChains * kLanesWide) {
+  for (; i + kChains * kComputeLanes <= size; i += kChains * kComputeLanes) {
 #pragma GCC unroll 4
     for (int word = 0; word < kChains / kParts; ++word) {
       const int64_t first = i + word * kWord<T>;
-      if (ahead && word * kVectorBytes % kLineBytes == 0) ahead->ask(first * sizeof(T));
+      if (ahead && word * kVectorBytes % kLineBytes == 0) ahead->prefetch_at(first * sizeof(T));
       const Word<T> values = widen_word<T>(load_raw<RawWord>(from + first, Whole{}));
 #pragma GCC unroll 2
       for (int part = 0; part < kParts; ++part) {
@@ -84,26 +84,26 @@ PDS_INLINE void for_each_value(const T* from, int64_t size, const Lookahead* ahe
       }
     }
   }
-  for (; i + kLanesWide <= size; i += kLanesWide) body(load(from + i), Whole{}, 0);
+  for (; i + kComputeLanes <= size; i += kComputeLanes) body(load(from + i), Whole{}, 0);
   if (const int count = static_cast<int>(size - i)) body(load(from + i, count), count, 1);
 }
 
-// to[i] = change(from[i]), where `to` may be `from`. With kStreams, whole cache lines go straight
-// to memory, and the caller must call finish_streaming(). See narrow_word for bfloat16.
-template <bool kStreams, typename T, typename Change>
-PDS_INLINE void map_run(T* to, const T* from, int64_t size, Lookahead ahead, Change change) {
-  const auto changed = [&](int64_t i, auto count) PDS_LAMBDA {
+// to[i] = function(from[i]), where `to` may be `from`. With kNonTemporal, whole cache lines go
+// straight to memory, and the caller must call finish_streaming(). See narrow_word for bfloat16.
+template <bool kNonTemporal, typename T, typename Function>
+PDS_INLINE void map_run(T* to, const T* from, int64_t size, Lookahead ahead, Function function) {
+  const auto map_word = [&](int64_t i, auto count) PDS_LAMBDA {
     Word<T> word = widen_word<T>(load_raw<RawWord>(from + i, count));
 #pragma GCC unroll 2
-    for (auto& part : word.parts) part = change(part);
+    for (auto& part : word.parts) part = function(part);
     return narrow_word(word);
   };
   const auto map_edge = [&](int64_t begin, int64_t end) PDS_LAMBDA {
     for (int64_t i = begin; i < end; i += kWord<T>) {
       if (end - i >= kWord<T>) {
-        store_raw(to + i, changed(i, Whole{}), Whole{});
+        store_raw(to + i, map_word(i, Whole{}), Whole{});
       } else {
-        store_raw(to + i, changed(i, static_cast<int>(end - i)), static_cast<int>(end - i));
+        store_raw(to + i, map_word(i, static_cast<int>(end - i)), static_cast<int>(end - i));
       }
     }
   };
@@ -113,13 +113,13 @@ PDS_INLINE void map_run(T* to, const T* from, int64_t size, Lookahead ahead, Cha
   map_edge(0, i);
 #pragma GCC unroll 2
   for (; i + kLine <= size; i += kLine) {
-    ahead.ask(i * sizeof(T));
+    ahead.prefetch_at(i * sizeof(T));
 #pragma GCC unroll 4
     for (int word = 0; word < kLine; word += kWord<T>) {
-      if constexpr (kStreams) {
-        stream_raw(to + i + word, changed(i + word, Whole{}));
+      if constexpr (kNonTemporal) {
+        stream_raw(to + i + word, map_word(i + word, Whole{}));
       } else {
-        store_raw(to + i + word, changed(i + word, Whole{}), Whole{});
+        store_raw(to + i + word, map_word(i + word, Whole{}), Whole{});
       }
     }
   }

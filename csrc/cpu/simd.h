@@ -213,15 +213,15 @@ PDS_INLINE void finish_streaming() {
 
 PDS_INLINE Vec<float> widen_lanes(BFloat16, Halves raw) {
 #if defined(__AVX512F__)
-  const auto wide = _mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(raw));
+  const auto extended = _mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(raw));
 #elif defined(__AVX2__)
-  const auto wide = _mm256_cvtepu16_epi32(bit_cast<__m128i>(raw));
+  const auto extended = _mm256_cvtepu16_epi32(bit_cast<__m128i>(raw));
 #elif defined(PDS_NEON)
-  const auto wide = vmovl_u16(raw);
+  const auto extended = vmovl_u16(raw);
 #else
-  const auto wide = __builtin_convertvector(raw, Bits<float>);
+  const auto extended = __builtin_convertvector(raw, Bits<float>);
 #endif
-  return bit_cast<Vec<float>>(bit_cast<Bits<float>>(wide) << 16);
+  return bit_cast<Vec<float>>(bit_cast<Bits<float>>(extended) << 16);
 }
 
 PDS_INLINE Vec<float> widen_lanes(Float16, Halves raw) {
@@ -268,7 +268,7 @@ PDS_INLINE Halves narrow_lanes(Float16, Vec<float> v) {
 
 // Loads and widens, from any alignment. Lanes past `count` are zero, and are not read.
 template <typename T, typename Count = Whole>
-PDS_INLINE Vec<Wide<T>> load(const T* from, Count count = {}) {
+PDS_INLINE Vec<ComputeType<T>> load(const T* from, Count count = {}) {
   if constexpr (sizeof(T) == 2) {
     return widen_lanes(T{}, load_raw<Halves>(from, count));
   } else {
@@ -277,7 +277,7 @@ PDS_INLINE Vec<Wide<T>> load(const T* from, Count count = {}) {
 }
 
 template <typename T, typename Count = Whole>
-PDS_INLINE void store(T* to, Vec<Wide<T>> v, Count count = {}) {
+PDS_INLINE void store(T* to, Vec<ComputeType<T>> v, Count count = {}) {
   if constexpr (sizeof(T) == 2) {
     store_raw(to, narrow_lanes(T{}, v), count);
   } else {

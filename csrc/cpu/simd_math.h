@@ -109,7 +109,7 @@ PDS_INLINE Vec<A> exp_nonpositive(Vec<A> x) {
 template <typename A, bool kCoarse = false>
 class ScaledExp {
  public:
-  static PDS_INLINE bool takes(A, A) { return true; }
+  static PDS_INLINE bool supports(A, A) { return true; }
   PDS_INLINE ScaledExp(A pivot, A factor) : pivot_(pivot), factor_(factor) {}
   PDS_INLINE Vec<A> operator()(Vec<A> x) const { return exp_nonpositive<A>(x - pivot_) * factor_; }
   PDS_INLINE Vec<A> plus(Vec<A> x, Vec<A> addend) const { return (*this)(x) + addend; }
@@ -126,7 +126,7 @@ template <bool kCoarse>
 class ScaledExp<float, kCoarse> {
  public:
   // Whether the shift is exact, and the polynomial neither overflows nor loses a term.
-  static PDS_INLINE bool takes(float pivot, float factor) {
+  static PDS_INLINE bool supports(float pivot, float factor) {
     const float size = __builtin_fabsf(factor);
     return __builtin_fabsf(pivot) < 1e5f && (size == 0 || size > 1e-30f) && size < 1e30f;
   }

@@ -13,7 +13,7 @@ namespace pydevsync::cpu {
 namespace {
 
 // The layout of DLPack's DLTensor, in version 1.
-struct Description {
+struct DLTensor {
   char* data;
   int32_t device_type;
   int32_t device_index;
@@ -47,7 +47,7 @@ struct ExchangeTable {
   uint32_t minor_version;
   const ExchangeTable* previous;
   void* functions_that_own_memory[3];
-  int (*describe)(PyObject* tensor, Description* out);
+  int (*describe)(PyObject* tensor, DLTensor* out);
 };
 
 using Handle = void*;
@@ -92,38 +92,39 @@ class Tensors {
     bool are_contiguous = true;
     for (size_t i = 0; i < length; ++i) {
       const py::object tensor = tensors[i];
-      Description it;
-      if (!describe(tensor, it)) return py::none();
-      const int64_t count = it.count();
-      if (count && !it.data) return py::none();
+      DLTensor info;
+      if (!describe(tensor, info)) return py::none();
+      const int64_t count = info.count();
+      if (count && !info.data) return py::none();
       // DLPack has one name for a byte and for torch's shorter integers.
-      py::object dtype = it.bits * it.lanes <= 8 ? dtypes_.of(tensor)
-                                                 : dtypes_.of(tensor, {it.type_code, it.bits});
+      py::object dtype = info.bits * info.lanes <= 8
+                             ? dtypes_.of(tensor)
+                             : dtypes_.of(tensor, {info.type_code, info.bits});
       set(dtypes, i, std::move(dtype));
-      set(devices, i, devices_.of(tensor, {it.device_type, it.device_index}));
+      set(devices, i, devices_.of(tensor, {info.device_type, info.device_index}));
       set(counts, i, py::int_(count));
-      set(sizes, i, py::int_(count * (it.bits * it.lanes / 8)));
-      set(addresses, i, py::int_(reinterpret_cast<uintptr_t>(it.data) + it.byte_offset));
-      shapes.push_back(it.dims);
-      shapes.insert(shapes.end(), it.shape, it.shape + it.dims);
-      are_contiguous = are_contiguous && it.is_contiguous();
+      set(sizes, i, py::int_(count * (info.bits * info.lanes / 8)));
+      set(addresses, i, py::int_(reinterpret_cast<uintptr_t>(info.data) + info.byte_offset));
+      shapes.push_back(info.dims);
+      shapes.insert(shapes.end(), info.shape, info.shape + info.dims);
+      are_contiguous = are_contiguous && info.is_contiguous();
     }
     const py::bytes key(reinterpret_cast<const char*>(shapes.data()),
                         shapes.size() * sizeof(int64_t));
     return py::make_tuple(devices, dtypes, counts, sizes, addresses, key, are_contiguous);
   }
 
-  py::object allocate_like(const py::list& models, const std::vector<int32_t>& dtypes,
+  py::object allocate_like(const py::list& templates, const std::vector<int32_t>& dtypes,
                            int32_t device_type, int32_t device_index) {
     std::vector<Handle> handles;
     handles.reserve(dtypes.size());
-    for (const py::handle model : models) {
-      Description it;
+    for (const py::handle tensor : templates) {
+      DLTensor info;
       Handle handle;
-      if (!describe(model, it) ||
-          allocate_(it.dims, it.shape, it.strides, dtypes.at(handles.size()), device_type,
+      if (!describe(tensor, info) ||
+          allocate_(info.dims, info.shape, info.strides, dtypes.at(handles.size()), device_type,
                     device_index, &handle)) {
-        for (const Handle made : handles) release_(made);
+        for (const Handle allocated : handles) release_(allocated);
         return py::none();
       }
       handles.push_back(handle);
@@ -139,7 +140,7 @@ class Tensors {
   }
 
   // torch refuses what is not one strided array: sparse, nested, quantized and batched tensors.
-  bool describe(py::handle tensor, Description& out) const {
+  bool describe(py::handle tensor, DLTensor& out) const {
     const py::handle type = py::type::handle_of(tensor);
     if (!table_ || !table_->describe || !(type.is(tensor_) || type.is(parameter_))) return false;
     if (table_->describe(tensor.ptr(), &out) == 0) return true;

@@ -34,7 +34,7 @@ struct Line {
   template <typename A>
   PDS_INLINE void read(const Scaling<A>& scaling, int64_t begin, int64_t size, A* block) const {
     load_line(view, offset_at(begin), view.step, size, block);
-    if (!scaling.leaves_logits()) {
+    if (!scaling.is_identity()) {
       for (int64_t i = 0; i < size; i += kLanes<A>) {
         store(block + i, unscaled(scaling, load(block + i)));
       }
@@ -52,7 +52,7 @@ struct Line {
   PDS_INLINE void write(int64_t begin, int64_t size, const A* block) const {
     with_type(view.dtype, [&](auto type) PDS_LAMBDA {
       using T = decltype(type);
-      if constexpr (std::is_same_v<Wide<T>, A>) {
+      if constexpr (std::is_same_v<ComputeType<T>, A>) {
         store_line(static_cast<T*>(view.data) + offset_at(begin), view.step, size, block);
       }
     });

@@ -11,14 +11,14 @@ namespace {
 
 // Returns the first place of `max` in a block that has nothing larger, or else its last place.
 template <typename T, typename A>
-PDS_INLINE int64_t place_of(A max, const T* values, int64_t size) {
+PDS_INLINE int64_t index_of(A max, const T* values, int64_t size) {
   constexpr int64_t kStretch = kChains * kLanes<A>;
-  int64_t place = 0;
-  while (place + kStretch < size && max_of_block(values + place, kStretch) != max) {
-    place += kStretch;
+  int64_t index = 0;
+  while (index + kStretch < size && max_of_block(values + index, kStretch) != max) {
+    index += kStretch;
   }
-  while (place + 1 < size && widen(values[place]) != max) ++place;
-  return place;
+  while (index + 1 < size && widen(values[index]) != max) ++index;
+  return index;
 }
 
 // Gives (value - pivot) gain log2(e), less `missed`. A fused multiply-add needs only one
@@ -48,24 +48,25 @@ struct Exponent {
 // Returns the sums of some values relative to `pivot`, with none left out, and their maximum.
 // The quick form gives a NaN depth for a value of -inf.
 // It has half the usual chains, since AVX2 has no registers for more.
-template <bool kAll, bool kQuick, typename T, typename A = Wide<T>>
+template <bool kAllStatistics, bool kFast, typename T, typename A = ComputeType<T>>
 PDS_INLINE TokenSums<double> sums_below(double pivot, double gain, const T* values, int64_t size,
-                                        A share_of_row, Lookahead ahead) {
-  const A none = static_cast<A>(-INFINITY);
-  const Exponent<A, kQuick> exponent_of(pivot_of(static_cast<A>(pivot)), gain);
-  Vec<A> max[] = {splat(none), splat(none)}, rest[2] = {}, depth[2] = {}, squares = {}, mean = {};
+                                        A inverse_classes, Lookahead ahead) {
+  const A minus_infinity = static_cast<A>(-INFINITY);
+  const Exponent<A, kFast> exponent_of(pivot_of(static_cast<A>(pivot)), gain);
+  Vec<A> max[] = {splat(minus_infinity), splat(minus_infinity)}, rest[2] = {}, depth[2] = {},
+         squares = {}, mean = {};
   for_each_value(values, size, &ahead, [&](Vec<A> value, auto count, int chain) PDS_LAMBDA {
-    if constexpr (kAll) mean = multiply_add(value, splat(share_of_row), mean);
-    value = first_lanes(value, count, none);
+    if constexpr (kAllStatistics) mean = multiply_add(value, splat(inverse_classes), mean);
+    value = first_lanes(value, count, minus_infinity);
     max[chain % 2] = max_of(max[chain % 2], value);
     Vec<A> exponent = exponent_of(value);
-    if constexpr (!kQuick || !std::is_same_v<decltype(count), Whole>) {
+    if constexpr (!kFast || !std::is_same_v<decltype(count), Whole>) {
       exponent = at_least(exponent, -kDeepest<A>);
     }
-    const Vec<A> share = exp2_nonpositive<A>(exponent);
-    rest[chain % 2] += share;
-    depth[chain % 2] = multiply_add(share, exponent, depth[chain % 2]);
-    if constexpr (kAll) squares = multiply_add(share, share, squares);
+    const Vec<A> e = exp2_nonpositive<A>(exponent);
+    rest[chain % 2] += e;
+    depth[chain % 2] = multiply_add(e, exponent, depth[chain % 2]);
+    if constexpr (kAllStatistics) squares = multiply_add(e, e, squares);
   });
   TokenSums<double> sums{gain,
                          max_of_lanes<A>(max_of(max[0], max[1])),
@@ -73,18 +74,19 @@ PDS_INLINE TokenSums<double> sums_below(double pivot, double gain, const T* valu
                          sum_of_lanes<A>(squares),
                          sum_of_lanes<A>(depth[0] + depth[1]) / kLog2E,
                          sum_of_lanes<A>(mean)};
-  if constexpr (kQuick) sums.shift_by(exponent_of.missed / kLog2E);
+  if constexpr (kFast) sums.shift_by(exponent_of.missed / kLog2E);
   return sums;
 }
 
 // Adds a block in one pass against the maximum so far, unless a class in it stands out or is -inf.
 // If the block raises the maximum, `top` becomes its first class, for the caller to search from.
-template <bool kAll, typename T, typename A = Wide<T>>
-PDS_INLINE bool add_quickly(TokenSums<double>& sums, const T* values, int64_t begin, int64_t size,
-                            A share_of_row, Lookahead ahead) {
+template <bool kAllStatistics, typename T, typename A = ComputeType<T>>
+PDS_INLINE bool try_add_fast(TokenSums<double>& sums, const T* values, int64_t begin, int64_t size,
+                             A inverse_classes, Lookahead ahead) {
   constexpr double kLargestRise = 4;
   if (!Exponent<A, true>::can_fuse(sums.max, sums.gain)) return false;
-  auto block = sums_below<kAll, true>(sums.max, sums.gain, values, size, share_of_row, ahead);
+  auto block =
+      sums_below<kAllStatistics, true>(sums.max, sums.gain, values, size, inverse_classes, ahead);
   const double rise = (block.max - sums.max) * sums.gain;
   if (block.depth != block.depth || rise > kLargestRise) return false;
   if (rise <= 0) {
@@ -102,53 +104,54 @@ PDS_INLINE bool add_quickly(TokenSums<double>& sums, const T* values, int64_t be
 }
 
 // Adds the unscaled values of the classes from `begin` on.
-template <bool kAll, typename T, typename A = Wide<T>>
+template <bool kAllStatistics, typename T, typename A = ComputeType<T>>
 PDS_INLINE void add_classes(TokenSums<double>& sums, const T* values, int64_t begin, int64_t size,
-                            A share_of_row, Lookahead ahead) {
-  if (add_quickly<kAll>(sums, values, begin, size, share_of_row, ahead)) return;
+                            A inverse_classes, Lookahead ahead) {
+  if (try_add_fast<kAllStatistics>(sums, values, begin, size, inverse_classes, ahead)) return;
   const auto add_range = [&](int64_t first, int64_t end) PDS_LAMBDA {
-    sums.add(sums_below<kAll, false>(sums.max, sums.gain, values + first, end - first, share_of_row,
-                                     ahead.after(first * sizeof(T))));
+    sums.add(sums_below<kAllStatistics, false>(sums.max, sums.gain, values + first, end - first,
+                                               inverse_classes, ahead.after(first * sizeof(T))));
   };
   const A max = max_of_block(values, size);
   int64_t done = 0;
   if (max > sums.max) {
-    const int64_t top = place_of(max, values, size);
-    sums.merge({sums.gain, max, 0, 0, 0, max * share_of_row, static_cast<int>(begin + top)});
+    const int64_t top = index_of(max, values, size);
+    sums.merge({sums.gain, max, 0, 0, 0, max * inverse_classes, static_cast<int>(begin + top)});
     add_range(0, top);
     done = top + 1;
   }
   add_range(done, size);
 }
 
-template <bool kAll, typename T, typename A = Wide<T>>
+template <bool kAllStatistics, typename T, typename A = ComputeType<T>>
 TokenRow<A> stats_of_token(const LossProblem& p, const Scaling<A>& scaling, int64_t row) {
   const Line line(p.rows, p.logits, row);
   const T* logits = row_of<const T>(p.rows, p.logits, row);
-  const A share_of_row = 1 / static_cast<A>(p.classes);
+  const A inverse_classes = 1 / static_cast<A>(p.classes);
   auto sums = TokenSums<double>::empty(scaling.gain);
   alignas(64) A block[kBlock];
-  if (p.logits.step == 1 && scaling.leaves_logits()) {
+  if (p.logits.step == 1 && scaling.is_identity()) {
     // These blocks need no buffer beside them in L1, and each costs several sums across lanes.
     for (int64_t begin = 0; begin < p.classes; begin += 2 * kBlock) {
       const int64_t size = lesser(2 * kBlock, p.classes - begin);
-      add_classes<kAll>(sums, logits + begin, begin, size, share_of_row,
-                        just_ahead_of(logits + begin));
+      add_classes<kAllStatistics>(sums, logits + begin, begin, size, inverse_classes,
+                                  just_ahead_of(logits + begin));
     }
   } else {
     for (int64_t begin = 0; begin < p.classes; begin += kBlock) {
       const int64_t size = lesser(kBlock, p.classes - begin);
       line.read(scaling, begin, size, block);
-      add_classes<kAll>(sums, block, begin, size, share_of_row, line.lookahead<A>(begin + size));
+      add_classes<kAllStatistics>(sums, block, begin, size, inverse_classes,
+                                  line.lookahead<A>(begin + size));
     }
   }
-  // add_quickly may have left the top at the start of its block.
+  // try_add_fast may have left the top at the start of its block.
   for (int64_t begin = sums.top; begin < p.classes; begin += kBlock) {
     const int64_t size = lesser(kBlock, p.classes - begin);
     line.read(scaling, begin, size, block);
-    const int64_t place = place_of(static_cast<A>(sums.max), block, size);
-    if (block[place] != sums.max) continue;
-    sums.top = static_cast<int>(begin + place);
+    const int64_t index = index_of(static_cast<A>(sums.max), block, size);
+    if (block[index] != sums.max) continue;
+    sums.top = static_cast<int>(begin + index);
     break;
   }
   const int64_t label = p.label_in(row, 0, p.classes);
@@ -160,9 +163,9 @@ void stats(const TokenProblem& problem, int64_t first_row, int64_t end_row) {
   const LossProblem& p = problem.student;
   with_type(p.logits.dtype, [&](auto type) {
     using T = decltype(type);
-    const Scaling<Wide<T>> scaling(p.scale, p.softcap);
+    const Scaling<ComputeType<T>> scaling(p.scale, p.softcap);
     for (int64_t row = first_row; row < end_row; ++row) {
-      auto& result = static_cast<TokenRow<Wide<T>>*>(problem.stats)[row];
+      auto& result = static_cast<TokenRow<ComputeType<T>>*>(problem.stats)[row];
       if (p.ignores(row)) {
         result = {};
       } else if (problem.all_statistics) {
@@ -174,15 +177,15 @@ void stats(const TokenProblem& problem, int64_t first_row, int64_t end_row) {
   });
 }
 
-// Writes the gradient of a contiguous row that has no cap, no per_share and no constant.
-template <bool kStreams, bool kFused, typename T, typename A>
-PDS_INLINE void short_gradient(T* out, const T* logits, int64_t size, A max, A gain,
-                               const TokenGradient<A>& gradient) {
+// Writes the gradient of a contiguous row that has no cap, no per_exp and no constant.
+template <bool kNonTemporal, bool kFused, typename T, typename A>
+PDS_INLINE void fast_gradient_of_token(T* out, const T* logits, int64_t size, A max, A gain,
+                                       const TokenGradient<A>& gradient) {
   const Exponent<A, kFused> exponent_of(max, gain);
   const double missed = exponent_of.missed / kLog2E, factor = gain * exp(missed);
   const Vec<A> base = splat(static_cast<A>((gradient.base + gradient.per_depth * missed) * factor));
   const Vec<A> per_exponent = splat(static_cast<A>(gradient.per_depth * factor / kLog2E));
-  map_run<kStreams>(out, logits, size, just_ahead_of(logits), [=](Vec<A> value) PDS_LAMBDA {
+  map_run<kNonTemporal>(out, logits, size, just_ahead_of(logits), [=](Vec<A> value) PDS_LAMBDA {
     const Vec<A> exponent = at_least(exponent_of(value), -kDeepest<A>);
     const Vec<A> weight = multiply_add(per_exponent, exponent, base);
     if constexpr (std::is_same_v<T, BFloat16>) {
@@ -193,7 +196,7 @@ PDS_INLINE void short_gradient(T* out, const T* logits, int64_t size, A max, A g
   });
 }
 
-template <typename T, bool kStreams, typename A = Wide<T>>
+template <typename T, bool kNonTemporal, typename A = ComputeType<T>>
 void gradient_of_token(const TokenProblem& problem, const Scaling<A>& scaling, int64_t row) {
   const LossProblem& p = problem.student;
   const Line line(p.rows, p.logits, row), out(p.rows, problem.out, row);
@@ -202,22 +205,24 @@ void gradient_of_token(const TokenProblem& problem, const Scaling<A>& scaling, i
   const int64_t label = p.label_in(row, 0, p.classes);
   const TokenGradient<A> gradient(saved, factors, label, p.classes);
   const auto for_z = [&](Vec<A> value) PDS_LAMBDA {
-    const Vec<A> below = not_too_deep<A>((value - saved.max) * scaling.gain);
+    const Vec<A> below = clamp_depth<A>((value - saved.max) * scaling.gain);
     return gradient.of(below, exp_nonpositive<A>(below));
   };
   const A at_label = label < 0 ? 0 : line.read_one(scaling, label);  // before `out` overwrites it
 
-  const bool lie_alike =
+  const bool have_same_layout =
       p.logits.step == 1 && out.view.step == 1 && out.view.dtype == p.logits.dtype;
-  const bool is_short = gradient.per_share == 0 && gradient.constant == 0 &&
-                        __builtin_isfinite(gradient.base + gradient.per_depth * kDeepest<A>);
-  if (lie_alike && is_short && scaling.leaves_logits()) {
+  const bool has_fast_form = gradient.per_exp == 0 && gradient.constant == 0 &&
+                             __builtin_isfinite(gradient.base + gradient.per_depth * kDeepest<A>);
+  if (have_same_layout && has_fast_form && scaling.is_identity()) {
     T* to = row_of<T>(p.rows, out.view, row);
     const T* from = row_of<T>(p.rows, p.logits, row);
     if (Exponent<A, true>::can_fuse(saved.max, scaling.gain)) {
-      short_gradient<kStreams, true>(to, from, p.classes, saved.max, scaling.gain, gradient);
+      fast_gradient_of_token<kNonTemporal, true>(to, from, p.classes, saved.max, scaling.gain,
+                                                 gradient);
     } else {
-      short_gradient<kStreams, false>(to, from, p.classes, saved.max, scaling.gain, gradient);
+      fast_gradient_of_token<kNonTemporal, false>(to, from, p.classes, saved.max, scaling.gain,
+                                                  gradient);
     }
   } else {
     alignas(64) A block[kBlock];
@@ -226,7 +231,7 @@ void gradient_of_token(const TokenProblem& problem, const Scaling<A>& scaling, i
       const Lookahead ahead = line.lookahead<A>(begin + size);
       line.read(scaling, begin, size, block);
       for (int64_t i = 0; i < size; i += kLanes<A>) {
-        ahead.ask(i * sizeof(A));
+        ahead.prefetch_at(i * sizeof(A));
         const Vec<A> value = load(block + i);
         store(block + i, for_z(value) * scaling.derivative(value));
       }
@@ -244,21 +249,21 @@ void gradient_of_token(const TokenProblem& problem, const Scaling<A>& scaling, i
 void gradient(const TokenProblem& problem, int64_t first_row, int64_t end_row) {
   [[maybe_unused]] const FlushSubnormals flush;
   const LossProblem& p = problem.student;
-  const bool streams = goes_around_caches(p, problem.out);
+  const bool non_temporal = bypasses_caches(p, problem.out);
   with_type(p.logits.dtype, [&](auto type) {
     using T = decltype(type);
-    const Scaling<Wide<T>> scaling(p.scale, p.softcap);
+    const Scaling<ComputeType<T>> scaling(p.scale, p.softcap);
     for (int64_t row = first_row; row < end_row; ++row) {
       if (p.ignores(row)) {
         Line(p.rows, problem.out, row).clear(p.classes);
-      } else if (streams) {
+      } else if (non_temporal) {
         gradient_of_token<T, true>(problem, scaling, row);
       } else {
         gradient_of_token<T, false>(problem, scaling, row);
       }
     }
   });
-  if (streams) finish_streaming();
+  if (non_temporal) finish_streaming();
 }
 
 }  // namespace

@@ -12,14 +12,14 @@ namespace pydevsync::cuda {
 
 // The present end of a stream's queue. A wait binds to an event's latest record, so no other
 // thread may have the event until this is gone.
-class Mark {
+class RecordedEvent {
  public:
-  explicit Mark(Place place);
-  Mark(const Mark&) = delete;
-  ~Mark();
+  explicit RecordedEvent(DeviceStream stream);
+  RecordedEvent(const RecordedEvent&) = delete;
+  ~RecordedEvent();
 
   // Makes the place's stream wait for this mark.
-  void hold_back(Place place) const;
+  void block(DeviceStream stream) const;
 
  private:
   int device_;
@@ -28,9 +28,9 @@ class Mark {
 
 // Queues `work` on the first place, after all that the others have queued and before all that they
 // will. With n places that takes 3n - 2 calls. If `work` throws, the others still wait for it.
-void between_barriers(const std::vector<Place>& places, const std::function<void()>& work);
+void between_barriers(const std::vector<DeviceStream>& streams, const std::function<void()>& work);
 
 // Dense jobs without a cast, on the source's stream. It needs no peer access.
-void copy_between(Place to, Place from, const std::vector<CopyJob>& jobs);
+void copy_between(DeviceStream to, DeviceStream from, const std::vector<CopyJob>& jobs);
 
 }  // namespace pydevsync::cuda

@@ -10,12 +10,12 @@
 
 namespace pydevsync::cuda {
 
-// The most terms plus outputs of one reduction.
+// The most inputs plus outputs of one reduction.
 constexpr int kMaxArrays = 400;
 
 void copy_many(cudaStream_t stream, const std::vector<CopyJob>& jobs);
 
-// All jobs have the same op and numbers of terms and outputs. Arrays may be on mapped peers.
+// All jobs have the same op and numbers of inputs and outputs. Arrays may be on mapped peers.
 void reduce_many(cudaStream_t stream, const std::vector<ReduceJob>& jobs);
 
 void fingerprint_many(cudaStream_t stream, const std::vector<FingerprintJob>& jobs);

@@ -15,7 +15,7 @@ struct UnitJob {
   Runs to;
   Runs from;
   int64_t units;
-  int unit;  // in bytes for a plain copy, in elements for a cast
+  int unit;  // in bytes for a copy, in elements for a cast
 };
 
 struct CopyTable {
@@ -23,8 +23,8 @@ struct CopyTable {
   UnitJob jobs[kMaxJobs];
 };
 
-template <typename To, typename From, typename Change>
-PDS_DEVICE void copy_units(const UnitJob& job, int64_t first, Change change) {
+template <typename To, typename From, typename Convert>
+PDS_DEVICE void copy_units(const UnitJob& job, int64_t first, Convert convert_unit) {
   From values[kUnitsPerThread] = {};
 #pragma unroll
   for (int k = 0; k < kUnitsPerThread; ++k) {
@@ -36,7 +36,7 @@ PDS_DEVICE void copy_units(const UnitJob& job, int64_t first, Change change) {
   for (int k = 0; k < kUnitsPerThread; ++k) {
     const int64_t i = first + k * kThreads;
     if (i >= job.units) break;
-    store(reinterpret_cast<To*>(job.to.data) + job.to.offset_of(i), change(values[k]));
+    store(reinterpret_cast<To*>(job.to.data) + job.to.offset_of(i), convert_unit(values[k]));
   }
 }
 

@@ -57,9 +57,9 @@ PDS_DEVICE Formulas<A> formulas_of(const TokenLaunch<A>& args, int64_t row) {
 }
 
 // Returns the Normalizer of a few unscaled values. It leaves their differences from the maximum in
-// `values`, and the exponentials of those in `shares`.
+// `values`, and the exponentials of those in `exponentials`.
 template <typename A, int kCount>
-PDS_DEVICE Normalizer<A> normalize(A gain, A (&values)[kCount], A (&shares)[kCount]) {
+PDS_DEVICE Normalizer<A> normalize(A gain, A (&values)[kCount], A (&exponentials)[kCount]) {
   Normalizer<A> normalizer{gain, static_cast<A>(-INFINITY), 0};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) normalizer.max = fmax(normalizer.max, values[i]);
@@ -67,11 +67,11 @@ PDS_DEVICE Normalizer<A> normalize(A gain, A (&values)[kCount], A (&shares)[kCou
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     values[i] = normalizer.below(values[i]);
-    shares[i] = exp_nonpositive(values[i]);
+    exponentials[i] = exp_nonpositive(values[i]);
     if (values[i] == 0) {
       ties += 1;
     } else {
-      normalizer.rest += shares[i];
+      normalizer.rest += exponentials[i];
     }
   }
   normalizer.rest += fmax(ties - 1, A{0});
@@ -80,51 +80,53 @@ PDS_DEVICE Normalizer<A> normalize(A gain, A (&values)[kCount], A (&shares)[kCou
 
 template <typename A, typename Values>
 PDS_DEVICE void add_batch(KlSums<A>& sums, Values& batch) {
-  A shares[Values::kCount];
-  KlSums<A> own{};
-  own.second = normalize(sums.second.gain, batch.second, shares);
-  own.first = normalize(sums.first.gain, batch.first, shares);
+  A exponentials[Values::kCount];
+  KlSums<A> of_batch{};
+  of_batch.second = normalize(sums.second.gain, batch.second, exponentials);
+  of_batch.first = normalize(sums.first.gain, batch.first, exponentials);
 #pragma unroll
   for (int i = 0; i < Values::kCount; ++i) {
-    if (shares[i] > 0) own.cross = fma(shares[i], batch.first[i] - batch.second[i], own.cross);
+    if (exponentials[i] > 0)
+      of_batch.cross = fma(exponentials[i], batch.first[i] - batch.second[i], of_batch.cross);
   }
-  sums.merge(own);
+  sums.merge(of_batch);
 }
 
 // T is the type of the first of the KlSums.
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
     kl_sums_kernel(const __grid_constant__ TokenLaunch<A> args) {
-  const RowShare share(args.p.student, args.plan);
+  const RowSegment segment(args.p.student, args.plan);
   auto sums = KlSums<A>::empty(1, 1);
-  if (args.counts(share.row)) {
-    const bool swaps = teacher_is_first(args.p);
-    const Input<A> first = swaps ? args.teacher(share) : args.student(share);
-    const Input<A> second = swaps ? args.student(share) : args.teacher(share);
+  if (args.is_active(segment.row)) {
+    const bool teacher_first = teacher_is_first(args.p);
+    const Input<A> first = teacher_first ? args.teacher(segment) : args.student(segment);
+    const Input<A> second = teacher_first ? args.student(segment) : args.teacher(segment);
     sums = KlSums<A>::empty(first.scaling.gain, second.scaling.gain);
-    Walk<T, 2, false>{first, second}.run(share, [&](auto& batch) { add_batch(sums, batch); });
+    Walk<T, 2, false>{first, second}.run(segment, [&](auto& batch) { add_batch(sums, batch); });
   }
-  args.store_part(share, sums);
+  args.store_part(segment, sums);
 }
 
 template <typename A>
 __global__ void __launch_bounds__(kThreads, 1)
     kl_finish_kernel(const __grid_constant__ TokenLaunch<A> args) {
-  const int64_t row = own_row();
+  const int64_t row = row_of_thread();
   if (row >= args.p.student.rows.count) return;
   DivergenceRow<A> result{};
-  if (args.counts(row)) result = finish_kl<A>(args.p, args.template merged_parts<KlSums<A>>(row));
+  if (args.is_active(row))
+    result = finish_kl<A>(args.p, args.template merged_parts<KlSums<A>>(row));
   store(static_cast<DivergenceRow<A>*>(args.p.stats) + row, result);
 }
 
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
     mixture_sums_kernel(const __grid_constant__ TokenLaunch<A> args) {
-  const RowShare share(args.p.student, args.plan);
+  const RowSegment segment(args.p.student, args.plan);
   MixtureSums<A> sums{};
-  if (args.counts(share.row)) {
-    const Formulas<A> formulas = formulas_of(args, share.row);
-    Walk<T, 2, false>{args.student(share), args.teacher(share)}.run(share, [&](auto& batch) {
+  if (args.is_active(segment.row)) {
+    const Formulas<A> formulas = formulas_of(args, segment.row);
+    Walk<T, 2, false>{args.student(segment), args.teacher(segment)}.run(segment, [&](auto& batch) {
       MixtureSums<A> of_batch{};
 #pragma unroll
       for (int i = 0; i < batch.kCount; ++i) {
@@ -133,48 +135,51 @@ __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
       sums.merge(of_batch);
     });
   }
-  args.store_part(share, sums);
+  args.store_part(segment, sums);
 }
 
 template <typename A>
 __global__ void __launch_bounds__(kThreads, 1)
     mixture_finish_kernel(const __grid_constant__ TokenLaunch<A> args) {
-  const int64_t row = own_row();
-  if (!args.counts(row)) return;
+  const int64_t row = row_of_thread();
+  if (!args.is_active(row)) return;
   auto* stats = static_cast<DivergenceRow<A>*>(args.p.stats) + row;
   DivergenceRow<A> result = load(stats);
   finish_mixture(args.p, args.template merged_parts<MixtureSums<A>>(row), result);
   store(stats, result);
 }
 
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
     divergence_gradient_kernel(const __grid_constant__ TokenLaunch<A> args) {
   const TokenProblem& p = args.p;
-  const RowShare share(p.student, args.plan);
-  if (share.row >= p.student.rows.count) return;
-  const Line out = args.line(p.out, share);
-  if (p.student.ignores(share.row)) return out.clear(share);
+  const RowSegment segment(p.student, args.plan);
+  if (segment.row >= p.student.rows.count) return;
+  const Line out = args.line(p.out, segment);
+  if (p.student.ignores(segment.row)) return out.clear(segment);
 
-  const Formulas<A> formulas = formulas_of(args, share.row);
-  const A factor = load(static_cast<const A*>(p.factor) + share.row * p.factor_step);
+  const Formulas<A> formulas = formulas_of(args, segment.row);
+  const A factor = load(static_cast<const A*>(p.factor) + segment.row * p.factor_step);
   const bool is_forward = p.beta == 0, is_reverse = p.beta == 1;
-  Walk<T, 2, true>{args.student(share), args.teacher(share), out}.run(share, [&](auto& batch) {
-    const auto write = [&](auto for_z) {
+  Walk<T, 2, true>{args.student(segment), args.teacher(segment), out}.run(
+      segment, [&](auto& batch) {
+        const auto write = [&](auto for_z) {
 #pragma unroll
-      for (int i = 0; i < batch.kCount; ++i) {
-        const A slope = args.student_scaling.derivative(batch.first[i]) * factor;
-        batch.first[i] = for_z(batch.first[i], batch.second[i]) * slope;
-      }
-    };
-    if (is_forward) {
-      write([&](A student, A teacher) { return formulas.forward_kl_gradient(student, teacher); });
-    } else if (is_reverse) {
-      write([&](A student, A teacher) { return formulas.reverse_kl_gradient(student, teacher); });
-    } else {
-      write([&](A student, A teacher) { return formulas.mixture_gradient(student, teacher); });
-    }
-  });
+          for (int i = 0; i < batch.kCount; ++i) {
+            const A slope = args.student_scaling.derivative(batch.first[i]) * factor;
+            batch.first[i] = for_z(batch.first[i], batch.second[i]) * slope;
+          }
+        };
+        if (is_forward) {
+          write(
+              [&](A student, A teacher) { return formulas.forward_kl_gradient(student, teacher); });
+        } else if (is_reverse) {
+          write(
+              [&](A student, A teacher) { return formulas.reverse_kl_gradient(student, teacher); });
+        } else {
+          write([&](A student, A teacher) { return formulas.mixture_gradient(student, teacher); });
+        }
+      });
 }
 
 }  // namespace
@@ -182,32 +187,32 @@ __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
 // The MixtureSums are smaller, and use the same memory afterwards.
 int64_t divergence_scratch_bytes(const TokenProblem& p) {
   const bool is_double = p.student.logits.dtype == DType::kFloat64;
-  const int64_t each = is_double ? sizeof(KlSums<double>) : sizeof(KlSums<float>);
-  return plan_for_sums(p).parts * p.student.rows.count * each;
+  const int64_t bytes_per_row = is_double ? sizeof(KlSums<double>) : sizeof(KlSums<float>);
+  return plan_for_sums(p).parts * p.student.rows.count * bytes_per_row;
 }
 
-void divergence_stats(Place place, const TokenProblem& p, void* scratch) {
-  const DeviceGuard guard(place.device);
+void divergence_stats(DeviceStream stream, const TokenProblem& p, void* scratch) {
+  const DeviceGuard guard(stream.device);
   const RowPlan plan = plan_for_sums(p);
   const int64_t blocks = plan.blocks(p.student);
   const int64_t finish_blocks = ceil_div(p.student.rows.count, kThreads);
   with_type(teacher_is_first(p) ? p.teacher.dtype : p.student.logits.dtype, [&](auto type) {
     using T = decltype(type);
-    const TokenLaunch<Wide<T>> args(p, plan, scratch);
-    launch(kl_sums_kernel<T>, blocks, place.stream, args);
-    launch(kl_finish_kernel<Wide<T>>, finish_blocks, place.stream, args);
+    const TokenLaunch<ComputeType<T>> args(p, plan, scratch);
+    launch(kl_sums_kernel<T>, blocks, stream.handle, args);
+    launch(kl_finish_kernel<ComputeType<T>>, finish_blocks, stream.handle, args);
     if (!has_mixture(p)) return;
-    launch(mixture_sums_kernel<T>, blocks, place.stream, args);
-    launch(mixture_finish_kernel<Wide<T>>, finish_blocks, place.stream, args);
+    launch(mixture_sums_kernel<T>, blocks, stream.handle, args);
+    launch(mixture_finish_kernel<ComputeType<T>>, finish_blocks, stream.handle, args);
   });
 }
 
-void divergence_gradient(Place place, const TokenProblem& p) {
-  const DeviceGuard guard(place.device);
+void divergence_gradient(DeviceStream stream, const TokenProblem& p) {
+  const DeviceGuard guard(stream.device);
   with_type(p.student.logits.dtype, [&](auto type) {
     using T = decltype(type);
-    const TokenLaunch<Wide<T>> args(p, plan_for_gradient(p), nullptr);
-    launch(divergence_gradient_kernel<T>, args.plan.blocks(p.student), place.stream, args);
+    const TokenLaunch<ComputeType<T>> args(p, plan_for_gradient(p), nullptr);
+    launch(divergence_gradient_kernel<T>, args.plan.blocks(p.student), stream.handle, args);
   });
 }
 

@@ -22,37 +22,38 @@ struct GradientArgs {
   RowPlan plan;
 };
 
-template <typename T, Variant kVariant, typename A = Wide<T>>
+template <typename T, Variant kVariant, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kVariant>)
     gradient_kernel(const __grid_constant__ GradientArgs<A> args) {
   const GradientProblem& g = args.g;
   const LossProblem& p = g.loss;
-  const RowShare share(p, args.plan);
-  if (share.row >= p.rows.count) return;
-  const Elements<T, kVariant> elements(p, args.factors, share.row, share.begin);
+  const RowSegment segment(p, args.plan);
+  if (segment.row >= p.rows.count) return;
+  const Elements<T, kVariant> elements(p, args.factors, segment.row, segment.begin);
   const int64_t step = p.logits.step, out_step = g.out.step;
-  const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, share.row) +
-               share.begin * step;
-  T* out =
-      static_cast<T*>(g.out.data) + offset_of(p.rows, g.out, share.row) + share.begin * out_step;
+  const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, segment.row) +
+               segment.begin * step;
+  T* out = static_cast<T*>(g.out.data) + offset_of(p.rows, g.out, segment.row) +
+           segment.begin * out_step;
 
-  const bool counted = !p.ignores(share.row);
-  const SavedRow<A> saved = static_cast<const SavedRow<A>*>(g.saved)[share.row];
-  const RowGradient<T, kVariant> gradient(elements, saved, g.factor_of<A>(share.row));
-  const PackedRun<T> run(out, out_step, share.size);
+  const bool is_active = !p.ignores(segment.row);
+  const SavedRow<A> saved = static_cast<const SavedRow<A>*>(g.saved)[segment.row];
+  const RowGradient<T, kVariant> gradient(elements, saved, g.factor_of<A>(segment.row));
+  const PackedRun<T> run(out, out_step, segment.size);
 
   // The thread that will write the label's entry puts it right at the end.
-  const int64_t label = p.label_in(share.row, share.begin, share.begin + share.size);
-  const int own = label < 0 ? 0 : static_cast<int>(label - share.begin);
-  const bool has_label = counted && label >= 0 && run.thread_of(own, share.group) == share.lane;
-  const T label_logit = has_label ? load(x + own * step) : T{};
+  const int64_t label = p.label_in(segment.row, segment.begin, segment.begin + segment.size);
+  const int label_index = label < 0 ? 0 : static_cast<int>(label - segment.begin);
+  const bool has_label =
+      is_active && label >= 0 && run.thread_of(label_index, segment.group) == segment.lane;
+  const T label_logit = has_label ? load(x + label_index * step) : T{};
 
-  const int tail = run.tail, stride = share.group * kPack<T>;
-  int c = run.head + share.lane * kPack<T>;
+  const int tail = run.tail, stride = segment.group * kPack<T>;
+  int c = run.head + segment.lane * kPack<T>;
   const auto finish_pack = [&](Pack<T> pack, int first) {
     store_pack(out + first, gradient.of_pack(pack, first));
   };
-  if (!counted) {
+  if (!is_active) {
     for (; c < tail; c += stride) store_pack(out + c, Pack<T>{});
   } else if (step == 1 && to_boundary(x) == to_boundary(out)) {
     for (; c < tail; c += kUnroll * stride) {
@@ -78,34 +79,34 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kVariant>)
 
   // The elements before and after the packs, which is all of them if the output is strided.
 #pragma unroll 1
-  for (int first = share.lane; first < run.singles(); first += kUnroll * share.group) {
+  for (int first = segment.lane; first < run.singles(); first += kUnroll * segment.group) {
     T logits[kUnroll];
     int index[kUnroll];
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      index[u] = run.single(first + u * share.group);
-      if (counted && index[u] < share.size) logits[u] = load(x + index[u] * step);
+      index[u] = run.single(first + u * segment.group);
+      if (is_active && index[u] < segment.size) logits[u] = load(x + index[u] * step);
     }
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (index[u] >= share.size) break;
-      store(out + index[u] * out_step, counted ? gradient.of(logits[u], index[u]) : T{});
+      if (index[u] >= segment.size) break;
+      store(out + index[u] * out_step, is_active ? gradient.of(logits[u], index[u]) : T{});
     }
   }
-  if (has_label) store(out + own * out_step, gradient.of_label(label_logit, label));
+  if (has_label) store(out + label_index * out_step, gradient.of_label(label_logit, label));
 }
 
 }  // namespace
 
-void row_gradient(Place place, const GradientProblem& g) {
-  const DeviceGuard guard(place.device);
+void row_gradient(DeviceStream stream, const GradientProblem& g) {
+  const DeviceGuard guard(stream.device);
   // Nothing is merged here, so rows are split freely, and the last wave of blocks is short.
   const RowPlan plan = plan_rows(g.loss, 2 * kUnroll, int64_t{1} << 20, 1024);
   with_type(g.out.dtype, [&](auto type) {
     using T = decltype(type);
     with_variant<T>(g.loss, [&](auto variant) {
-      launch(gradient_kernel<T, decltype(variant)::value>, plan.blocks(g.loss), place.stream,
-             GradientArgs<Wide<T>>{g, LossFactors<Wide<T>>(g.loss), plan});
+      launch(gradient_kernel<T, decltype(variant)::value>, plan.blocks(g.loss), stream.handle,
+             GradientArgs<ComputeType<T>>{g, LossFactors<ComputeType<T>>(g.loss), plan});
     });
   });
 }

@@ -8,16 +8,16 @@ namespace pydevsync::cuda {
 
 // Each loss kernel is compiled for each of these, so that the usual ones take no branch for an
 // element. The first two need the same mass on every class but the label, and allow a scale.
-enum class Variant { kPlain, kCapped, kGeneral };
+enum class Variant { kUncapped, kCapped, kGeneral };
 
 // The quick tanh of 16-bit logits errs by 3e-7, and the cap multiplies that.
-constexpr double kLargestQuickCap = 128;
+constexpr double kLargestFastCap = 128;
 
 inline Variant variant_of(const LossProblem& p) {
   if (!p.has_even_mass()) return Variant::kGeneral;
-  if (p.softcap == 0) return Variant::kPlain;
+  if (p.softcap == 0) return Variant::kUncapped;
   const int bytes = size_of(p.logits.dtype);
-  const bool capped = bytes == 4 || (bytes == 2 && p.softcap <= kLargestQuickCap);
+  const bool capped = bytes == 4 || (bytes == 2 && p.softcap <= kLargestFastCap);
   return capped ? Variant::kCapped : Variant::kGeneral;
 }
 
@@ -28,7 +28,7 @@ using VariantConstant = std::integral_constant<Variant, kVariant>;
 template <typename T, typename Body>
 void with_variant(const LossProblem& p, Body body) {
   const Variant variant = variant_of(p);
-  if (variant == Variant::kPlain) return body(VariantConstant<Variant::kPlain>{});
+  if (variant == Variant::kUncapped) return body(VariantConstant<Variant::kUncapped>{});
   if constexpr (sizeof(T) < 8) {
     if (variant == Variant::kCapped) return body(VariantConstant<Variant::kCapped>{});
   }
@@ -50,7 +50,7 @@ PDS_DEVICE double tanh_of(double x) { return tanh(x); }
 
 // tanh(slope x) from one exponential and one reciprocal. tanhf takes three times the instructions,
 // and the hardware's own tanh is too coarse: under a cap of 30 it moves a probability by 1.5%.
-PDS_DEVICE float quick_tanh(float x, float slope) {
+PDS_DEVICE float fast_tanh(float x, float slope) {
   const float exponent = x * (2 * kLog2E * slope);
   const float magnitude = fmaf(2, fast_reciprocal(1 + fast_exp2(-fabsf(exponent))), -1);
   return copysignf(magnitude, exponent);
@@ -65,7 +65,7 @@ struct Transformed {
 // What the options make of the classes of one row from `begin` on. An index counts from there.
 template <typename T, Variant kVariant>
 struct Elements {
-  using A = Wide<T>;
+  using A = ComputeType<T>;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
 
   const LossProblem& p;
@@ -83,12 +83,12 @@ struct Elements {
   // Both passes must get the same bits for z, or the maximum's exponential would not be 1.
   PDS_DEVICE Transformed<A> transform(T logit) const {
     const A x = widen(logit);
-    if (kVariant == Variant::kPlain || (kGeneral && factors.softcap == 0)) {
+    if (kVariant == Variant::kUncapped || (kGeneral && factors.softcap == 0)) {
       return {rounded_product(x, factors.scale), 1};
     }
     A tanh;
     if constexpr (kVariant == Variant::kCapped && sizeof(T) == 2) {
-      tanh = quick_tanh(x, factors.slope);
+      tanh = fast_tanh(x, factors.slope);
     } else {
       tanh = tanh_of(x * factors.slope);
     }
@@ -97,7 +97,7 @@ struct Elements {
 
   // The mass on a class, leaving out a label's own.
   PDS_DEVICE A mass(int index) const {
-    if (!kGeneral || !p.dense()) return factors.floor;
+    if (!kGeneral || !p.has_dense_target()) return factors.floor;
     const A soft = p.soft.data ? soft_target(soft_offset + (begin + index) * p.soft.step) : 0;
     return (factors.keep * soft + factors.floor) * p.weight_of<A>(begin + index);
   }
@@ -127,7 +127,7 @@ struct Elements {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sum += exp_nonpositive(lower[i] - pivot);
     stats.rest = stats.rest * exp_nonpositive(fall) + sum;
-    if (!p.dense()) return;
+    if (!p.has_dense_target()) return;
     RowStats<A> target{pivot, 0, 0, 0};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) target.add_mass(mass(first + i * step), z[i]);
@@ -144,7 +144,7 @@ struct Elements {
 // The gradient of a row's elements. `of` treats the label as any other class.
 template <typename T, Variant kVariant>
 struct RowGradient {
-  using A = Wide<T>;
+  using A = ComputeType<T>;
 
   const Elements<T, kVariant>& elements;
   SavedRow<A> saved;

@@ -23,15 +23,15 @@ struct StatsArgs {
 };
 
 // Leaves out the label's mass.
-template <typename T, Variant kVariant, typename A = Wide<T>>
-PDS_DEVICE RowStats<A> stats_of_share(const Elements<T, kVariant>& elements, const T* x,
-                                      const RowShare& share) {
+template <typename T, Variant kVariant, typename A = ComputeType<T>>
+PDS_DEVICE RowStats<A> stats_of_segment(const Elements<T, kVariant>& elements, const T* x,
+                                        const RowSegment& segment) {
   const int64_t step = elements.p.logits.step;
-  const int group = share.group;
+  const int group = segment.group;
   auto stats = RowStats<A>::empty();
 
   const auto add_singly = [&](int begin, int end) {
-    int c = begin + share.lane;
+    int c = begin + segment.lane;
     for (; c + (kUnroll - 1) * group < end; c += kUnroll * group) {
       T logits[kUnroll];
 #pragma unroll
@@ -44,9 +44,9 @@ PDS_DEVICE RowStats<A> stats_of_share(const Elements<T, kVariant>& elements, con
     }
   };
 
-  const PackedRun<T> run(x, step, share.size);
+  const PackedRun<T> run(x, step, segment.size);
   const int stride = group * kPack<T>;
-  for (int c = run.head + share.lane * kPack<T>; c < run.tail; c += kUnroll * stride) {
+  for (int c = run.head + segment.lane * kPack<T>; c < run.tail; c += kUnroll * stride) {
     Pack<T> packs[kUnroll];
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
@@ -65,24 +65,24 @@ PDS_DEVICE RowStats<A> stats_of_share(const Elements<T, kVariant>& elements, con
 
 template <typename T, Variant kVariant>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kVariant>)
-    stats_kernel(const __grid_constant__ StatsArgs<Wide<T>> args) {
+    stats_kernel(const __grid_constant__ StatsArgs<ComputeType<T>> args) {
   const LossProblem& p = args.p;
-  const RowShare share(p, args.plan);
-  const bool exists = share.row < p.rows.count;
-  const Elements<T, kVariant> elements(p, args.factors, share.row, share.begin);
-  auto stats = RowStats<Wide<T>>::empty();
+  const RowSegment segment(p, args.plan);
+  const bool exists = segment.row < p.rows.count;
+  const Elements<T, kVariant> elements(p, args.factors, segment.row, segment.begin);
+  auto stats = RowStats<ComputeType<T>>::empty();
   int64_t label = -1;
   T label_logit{};
-  if (exists && !p.ignores(share.row)) {
-    const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, share.row);
-    label = p.label_in(share.row, share.begin, share.begin + share.size);
-    if (label >= 0 && share.lane == 0) label_logit = load(x + label * p.logits.step);
-    stats = stats_of_share(elements, x + share.begin * p.logits.step, share);
+  if (exists && !p.ignores(segment.row)) {
+    const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, segment.row);
+    label = p.label_in(segment.row, segment.begin, segment.begin + segment.size);
+    if (label >= 0 && segment.lane == 0) label_logit = load(x + label * p.logits.step);
+    stats = stats_of_segment(elements, x + segment.begin * p.logits.step, segment);
   }
-  stats = merge_over_group(stats, share.group);
-  if (!exists || share.lane != 0) return;
+  stats = merge_over_group(stats, segment.group);
+  if (!exists || segment.lane != 0) return;
   if (label >= 0) elements.add_label(stats, label, label_logit);
-  store(args.out + share.part * p.rows.count + share.row, stats);
+  store(args.out + segment.part * p.rows.count + segment.row, stats);
 }
 
 struct MergeArgs {
@@ -146,24 +146,24 @@ int finish_blocks(int64_t rows) {
 
 int64_t stats_scratch_bytes(const LossProblem& p) {
   const int parts = stats_plan(p).parts;
-  const bool wide = p.logits.dtype == DType::kFloat64;
-  const int64_t each = wide ? sizeof(RowStats<double>) : sizeof(RowStats<float>);
-  return parts > 1 ? parts * p.rows.count * each : 0;
+  const bool is_double = p.logits.dtype == DType::kFloat64;
+  const int64_t bytes_per_row = is_double ? sizeof(RowStats<double>) : sizeof(RowStats<float>);
+  return parts > 1 ? parts * p.rows.count * bytes_per_row : 0;
 }
 
-void row_stats(Place place, const LossProblem& p, void* stats, void* scratch) {
-  const DeviceGuard guard(place.device);
+void row_stats(DeviceStream stream, const LossProblem& p, void* stats, void* scratch) {
+  const DeviceGuard guard(stream.device);
   const RowPlan plan = stats_plan(p);
   with_type(p.logits.dtype, [&](auto type) {
     using T = decltype(type);
-    using A = Wide<T>;
+    using A = ComputeType<T>;
     auto* out = static_cast<RowStats<A>*>(plan.parts > 1 ? scratch : stats);
     with_variant<T>(p, [&](auto variant) {
-      launch(stats_kernel<T, decltype(variant)::value>, plan.blocks(p), place.stream,
+      launch(stats_kernel<T, decltype(variant)::value>, plan.blocks(p), stream.handle,
              StatsArgs<A>{p, LossFactors<A>(p), plan, out});
     });
     if (plan.parts == 1) return;
-    launch(merge_kernel<A>, ceil_div(p.rows.count, kThreads), place.stream,
+    launch(merge_kernel<A>, ceil_div(p.rows.count, kThreads), stream.handle,
            MergeArgs{scratch, plan.parts, p.rows.count, stats});
   });
 }
@@ -172,13 +172,14 @@ int64_t finish_scratch_bytes(int64_t rows) {
   return finish_blocks(rows) > 1 ? finish_blocks(rows) * sizeof(Totals) : 0;
 }
 
-void finish_rows(Place place, const FinishProblem& p, void* scratch) {
-  const DeviceGuard guard(place.device);
+void finish_rows(DeviceStream stream, const FinishProblem& p, void* scratch) {
+  const DeviceGuard guard(stream.device);
   const FinishArgs args{p, static_cast<Totals*>(scratch), finish_blocks(p.rows)};
-  const bool wide = p.dtype == DType::kFloat64;
-  launch(wide ? finish_kernel<double> : finish_kernel<float>, args.blocks, place.stream, args);
+  const bool is_double = p.dtype == DType::kFloat64;
+  launch(is_double ? finish_kernel<double> : finish_kernel<float>, args.blocks, stream.handle,
+         args);
   if (args.blocks > 1)
-    launch(wide ? total_kernel<double> : total_kernel<float>, 1, place.stream, args);
+    launch(is_double ? total_kernel<double> : total_kernel<float>, 1, stream.handle, args);
 }
 
 }  // namespace pydevsync::cuda

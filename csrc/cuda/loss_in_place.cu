@@ -118,7 +118,7 @@ struct ScaleArgs {
   int blocks;
 };
 
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads) scale_kernel(const __grid_constant__ ScaleArgs args) {
   const ScaleProblem& p = args.p;
   const A factor = load(static_cast<const A*>(p.factor));
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kThreads) scale_kernel(const __grid_constant__
 }
 
 // It depends on the row alone, so that the order of the sums is the same on every GPU. On an H100,
-// a row of either of the smaller blocks fits in that block's part of the shared memory.
+// a row of either of the smaller blocks fits in that block's part of the segmentd memory.
 int threads_for(int64_t row_bytes) {
   if (row_bytes <= 54 << 10) return kResidentThreads / 4;
   return row_bytes <= 110 << 10 ? kResidentThreads / 2 : kResidentThreads;
@@ -161,37 +161,38 @@ bool reads_once(const LossProblem& p) {
   return fits && bytes < 8 && p.logits.step == 1 && variant_of(p) != Variant::kGeneral;
 }
 
-void stats_and_gradient(Place place, const GradientProblem& g, void* stats) {
-  const DeviceGuard guard(place.device);
+void stats_and_gradient(DeviceStream stream, const GradientProblem& g, void* stats) {
+  const DeviceGuard guard(stream.device);
   const LossProblem& p = g.loss;
   int limit = 0;
-  check(get_shared_limit(&limit, place.device), "asking for the size of shared memory");
+  check(get_shared_limit(&limit, stream.device), "asking for the size of shared memory");
   const int64_t row_bytes = p.classes * size_of(p.logits.dtype);
   const int threads = threads_for(row_bytes);
-  const int room = limit / (kResidentThreads / threads) - kReservedSharedBytes;
-  const int kept_packs = static_cast<int>(lesser<int64_t>(row_bytes, room) / 16);
+  const int available_bytes = limit / (kResidentThreads / threads) - kReservedSharedBytes;
+  const int kept_packs = static_cast<int>(lesser<int64_t>(row_bytes, available_bytes) / 16);
   const OverwriteArgs args{g, LossFactors<float>(p), static_cast<RowStats<float>*>(stats), threads,
                            kept_packs};
   with_type(p.logits.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (sizeof(T) < 8) {
-      const auto kernel = variant_of(p) == Variant::kPlain ? overwrite_kernel<T, Variant::kPlain>
-                                                           : overwrite_kernel<T, Variant::kCapped>;
+      const auto kernel = variant_of(p) == Variant::kUncapped
+                              ? overwrite_kernel<T, Variant::kUncapped>
+                              : overwrite_kernel<T, Variant::kCapped>;
       // Always the same figure, since another thread may be about to launch with a longer row.
       check(allow_shared_bytes(kernel, limit - kReservedSharedBytes), "asking for shared memory");
-      launch(kernel, p.rows.count, place.stream, args, {threads, 16 * kept_packs});
+      launch(kernel, p.rows.count, stream.handle, args, {threads, 16 * kept_packs});
     }
   });
 }
 
 // The blocks are few, and each takes many parts, because most launches find a factor of 1.
-void scale(Place place, const ScaleProblem& p) {
-  const DeviceGuard guard(place.device);
-  constexpr int kSpan = 1 << 15, kMostBlocks = 4096;
+void scale(DeviceStream stream, const ScaleProblem& p) {
+  const DeviceGuard guard(stream.device);
+  constexpr int kSpan = 1 << 15, kMaxBlocks = 4096;
   const int parts = static_cast<int>(ceil_div(p.size, kSpan));
-  const int blocks = static_cast<int>(lesser<int64_t>(p.rows.count * parts, kMostBlocks));
+  const int blocks = static_cast<int>(lesser<int64_t>(p.rows.count * parts, kMaxBlocks));
   with_type(p.values.dtype, [&](auto type) {
-    launch(scale_kernel<decltype(type)>, blocks, place.stream, ScaleArgs{p, parts, kSpan, blocks});
+    launch(scale_kernel<decltype(type)>, blocks, stream.handle, ScaleArgs{p, parts, kSpan, blocks});
   });
 }
 

@@ -18,10 +18,10 @@ struct RowPlan {
   }
 };
 
-// A thread gets about `packs` packs of a row, and more if that would make over `most_parts` parts.
-// `wanted_blocks` is the number past which rows are not split further.
-inline RowPlan plan_rows(const LossProblem& p, int packs, int64_t wanted_blocks,
-                         int64_t most_parts) {
+// A thread gets about `packs` packs of a row, and more if that would make over `max_parts` parts.
+// `target_blocks` is the number past which rows are not split further.
+inline RowPlan plan_rows(const LossProblem& p, int packs, int64_t target_blocks,
+                         int64_t max_parts) {
   const int64_t pack = 16 / size_of(p.logits.dtype);
   RowPlan plan{0, 1, 0};
   // Where neighbouring rows are nearer than neighbouring classes, as in (N, C, H, W), a thread
@@ -33,7 +33,7 @@ inline RowPlan plan_rows(const LossProblem& p, int packs, int64_t wanted_blocks,
   }
   const int64_t round = packs * pack << plan.group_log2;
   const int64_t parts =
-      lesser(ceil_div(wanted_blocks, greater<int64_t>(1, plan.blocks(p))), most_parts);
+      lesser(ceil_div(target_blocks, greater<int64_t>(1, plan.blocks(p))), max_parts);
   // Within a span, 32 bits index the classes.
   const int64_t rounds = lesser(ceil_div(p.classes, parts * round), (int64_t{1} << 30) / round);
   plan.span = static_cast<int>(greater<int64_t>(1, rounds) * round);
@@ -42,7 +42,7 @@ inline RowPlan plan_rows(const LossProblem& p, int packs, int64_t wanted_blocks,
 }
 
 // One thread's place in a RowPlan.
-struct RowShare {
+struct RowSegment {
   int64_t row;    // may lie past the last row
   int64_t begin;  // the group's first class
   int size;       // and how many it takes
@@ -50,7 +50,7 @@ struct RowShare {
   int lane;
   int group;
 
-  PDS_DEVICE RowShare(const LossProblem& p, RowPlan plan) {
+  PDS_DEVICE RowSegment(const LossProblem& p, RowPlan plan) {
     const int64_t band = blockIdx.x / plan.parts;
     row = band * (kThreads >> plan.group_log2) + (threadIdx.x >> plan.group_log2);
     part = blockIdx.x % plan.parts;

@@ -18,14 +18,14 @@ namespace {
 
 using PlaceArgs = std::tuple<int, Address>;
 
-Place place_of(const PlaceArgs& args) {
+DeviceStream stream_of(const PlaceArgs& args) {
   return {std::get<0>(args), reinterpret_cast<cudaStream_t>(std::get<1>(args))};
 }
 
-std::vector<Place> places_of(const std::vector<PlaceArgs>& args) {
-  std::vector<Place> places;
-  for (const PlaceArgs& place : args) places.push_back(place_of(place));
-  return places;
+std::vector<DeviceStream> streams_of(const std::vector<PlaceArgs>& args) {
+  std::vector<DeviceStream> streams;
+  for (const PlaceArgs& stream : args) streams.push_back(stream_of(stream));
+  return streams;
 }
 
 // The statistics come first. The two kernels that need more take turns with what follows them.
@@ -46,35 +46,35 @@ PYBIND11_MODULE(_cuda, m) {
         [](const LossArgs& loss) { return stats_scratch_bytes(loss_problem(loss)); });
   m.def(
       "row_stats",
-      [](const PlaceArgs& place, const LossArgs& loss, Address stats, Address scratch) {
-        row_stats(place_of(place), loss_problem(loss), pointer(stats), pointer(scratch));
+      [](const PlaceArgs& stream, const LossArgs& loss, Address stats, Address scratch) {
+        row_stats(stream_of(stream), loss_problem(loss), pointer(stats), pointer(scratch));
       },
       no_gil);
   m.def("finish_scratch_bytes", finish_scratch_bytes);
   m.def(
       "finish_rows",
-      [](const PlaceArgs& place, const FinishArgs& args, Address scratch) {
-        finish_rows(place_of(place), finish_problem(args), pointer(scratch));
+      [](const PlaceArgs& stream, const FinishArgs& args, Address scratch) {
+        finish_rows(stream_of(stream), finish_problem(args), pointer(scratch));
       },
       no_gil);
   m.def(
       "row_gradient",
-      [](const PlaceArgs& place, const LossArgs& loss, const GradientArgs& args) {
-        row_gradient(place_of(place), gradient_problem(loss, args));
+      [](const PlaceArgs& stream, const LossArgs& loss, const GradientArgs& args) {
+        row_gradient(stream_of(stream), gradient_problem(loss, args));
       },
       no_gil);
 
   m.def("reads_once", [](const LossArgs& loss) { return reads_once(loss_problem(loss)); });
   m.def(
       "stats_and_gradient",
-      [](const PlaceArgs& place, const LossArgs& loss, const GradientArgs& args, Address stats) {
-        stats_and_gradient(place_of(place), gradient_problem(loss, args), pointer(stats));
+      [](const PlaceArgs& stream, const LossArgs& loss, const GradientArgs& args, Address stats) {
+        stats_and_gradient(stream_of(stream), gradient_problem(loss, args), pointer(stats));
       },
       no_gil);
   m.def(
       "scale",
-      [](const PlaceArgs& place, const ScaleArgs& args) {
-        scale(place_of(place), scale_problem(args));
+      [](const PlaceArgs& stream, const ScaleArgs& args) {
+        scale(stream_of(stream), scale_problem(args));
       },
       no_gil);
 
@@ -83,18 +83,18 @@ PYBIND11_MODULE(_cuda, m) {
   });
   m.def(
       "contiguous_loss",
-      [](const PlaceArgs& place, const ContiguousArgs& args, Address loss, Address scratch) {
+      [](const PlaceArgs& stream, const ContiguousArgs& args, Address loss, Address scratch) {
         const ContiguousLoss steps(args);
         void* stats = pointer(scratch);
         void* rest = pointer(scratch + steps.stats_bytes());
-        row_stats(place_of(place), steps.loss(), stats, rest);
-        finish_rows(place_of(place), steps.finish(stats, loss), rest);
+        row_stats(stream_of(stream), steps.loss(), stats, rest);
+        finish_rows(stream_of(stream), steps.finish(stats, loss), rest);
       },
       no_gil);
   m.def(
       "contiguous_gradient",
-      [](const PlaceArgs& place, const ContiguousArgs& args, Address grad_output, Address out) {
-        row_gradient(place_of(place), ContiguousLoss(args).gradient(grad_output, out));
+      [](const PlaceArgs& stream, const ContiguousArgs& args, Address grad_output, Address out) {
+        row_gradient(stream_of(stream), ContiguousLoss(args).gradient(grad_output, out));
       },
       no_gil);
 
@@ -102,13 +102,13 @@ PYBIND11_MODULE(_cuda, m) {
     m.def((name + "_scratch_bytes").c_str(),
           [=](const TokenArgs& args) { return scratch_bytes(token_problem(args)); });
     m.def((name + "_stats").c_str(),
-          [=](const PlaceArgs& place, const TokenArgs& args, Address scratch) {
-            stats(place_of(place), token_problem(args), pointer(scratch));
+          [=](const PlaceArgs& stream, const TokenArgs& args, Address scratch) {
+            stats(stream_of(stream), token_problem(args), pointer(scratch));
           },
           no_gil);
     m.def((name + "_gradient").c_str(),
-          [=](const PlaceArgs& place, const TokenArgs& args) {
-            gradient(place_of(place), token_problem(args));
+          [=](const PlaceArgs& stream, const TokenArgs& args) {
+            gradient(stream_of(stream), token_problem(args));
           },
           no_gil);
   };
@@ -118,24 +118,24 @@ PYBIND11_MODULE(_cuda, m) {
   m.def(
       "copy_many",
       [](const PlaceArgs& args, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
-        const Place place = place_of(args);
-        const DeviceGuard guard(place.device);
-        copy_many(place.stream, copy_jobs(to, from, counts));
+        const DeviceStream stream = stream_of(args);
+        const DeviceGuard guard(stream.device);
+        copy_many(stream.handle, copy_jobs(to, from, counts));
       },
       no_gil);
   m.def(
       "copy_between",
       [](const PlaceArgs& target, const PlaceArgs& source, const SideArgs& to, const SideArgs& from,
          const Sizes& counts) {
-        copy_between(place_of(target), place_of(source), copy_jobs(to, from, counts));
+        copy_between(stream_of(target), stream_of(source), copy_jobs(to, from, counts));
       },
       no_gil);
   m.def(
       "fingerprint_many",
       [](const PlaceArgs& args, const FingerprintArgs& arrays) {
-        const Place place = place_of(args);
-        const DeviceGuard guard(place.device);
-        fingerprint_many(place.stream, fingerprint_jobs(arrays));
+        const DeviceStream stream = stream_of(args);
+        const DeviceGuard guard(stream.device);
+        fingerprint_many(stream.handle, fingerprint_jobs(arrays));
       },
       no_gil);
   m.def(
@@ -146,7 +146,7 @@ PYBIND11_MODULE(_cuda, m) {
         std::vector<char*> buffers;
         for (const Address address : addresses) buffers.push_back(pointer<char>(address));
         run_schedule(instructions,
-                     {places_of(current), places_of(sending), buffers, dtypes, Op{op}});
+                     {streams_of(current), streams_of(sending), buffers, dtypes, Op{op}});
       },
       no_gil);
   m.attr("max_arrays") = kMaxArrays;
@@ -154,8 +154,8 @@ PYBIND11_MODULE(_cuda, m) {
   m.def(
       "reduce_many",
       [](const std::vector<PlaceArgs>& involved, const ReduceArgs& args) {
-        const std::vector<Place> places = places_of(involved);
-        between_barriers(places, [&] { reduce_many(places[0].stream, ReduceTable(args).jobs); });
+        const std::vector<DeviceStream> streams = streams_of(involved);
+        between_barriers(streams, [&] { reduce_many(streams[0].handle, ReduceTable(args).jobs); });
       },
       no_gil);
 }

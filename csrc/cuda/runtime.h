@@ -11,9 +11,9 @@ namespace pydevsync::cuda {
 constexpr int kThreads = 256;
 
 // A device, and torch's current stream on it for the calling thread.
-struct Place {
+struct DeviceStream {
   int device;
-  cudaStream_t stream;
+  cudaStream_t handle;
 };
 
 // Throws std::runtime_error, and clears the thread's last error.

@@ -11,9 +11,9 @@ namespace {
 constexpr int kStreamsPerDevice = 3;
 constexpr int kCurrent = 0;
 
-Place place_of_stream(int stream, const ScheduleOperands& operands) {
-  const bool is_current = stream % kStreamsPerDevice == kCurrent;
-  return (is_current ? operands.current : operands.sending).at(stream / kStreamsPerDevice);
+DeviceStream stream_at(int index, const ScheduleOperands& operands) {
+  const bool is_current = index % kStreamsPerDevice == kCurrent;
+  return (is_current ? operands.current : operands.sending).at(index / kStreamsPerDevice);
 }
 
 char* address_of(const std::pair<int, int64_t>& part, const ScheduleOperands& operands) {
@@ -22,12 +22,12 @@ char* address_of(const std::pair<int, int64_t>& part, const ScheduleOperands& op
 
 void queue_copies(int source, int target, const std::vector<Job>& jobs,
                   const ScheduleOperands& operands) {
-  const Place from = operands.sending.at(source);
+  const DeviceStream from = operands.sending.at(source);
   const int to = operands.current.at(target).device;
   const DeviceGuard guard(from.device);
   for (const auto& [leaf, size, reads, writes] : jobs) {
     check(cudaMemcpyPeerAsync(address_of(writes.at(0), operands), to,
-                              address_of(reads.at(0), operands), from.device, size, from.stream),
+                              address_of(reads.at(0), operands), from.device, size, from.handle),
           "copying between devices");
   }
 }
@@ -43,16 +43,16 @@ void queue_reduction(int device, const std::vector<Job>& jobs, const ScheduleOpe
     table.push_back({arrays[i].data(), static_cast<int>(reads.size()),
                      static_cast<int>(writes.size()), size / size_of(dtype), dtype, operands.op});
   }
-  const Place place = operands.current.at(device);
-  const DeviceGuard guard(place.device);
-  reduce_many(place.stream, table);
+  const DeviceStream stream = operands.current.at(device);
+  const DeviceGuard guard(stream.device);
+  reduce_many(stream.handle, table);
 }
 
 void queue_all(const std::vector<Instruction>& instructions, const ScheduleOperands& operands) {
-  std::map<int, Mark> marks;
+  std::map<int, RecordedEvent> events;
   for (const auto& [waits, step, records] : instructions) {
     for (const auto& [stream, event] : waits) {
-      marks.at(event).hold_back(place_of_stream(stream, operands));
+      events.at(event).block(stream_at(stream, operands));
     }
     if (step) {
       const auto& [source, target, jobs, reads_after, writes_after] = *step;
@@ -63,7 +63,7 @@ void queue_all(const std::vector<Instruction>& instructions, const ScheduleOpera
       }
     }
     for (const auto& [stream, event] : records) {
-      marks.try_emplace(event, place_of_stream(stream, operands));
+      events.try_emplace(event, stream_at(stream, operands));
     }
   }
 }
@@ -74,9 +74,9 @@ void run_schedule(const std::vector<Instruction>& instructions, const ScheduleOp
   try {
     queue_all(instructions, operands);
   } catch (...) {
-    for (const Place& sender : operands.sending) {
-      const Mark sent(sender);
-      for (const Place& place : operands.current) sent.hold_back(place);
+    for (const DeviceStream& sender : operands.sending) {
+      const RecordedEvent sent(sender);
+      for (const DeviceStream& stream : operands.current) sent.block(stream);
     }
     throw;
   }

@@ -25,8 +25,8 @@ using Instruction = std::tuple<Signals, std::optional<Step>, Signals>;
 
 // What the numbers in a schedule stand for.
 struct ScheduleOperands {
-  std::vector<Place> current;  // for each device
-  std::vector<Place> sending;
+  std::vector<DeviceStream> current;  // for each device
+  std::vector<DeviceStream> sending;
   std::vector<char*> buffers;
   std::vector<int> dtypes;  // for each leaf, if there are reductions
   Op op;

@@ -57,7 +57,7 @@ struct Line {
   }
 
   template <typename T, int kCount>
-  PDS_DEVICE void write_pack(int index, const Wide<T> (&values)[kCount]) const {
+  PDS_DEVICE void write_pack(int index, const ComputeType<T> (&values)[kCount]) const {
     struct alignas(kCount * sizeof(T)) Narrowed {
       T at[kCount];
     } pack;
@@ -66,15 +66,15 @@ struct Line {
     store(reinterpret_cast<Narrowed*>(at<T>(index)), pack);
   }
 
-  PDS_DEVICE void clear(const RowShare& share) const {
+  PDS_DEVICE void clear(const RowSegment& segment) const {
     with_width([&](auto word) {
       using Word = decltype(word);
-      const PackedRun<Word> run(at<Word>(0), step, share.size);
-      const int stride = share.group * kPack<Word>;
-      for (int c = run.head + share.lane * kPack<Word>; c < run.tail; c += stride) {
+      const PackedRun<Word> run(at<Word>(0), step, segment.size);
+      const int stride = segment.group * kPack<Word>;
+      for (int c = run.head + segment.lane * kPack<Word>; c < run.tail; c += stride) {
         store_pack(at<Word>(c), Pack<Word>{});
       }
-      for (int single = share.lane; single < run.singles(); single += share.group) {
+      for (int single = segment.lane; single < run.singles(); single += segment.group) {
         store(at<Word>(run.single(single)), word);
       }
     });
@@ -98,8 +98,8 @@ struct Batch {
 
   A first[kCount];  // a kernel that writes puts its results here
   A second[kCount];
-  int index[kCount];  // within the share, in rising order
-  int end;            // of the share
+  int index[kCount];  // within the segment, in rising order
+  int end;            // of the segment
 
   PDS_DEVICE bool has(int i) const { return kIsPack || index[i] < end; }
 };
@@ -111,7 +111,7 @@ struct Input {
 
   template <int kCount>
   PDS_DEVICE void unscale(A (&values)[kCount]) const {
-    if (scaling.leaves_logits()) return;
+    if (scaling.is_identity()) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = unscaled(scaling, values[i]);
   }
@@ -121,7 +121,7 @@ struct Input {
 // T is the type of the first input.
 template <typename T, int kInputs, bool kWrites>
 struct Walk {
-  using A = Wide<T>;
+  using A = ComputeType<T>;
   // Loads in flight per thread and input.
   static constexpr int kUnroll = 4 / kInputs;
   static constexpr int kSingles = 4;
@@ -131,11 +131,11 @@ struct Walk {
   Line out;
 
   template <typename Body>
-  PDS_DEVICE void run(const RowShare& share, Body body) const {
-    const PackedRun<T> run(first.line.template at<T>(0), lie_alike() ? 1 : 0, share.size);
-    const int stride = share.group * kPack<T>;
+  PDS_DEVICE void run(const RowSegment& segment, Body body) const {
+    const PackedRun<T> run(first.line.template at<T>(0), have_same_layout() ? 1 : 0, segment.size);
+    const int stride = segment.group * kPack<T>;
 #pragma unroll 1
-    for (int c = run.head + share.lane * kPack<T>; c < run.tail; c += kUnroll * stride) {
+    for (int c = run.head + segment.lane * kPack<T>; c < run.tail; c += kUnroll * stride) {
       Pack<T> packs[kUnroll][2];
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) {
@@ -152,13 +152,13 @@ struct Walk {
       }
     }
 #pragma unroll 1
-    for (int single = share.lane; single < run.singles(); single += kSingles * share.group) {
-      take_singles(run, single, share.group, body);
+    for (int single = segment.lane; single < run.singles(); single += kSingles * segment.group) {
+      take_singles(run, single, segment.group, body);
     }
   }
 
  private:
-  PDS_DEVICE bool lie_alike() const {
+  PDS_DEVICE bool have_same_layout() const {
     const int head = to_boundary(first.line.template at<T>(0));
     if (first.line.step != 1) return false;
     if (kWrites && !out.has_pack_at(head, kPack<T>)) return false;
@@ -226,28 +226,28 @@ struct TokenLaunch {
         plan(plan),
         parts(parts) {}
 
-  PDS_DEVICE bool counts(int64_t row) const {
+  PDS_DEVICE bool is_active(int64_t row) const {
     return row < p.student.rows.count && !p.student.ignores(row);
   }
 
-  PDS_DEVICE Line line(const View& view, const RowShare& share) const {
-    return Line::of(p.student.rows, view, share.row, share.begin);
+  PDS_DEVICE Line line(const View& view, const RowSegment& segment) const {
+    return Line::of(p.student.rows, view, segment.row, segment.begin);
   }
 
-  PDS_DEVICE Input<A> student(const RowShare& share) const {
-    return {line(p.student.logits, share), student_scaling};
+  PDS_DEVICE Input<A> student(const RowSegment& segment) const {
+    return {line(p.student.logits, segment), student_scaling};
   }
 
-  PDS_DEVICE Input<A> teacher(const RowShare& share) const {
-    return {line(p.teacher, share), teacher_scaling};
+  PDS_DEVICE Input<A> teacher(const RowSegment& segment) const {
+    return {line(p.teacher, segment), teacher_scaling};
   }
 
   // Merges the sums of a thread group, and stores them. Every thread of the block must call it.
   template <typename Sums>
-  PDS_DEVICE void store_part(const RowShare& share, Sums sums) const {
-    sums = merge_over_group(sums, share.group);
-    if (share.lane != 0 || !counts(share.row)) return;
-    store(static_cast<Sums*>(parts) + share.part * p.student.rows.count + share.row, sums);
+  PDS_DEVICE void store_part(const RowSegment& segment, Sums sums) const {
+    sums = merge_over_group(sums, segment.group);
+    if (segment.lane != 0 || !is_active(segment.row)) return;
+    store(static_cast<Sums*>(parts) + segment.part * p.student.rows.count + segment.row, sums);
   }
 
   template <typename Sums>
@@ -273,6 +273,6 @@ template <typename T>
 constexpr int kResidentTokenBlocks = sizeof(T) == 8 ? 1 : 3;
 
 // The row of a thread, in a kernel that has one thread for each.
-PDS_DEVICE int64_t own_row() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+PDS_DEVICE int64_t row_of_thread() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
 }  // namespace pydevsync::cuda

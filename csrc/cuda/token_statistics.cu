@@ -15,7 +15,7 @@ namespace {
 // Adds classes that come after all those in `sums`. Each meets the maximum so far, and the lower
 // of the two goes to the sums. The earlier sums move to the new maximum once for them all.
 template <typename A, typename Values>
-PDS_DEVICE void add_batch(TokenSums<A>& sums, const Values& batch, A share_of_row) {
+PDS_DEVICE void add_batch(TokenSums<A>& sums, const Values& batch, A inverse_classes) {
   const A earlier_pivot = pivot_of(sums.max);
   A lower[Values::kCount], mean = 0;
 #pragma unroll
@@ -25,48 +25,48 @@ PDS_DEVICE void add_batch(TokenSums<A>& sums, const Values& batch, A share_of_ro
     lower[i] = leads ? sums.max : value;
     sums.top = leads ? batch.index[i] : sums.top;
     sums.max = fmax(sums.max, value);
-    if (batch.has(i)) mean = fma(value, share_of_row, mean);
+    if (batch.has(i)) mean = fma(value, inverse_classes, mean);
   }
   const A pivot = pivot_of(sums.max);
   A rest = 0, squares = 0, depth = 0;
 #pragma unroll
   for (int i = 0; i < Values::kCount; ++i) {
     const A below = (lower[i] - pivot) * sums.gain;
-    const A share = exp_nonpositive(below);
-    rest += share;
-    squares = fma(share, share, squares);
-    depth = fma(share, fmax(below, -kDeepest<A>), depth);
+    const A e = exp_nonpositive(below);
+    rest += e;
+    squares = fma(e, e, squares);
+    depth = fma(e, fmax(below, -kDeepest<A>), depth);
   }
-  const A fall = not_too_deep<A>((earlier_pivot - pivot) * sums.gain);
-  const A share = exp_nonpositive(fall);
-  sums.depth = fma(share, fma(sums.rest, fall, sums.depth), depth);
-  sums.rest = fma(share, sums.rest, rest);
-  sums.squares = fma(share * share, sums.squares, squares);
+  const A fall = clamp_depth<A>((earlier_pivot - pivot) * sums.gain);
+  const A rescale = exp_nonpositive(fall);
+  sums.depth = fma(rescale, fma(sums.rest, fall, sums.depth), depth);
+  sums.rest = fma(rescale, sums.rest, rest);
+  sums.squares = fma(rescale * rescale, sums.squares, squares);
   sums.mean += mean;
 }
 
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
     token_sums_kernel(const __grid_constant__ TokenLaunch<A> args) {
-  const RowShare share(args.p.student, args.plan);
-  const A share_of_row = 1 / static_cast<A>(args.p.student.classes);
+  const RowSegment segment(args.p.student, args.plan);
+  const A inverse_classes = 1 / static_cast<A>(args.p.student.classes);
   // The single elements lie on both sides of the packs, so they have sums of their own.
   auto of_packs = TokenSums<A>::empty(args.student_scaling.gain), of_singles = of_packs;
-  if (args.counts(share.row)) {
-    Walk<T, 1, false>{args.student(share)}.run(share, [&](auto& batch) {
-      add_batch(batch.kPacked ? of_packs : of_singles, batch, share_of_row);
+  if (args.is_active(segment.row)) {
+    Walk<T, 1, false>{args.student(segment)}.run(segment, [&](auto& batch) {
+      add_batch(batch.kPacked ? of_packs : of_singles, batch, inverse_classes);
     });
   }
   of_packs.merge(of_singles);
-  if (of_packs.top != INT32_MAX) of_packs.top += static_cast<int>(share.begin);
-  args.store_part(share, of_packs);
+  if (of_packs.top != INT32_MAX) of_packs.top += static_cast<int>(segment.begin);
+  args.store_part(segment, of_packs);
 }
 
 template <typename A>
 __global__ void __launch_bounds__(kThreads, 1)
     token_finish_kernel(const __grid_constant__ TokenLaunch<A> args) {
   const LossProblem& p = args.p.student;
-  const int64_t row = own_row();
+  const int64_t row = row_of_thread();
   if (row >= p.rows.count) return;
   TokenRow<A> result{};
   if (!p.ignores(row)) {
@@ -78,29 +78,29 @@ __global__ void __launch_bounds__(kThreads, 1)
   store(static_cast<TokenRow<A>*>(args.p.stats) + row, result);
 }
 
-template <typename T, typename A = Wide<T>>
+template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
     token_gradient_kernel(const __grid_constant__ TokenLaunch<A> args) {
   const LossProblem& p = args.p.student;
-  const RowShare share(p, args.plan);
-  if (share.row >= p.rows.count) return;
-  const Line out = args.line(args.p.out, share);
-  if (p.ignores(share.row)) return out.clear(share);
+  const RowSegment segment(p, args.plan);
+  if (segment.row >= p.rows.count) return;
+  const Line out = args.line(args.p.out, segment);
+  if (p.ignores(segment.row)) return out.clear(segment);
 
-  const auto saved = load(static_cast<const TokenRow<A>*>(args.p.stats) + share.row);
-  const auto factors = load(static_cast<const TokenFactors<A>*>(args.p.factor) + share.row);
-  const int64_t label = p.label_in(share.row, 0, p.classes);
+  const auto saved = load(static_cast<const TokenRow<A>*>(args.p.stats) + segment.row);
+  const auto factors = load(static_cast<const TokenFactors<A>*>(args.p.factor) + segment.row);
+  const int64_t label = p.label_in(segment.row, 0, p.classes);
   const TokenGradient<A> gradient(saved, factors, label, p.classes);
-  const int own_label = static_cast<int>(label - share.begin);
-  const int own_top = static_cast<int>(saved.argmax) - static_cast<int>(share.begin);
+  const int label_index = static_cast<int>(label - segment.begin);
+  const int top_index = static_cast<int>(saved.argmax) - static_cast<int>(segment.begin);
   const Scaling<A>& scaling = args.student_scaling;
-  Walk<T, 1, true>{args.student(share), {}, out}.run(share, [&](auto& batch) {
+  Walk<T, 1, true>{args.student(segment), {}, out}.run(segment, [&](auto& batch) {
 #pragma unroll
     for (int i = 0; i < batch.kCount; ++i) {
-      const A below = not_too_deep<A>((batch.first[i] - saved.max) * scaling.gain);
+      const A below = clamp_depth<A>((batch.first[i] - saved.max) * scaling.gain);
       A for_z = gradient.of(below, exp_nonpositive(below));
-      if (batch.index[i] == own_label) for_z += gradient.on_label;
-      if (batch.index[i] == own_top) for_z = gradient.at_top;
+      if (batch.index[i] == label_index) for_z += gradient.on_label;
+      if (batch.index[i] == top_index) for_z = gradient.at_top;
       batch.first[i] = for_z * scaling.derivative(batch.first[i]);
     }
   });
@@ -110,27 +110,27 @@ __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
 
 int64_t token_scratch_bytes(const TokenProblem& p) {
   const bool is_double = p.student.logits.dtype == DType::kFloat64;
-  const int64_t each = is_double ? sizeof(TokenSums<double>) : sizeof(TokenSums<float>);
-  return plan_for_sums(p).parts * p.student.rows.count * each;
+  const int64_t bytes_per_row = is_double ? sizeof(TokenSums<double>) : sizeof(TokenSums<float>);
+  return plan_for_sums(p).parts * p.student.rows.count * bytes_per_row;
 }
 
-void token_stats(Place place, const TokenProblem& p, void* scratch) {
-  const DeviceGuard guard(place.device);
+void token_stats(DeviceStream stream, const TokenProblem& p, void* scratch) {
+  const DeviceGuard guard(stream.device);
   with_type(p.student.logits.dtype, [&](auto type) {
     using T = decltype(type);
-    const TokenLaunch<Wide<T>> args(p, plan_for_sums(p), scratch);
-    launch(token_sums_kernel<T>, args.plan.blocks(p.student), place.stream, args);
-    launch(token_finish_kernel<Wide<T>>, ceil_div(p.student.rows.count, kThreads), place.stream,
-           args);
+    const TokenLaunch<ComputeType<T>> args(p, plan_for_sums(p), scratch);
+    launch(token_sums_kernel<T>, args.plan.blocks(p.student), stream.handle, args);
+    launch(token_finish_kernel<ComputeType<T>>, ceil_div(p.student.rows.count, kThreads),
+           stream.handle, args);
   });
 }
 
-void token_gradient(Place place, const TokenProblem& p) {
-  const DeviceGuard guard(place.device);
+void token_gradient(DeviceStream stream, const TokenProblem& p) {
+  const DeviceGuard guard(stream.device);
   with_type(p.student.logits.dtype, [&](auto type) {
     using T = decltype(type);
-    const TokenLaunch<Wide<T>> args(p, plan_for_gradient(p), nullptr);
-    launch(token_gradient_kernel<T>, args.plan.blocks(p.student), place.stream, args);
+    const TokenLaunch<ComputeType<T>> args(p, plan_for_gradient(p), nullptr);
+    launch(token_gradient_kernel<T>, args.plan.blocks(p.student), stream.handle, args);
   });
 }
 

@@ -9,12 +9,12 @@ namespace pydevsync::cuda {
 
 // Writes TokenRow[rows]. `scratch` holds token_scratch_bytes(p).
 int64_t token_scratch_bytes(const TokenProblem& p);
-void token_stats(Place place, const TokenProblem& p, void* scratch);
-void token_gradient(Place place, const TokenProblem& p);
+void token_stats(DeviceStream stream, const TokenProblem& p, void* scratch);
+void token_gradient(DeviceStream stream, const TokenProblem& p);
 
 // Writes DivergenceRow[rows]. `scratch` holds divergence_scratch_bytes(p).
 int64_t divergence_scratch_bytes(const TokenProblem& p);
-void divergence_stats(Place place, const TokenProblem& p, void* scratch);
-void divergence_gradient(Place place, const TokenProblem& p);
+void divergence_stats(DeviceStream stream, const TokenProblem& p, void* scratch);
+void divergence_gradient(DeviceStream stream, const TokenProblem& p);
 
 }  // namespace pydevsync::cuda

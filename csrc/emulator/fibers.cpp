@@ -50,8 +50,8 @@ struct Context {
 struct Fiber {
   Context context;
   State state;
-  const void* offered;  // the operands of a pending shuffle
-  void* wanted;
+  const void* sent;  // the operands of a pending shuffle
+  void* received;
   size_t bytes;
   int mask;
 };
@@ -106,7 +106,7 @@ void add_fiber() {
   switch_context(scheduler, fiber.context, &start);
 }
 
-std::vector<unsigned> turns(unsigned count) {
+std::vector<unsigned> run_order(unsigned count) {
   static std::mt19937 random;
   std::vector<unsigned> indices(count);
   std::iota(indices.begin(), indices.end(), 0);
@@ -127,17 +127,17 @@ bool run_warp(unsigned first, const std::vector<unsigned>& lanes) {
     if (shuffling != 32) return shuffling == 0;
     for (const unsigned lane : lanes) {
       Fiber& fiber = *fibers[first + lane];
-      std::memcpy(fiber.wanted, fibers[first + (lane ^ fiber.mask)]->offered, fiber.bytes);
+      std::memcpy(fiber.received, fibers[first + (lane ^ fiber.mask)]->sent, fiber.bytes);
       fiber.state = State::kReady;
     }
   }
 }
 
 bool run_block(unsigned threads) {
-  const std::vector<unsigned> lanes = turns(32);
+  const std::vector<unsigned> lanes = run_order(32);
   for (;;) {
     for (unsigned thread = 0; thread < threads; ++thread) fibers[thread]->state = State::kReady;
-    for (const unsigned warp : turns(threads / 32)) {
+    for (const unsigned warp : run_order(threads / 32)) {
       if (!run_warp(warp * 32, lanes)) return false;
     }
     const auto waiting = std::count_if(fibers.begin(), fibers.begin() + threads, [](auto& fiber) {
@@ -152,7 +152,7 @@ bool run_block(unsigned threads) {
 bool run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
   while (fibers.size() < threads) add_fiber();
   current_kernel = &kernel;
-  for (const unsigned block : turns(blocks)) {
+  for (const unsigned block : run_order(blocks)) {
     blockIdx.x = block;
     if (run_block(threads)) continue;
     fibers.clear();  // they are stuck inside the kernel
@@ -163,10 +163,10 @@ bool run_grid(unsigned blocks, unsigned threads, const std::function<void()>& ke
 
 void block_barrier() { yield(State::kAtBarrier); }
 
-void shuffle_xor(const void* mine, void* theirs, size_t bytes, int mask) {
+void shuffle_xor(const void* value, void* result, size_t bytes, int mask) {
   Fiber& fiber = *fibers[threadIdx.x];
-  fiber.offered = mine;
-  fiber.wanted = theirs;
+  fiber.sent = value;
+  fiber.received = result;
   fiber.bytes = bytes;
   fiber.mask = mask;
   yield(State::kAtShuffle);

@@ -20,6 +20,6 @@ inline Order order = Order::kForward;
 bool run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
 
 void block_barrier();
-void shuffle_xor(const void* mine, void* theirs, size_t bytes, int mask);
+void shuffle_xor(const void* value, void* result, size_t bytes, int mask);
 
 }  // namespace pydevsync::emulator

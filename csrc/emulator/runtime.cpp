@@ -20,7 +20,7 @@ struct EmulatedEvent {
 namespace {
 
 Machine* machine;
-thread_local int context = -1;  // the current device; a new thread has none
+thread_local int current_context = -1;  // the current device; a new thread has none
 thread_local cudaError_t last_error = cudaSuccess;
 std::atomic<uint32_t> devices_used{0};
 std::atomic<int> queueing_calls{0}, calls_until_failure{-1}, failure{0};
@@ -29,9 +29,9 @@ cudaError_t fail(cudaError_t status) { return last_error = status; }
 
 // As in CUDA, a call with no context makes one on device 0.
 int current_device() {
-  context = std::max(context, 0);
-  devices_used |= 1u << context;
-  return context;
+  current_context = std::max(current_context, 0);
+  devices_used |= 1u << current_context;
+  return current_context;
 }
 
 // Runs one call of the runtime, unless a test has chosen it to fail.
@@ -52,7 +52,7 @@ Stream stream_of(cudaStream_t handle) {
 // What the running kernel has done to one allocation.
 struct Footprint {
   Allocation block;
-  bool works[2];  // for reading and for writing
+  bool link_works[2];  // for reading and for writing
   const char* first[2];
   const char* end[2];
 };
@@ -84,7 +84,7 @@ const char* cudaGetErrorString(cudaError_t status) {
 
 cudaError_t cudaSetDevice(int device) {
   return call([&] {
-    context = device;
+    current_context = device;
     current_device();
     return cudaSuccess;
   });
@@ -138,12 +138,12 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int f
 }
 
 int cuCtxGetCurrent(void** out) {
-  *out = reinterpret_cast<void*>(intptr_t{context} + 1);
+  *out = reinterpret_cast<void*>(intptr_t{current_context} + 1);
   return 0;
 }
 
 int cuCtxSetCurrent(void* handle) {
-  context = static_cast<int>(reinterpret_cast<intptr_t>(handle)) - 1;
+  current_context = static_cast<int>(reinterpret_cast<intptr_t>(handle)) - 1;
   return 0;
 }
 
@@ -160,11 +160,11 @@ cudaError_t launch(unsigned blocks, unsigned threads, cudaStream_t handle,
     footprints.clear();
     kernel_status = cudaSuccess;
     if (!run_grid(blocks, threads, kernel)) return cudaErrorLaunchFailure;
-    for (const Footprint& use : footprints) {
+    for (const Footprint& footprint : footprints) {
       for (const bool write : {false, true}) {
-        if (!use.end[write]) continue;
-        const size_t bytes = use.end[write] - use.first[write];
-        machine->access(stream, {use.first[write], bytes}, write);
+        if (!footprint.end[write]) continue;
+        const size_t bytes = footprint.end[write] - footprint.first[write];
+        machine->access(stream, {footprint.first[write], bytes}, write);
       }
     }
     return kernel_status;
@@ -179,27 +179,28 @@ void note_launch(const void* kernel) {
 bool access(const void* address, size_t bytes, size_t alignment, bool write) {
   const char* first = static_cast<const char*>(address);
   if (reinterpret_cast<uintptr_t>(address) % alignment) kernel_status = cudaErrorMisalignedAddress;
-  const auto holds = [&](const Footprint& use) {
-    const Range range = use.block.range;
+  const auto holds = [&](const Footprint& footprint) {
+    const Range range = footprint.block.range;
     return range.data <= first && first + bytes <= range.data + range.bytes;
   };
-  auto use = std::find_if(footprints.rbegin(), footprints.rend(), holds);
-  if (use == footprints.rend()) {
+  auto footprint = std::find_if(footprints.rbegin(), footprints.rend(), holds);
+  if (footprint == footprints.rend()) {
     const Allocation block = machine->find(address);
     const int owner = block.device;
-    const bool local = owner == context || owner == kHost;
-    if (!holds({block, {}, {}, {}}) || !(local || machine->peer_enabled(context, owner))) {
+    const bool local = owner == current_context || owner == kHost;
+    if (!holds({block, {}, {}, {}}) || !(local || machine->peer_enabled(current_context, owner))) {
       kernel_status = cudaErrorIllegalAddress;
       return true;  // so that AddressSanitizer sees the access too
     }
-    const bool reads = local || !machine->peer_faulty(owner, context);
-    const bool writes = local || !machine->peer_faulty(context, owner);
+    const bool reads = local || !machine->peer_faulty(owner, current_context);
+    const bool writes = local || !machine->peer_faulty(current_context, owner);
     footprints.push_back({block, {reads, writes}, {}, {}});
-    use = footprints.rbegin();
+    footprint = footprints.rbegin();
   }
-  use->first[write] = use->end[write] ? std::min(use->first[write], first) : first;
-  use->end[write] = std::max(use->end[write], first + bytes);
-  return use->works[write];
+  footprint->first[write] =
+      footprint->end[write] ? std::min(footprint->first[write], first) : first;
+  footprint->end[write] = std::max(footprint->end[write], first + bytes);
+  return footprint->link_works[write];
 }
 
 }  // namespace pydevsync::emulator
@@ -210,7 +211,7 @@ extern "C" {
 
 void pds_attach(Machine* model) { machine = model; }
 void pds_set_order(int order) { pydevsync::emulator::order = pydevsync::emulator::Order{order}; }
-int pds_current_context() { return context; }
+int pds_current_context() { return current_context; }
 int pds_last_error() { return last_error; }
 
 // Both count from the previous call. The second counts records, waits, copies and launches.

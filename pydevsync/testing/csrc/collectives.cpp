@@ -85,7 +85,7 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
       TORCH_CHECK_VALUE(t.is_cuda() && t.layout() == at::kStrided,
                         "Tensors must be CUDA and dense");
       // The first argument is the output of every operator but `send`.
-      touch(t, i == first && name != "c10d::send");
+      record_access(t, i == first && name != "c10d::send");
       at::Tensor view = host_view(t);
       if (takes_flat_tensors(name)) {
         TORCH_CHECK_VALUE(t.is_non_overlapping_and_dense(), "Tensors must be contiguous");

@@ -122,8 +122,8 @@ const at::Generator& default_generator(c10::DeviceIndex) {
 
 at::Generator host_generator(const std::optional<at::Generator>& generator, c10::Device device) {
   if (!generator || !generator->defined()) {
-    const at::Generator& standard = default_generator(device.index());
-    return kIsCuda ? standard.get<Generator>()->next_host() : standard;
+    const at::Generator& fallback = default_generator(device.index());
+    return kIsCuda ? fallback.get<Generator>()->next_host() : fallback;
   }
   const c10::DeviceType expected = kIsCuda ? device.type() : kDeviceType;
   TORCH_CHECK(generator->device().type() == expected, "Expected a '", expected,

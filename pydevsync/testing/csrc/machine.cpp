@@ -54,7 +54,7 @@ struct Block {
   size_t bytes;
   Stream owner;
   std::vector<Access> accesses;
-  std::set<Key> kept_for;
+  std::set<Key> recorded_streams;
 };
 
 enum class Fault : int { kNone = 0, kZeros = 1, kGarbage = 2, kFirstTime = 3, kNoPeerAccess = 4 };
@@ -106,7 +106,7 @@ struct Model final : Machine {
 
   // Ends the copies that `done` selects.
   template <typename Done>
-  void land(Done done) {
+  void finish_copies(Done done) {
     std::erase_if(in_flight, [&](const InFlight& copy) {
       if (!done(copy.access)) return false;
       char* data = const_cast<char*>(copy.access.range.data);
@@ -124,7 +124,7 @@ struct Model final : Machine {
     if (!waiter) ++counters.host_waits;
     if (!checking) return;
     merge(waiter ? clock_of(*waiter) : host, clock);
-    if (!waiter) land([&](const Access& copy) { return copy.ended_by(host); });
+    if (!waiter) finish_copies([&](const Access& copy) { return copy.ended_by(host); });
   }
 
   bool drops_this_wait() { return counters.waits++ == wait_to_drop; }
@@ -140,9 +140,10 @@ struct Model final : Machine {
     const std::lock_guard lock(mutex);
     const auto found = block_at(data);
     const Block& block = found->second;
-    land([&](const Access& copy) { return overlap(copy.range, {found->first, block.bytes}); });
+    finish_copies(
+        [&](const Access& copy) { return overlap(copy.range, {found->first, block.bytes}); });
     for (const Access& use : block.accesses) {
-      if (block.owner.device == kHost || block.kept_for.count(use.stream)) continue;
+      if (block.owner.device == kHost || block.recorded_streams.count(use.stream)) continue;
       if (use.ended_by(clock_of(block.owner))) continue;
       report("memory of " + name_of(key_of(block.owner)) + " was freed while " +
              name_of(use.stream) + " may still use it");
@@ -157,10 +158,10 @@ struct Model final : Machine {
     return {{block->first, block->second.bytes}, block->second.owner.device};
   }
 
-  void keep_for(const void* address, Stream stream) override {
+  void record_stream(const void* address, Stream stream) override {
     const std::lock_guard lock(mutex);
     const auto block = block_at(address);
-    if (block != blocks.end()) block->second.kept_for.insert(key_of(stream));
+    if (block != blocks.end()) block->second.recorded_streams.insert(key_of(stream));
   }
 
   void access(Stream stream, Range range, bool write) override {
@@ -180,7 +181,8 @@ struct Model final : Machine {
       return false;
     });
     block->second.accesses.push_back(now);
-    land([&](const Access& copy) { return overlap(copy.range, range) && (write || copy.write); });
+    finish_copies(
+        [&](const Access& copy) { return overlap(copy.range, range) && (write || copy.write); });
   }
 
   void multiplied(Stream stream, int64_t multiply_adds) override {
@@ -213,7 +215,7 @@ struct Model final : Machine {
 
   void synchronize(Stream stream) override {
     const std::lock_guard lock(mutex);
-    if (!drops_this_wait()) join(nullptr, stream);
+    if (!drops_this_wait()) wait_for_stream(nullptr, stream);
   }
 
   void synchronize_device(int device) override {
@@ -227,7 +229,7 @@ struct Model final : Machine {
     catch_up(nullptr, all);
   }
 
-  void join(const Stream* waiter, Stream other) override {
+  void wait_for_stream(const Stream* waiter, Stream other) override {
     const std::lock_guard lock(mutex);
     if (waiter) {
       journal.add(Step::kRecord, other, number_of(this));
@@ -255,7 +257,7 @@ struct Model final : Machine {
     if (fault == Fault::kFirstTime) fault = Fault::kNone;
   }
 
-  void start(Stream stream, Range pinned, bool write) {
+  void start_copy(Stream stream, Range pinned, bool write) {
     access(stream, pinned, write);
     const Access copy{key_of(stream), clock_of(stream)[key_of(stream)], pinned, write};
     in_flight.push_back({copy, std::string(pinned.data, pinned.bytes)});
@@ -264,13 +266,13 @@ struct Model final : Machine {
   void downloaded(Stream stream, Range pinned) override {
     const std::lock_guard lock(mutex);
     if (!checking) return;
-    start(stream, pinned, true);
+    start_copy(stream, pinned, true);
     std::memset(const_cast<char*>(pinned.data), 0xFF, pinned.bytes);
   }
 
   void uploading(Stream stream, Range pinned) override {
     const std::lock_guard lock(mutex);
-    if (checking) start(stream, pinned, false);
+    if (checking) start_copy(stream, pinned, false);
   }
 
   void enable_peer(int from, int to) override {
@@ -325,7 +327,7 @@ PDS_EXPORT bool pds_start_checking(int64_t wait_to_drop) {
 PDS_EXPORT const char* pds_stop_checking() {
   Model& m = model();
   const std::lock_guard lock(m.mutex);
-  m.land([](const Access&) { return true; });
+  m.finish_copies([](const Access&) { return true; });
   m.checking = false;
   m.wait_to_drop = -1;
   m.clocks.clear();

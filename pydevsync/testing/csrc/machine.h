@@ -39,7 +39,7 @@ class Machine {
   virtual void freed(const void* data) = 0;
   virtual Allocation find(const void* address) = 0;
   // Tensor.record_stream: the allocator will wait for `stream` before it reuses the memory.
-  virtual void keep_for(const void* address, Stream stream) = 0;
+  virtual void record_stream(const void* address, Stream stream) = 0;
 
   // Work on `stream` reads or writes `range`.
   virtual void access(Stream stream, Range range, bool write) = 0;
@@ -51,7 +51,7 @@ class Machine {
   virtual void synchronize(Stream stream) = 0;
   virtual void synchronize_device(int device) = 0;
   // A wait inside one of torch's copies.
-  virtual void join(const Stream* waiter, Stream other) = 0;
+  virtual void wait_for_stream(const Stream* waiter, Stream other) = 0;
 
   // Bytes have gone from one device to another. A faulty pair then spoils `written`.
   virtual void copied(Stream stream, int from, int to, Range written, size_t bytes) = 0;

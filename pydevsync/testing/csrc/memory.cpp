@@ -20,7 +20,7 @@ constexpr size_t kPoisonedEnd = size_t{256} << 10;
 // CUDA's caching allocator counts in multiples of 512 bytes.
 constexpr size_t kGranule = kIsCuda ? 512 : 1;
 
-size_t counted(size_t bytes) { return (bytes + kGranule - 1) / kGranule * kGranule; }
+size_t rounded_size(size_t bytes) { return (bytes + kGranule - 1) / kGranule * kGranule; }
 
 // What each device holds. Nothing is cached, so what is reserved is what is allocated.
 struct Accounts {
@@ -31,17 +31,17 @@ struct Accounts {
 
     int64_t in_use() const { return stats.allocated_bytes[0].current; }
 
-    template <typename Change>
-    void for_each_stat(size_t bytes, Change change) {
+    template <typename Function>
+    void for_each_stat(size_t bytes, Function function) {
       const size_t pool = bytes <= size_t{1} << 20 ? 1 : 2;  // the small or the large one
       for (const size_t index : {size_t{0}, pool}) {
-        change(stats.allocation[index], 1);
-        change(stats.active[index], 1);
-        change(stats.segment[index], 1);
-        change(stats.allocated_bytes[index], counted(bytes));
-        change(stats.active_bytes[index], counted(bytes));
-        change(stats.reserved_bytes[index], counted(bytes));
-        change(stats.requested_bytes[index], bytes);
+        function(stats.allocation[index], 1);
+        function(stats.active[index], 1);
+        function(stats.segment[index], 1);
+        function(stats.allocated_bytes[index], rounded_size(bytes));
+        function(stats.active_bytes[index], rounded_size(bytes));
+        function(stats.reserved_bytes[index], rounded_size(bytes));
+        function(stats.requested_bytes[index], bytes);
       }
     }
   };
@@ -54,13 +54,13 @@ struct Accounts {
     const std::lock_guard lock(mutex);
     Account& account = devices[device];
     const int64_t allowed = capacity * account.fraction;
-    const size_t room = std::max<int64_t>(allowed - account.in_use(), 0);
-    if (kIsCuda && (bytes > room || counted(bytes) > room)) {
+    const size_t free_bytes = std::max<int64_t>(allowed - account.in_use(), 0);
+    if (kIsCuda && (bytes > free_bytes || rounded_size(bytes) > free_bytes)) {
       using c10::CachingAllocator::format_size;
       ++account.stats.num_ooms;
       TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
                        format_size(bytes), ". GPU ", device, " has a total capacity of ",
-                       format_size(capacity), " of which ", format_size(room),
+                       format_size(capacity), " of which ", format_size(free_bytes),
                        " is free. It is a virtual GPU, whose size is set by --gpu-memory.");
     }
     account.for_each_stat(bytes, [](auto& stat, size_t amount) { stat.increase(amount); });
@@ -128,7 +128,7 @@ struct DeviceMemory final : c10::DeviceAllocator {
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
-    pds_machine()->keep_for(data.get(), model_of(stream));
+    pds_machine()->record_stream(data.get(), model_of(stream));
   }
   DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     device = index_of({kDeviceType, device});
@@ -171,11 +171,11 @@ c10::Allocator* pinned_allocator() { return &pinned_memory; }
 void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   const c10::DeviceGuard guard(storage.device());
-  c10::DataPtr fresh = device_memory.allocate(bytes);
+  c10::DataPtr resized = device_memory.allocate(bytes);
   if (const size_t kept = std::min(bytes, storage.nbytes())) {
-    std::memcpy(fresh.get(), storage.data(), kept);
+    std::memcpy(resized.get(), storage.data(), kept);
   }
-  storage.set_data_ptr_noswap(std::move(fresh));
+  storage.set_data_ptr_noswap(std::move(resized));
   storage.set_nbytes(bytes);
 }
 

@@ -12,8 +12,8 @@
 namespace pydevsync::testing {
 namespace {
 
-bool takes_generator(const c10::Argument& formal) {
-  const auto optional = formal.type()->cast<c10::OptionalType>();
+bool takes_generator(const c10::Argument& parameter) {
+  const auto optional = parameter.type()->cast<c10::OptionalType>();
   return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
 }
 
@@ -84,12 +84,12 @@ void run_host_kernel(const c10::OperatorHandle& op, c10::DispatchKey host_key,
         if (t.is_sparse()) {
           return written.emplace_back(t, sparse_outputs.emplace_back(t).on_host()).second;
         }
-        if (!t.is_cpu()) touch(t, write);
+        if (!t.is_cpu()) record_access(t, write);
         return write ? written.emplace_back(t, host_view(t)).second : host_view(t);
       }));
     }
   }
-  if (host_waits(op, args)) pds_machine()->join(nullptr, current_stream(device));
+  if (host_waits(op, args)) pds_machine()->wait_for_stream(nullptr, current_stream(device));
   op.redispatchBoxed(c10::DispatchKeySet(host_key), &on_host);
   if (host_key == c10::DispatchKey::CPU) {
     const int64_t size = multiply_adds(op, args, on_host);
@@ -107,7 +107,7 @@ void run_host_kernel(const c10::OperatorHandle& op, c10::DispatchKey host_key,
       }
       if (device.is_cpu()) return t;
       if (kIsCuda && t.key_set().has(c10::DispatchKey::SparseCsr)) refuse_layout(op, stack);
-      return t.is_sparse() ? sparse_placed_on(device, t) : placed_on(device, t);
+      return t.is_sparse() ? sparse_copy_to_device(device, t) : copy_to_device(device, t);
     }));
   }
 }

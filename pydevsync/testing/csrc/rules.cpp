@@ -9,10 +9,11 @@ namespace pydevsync::testing {
 namespace {
 
 // CUDA takes a 0-dim CPU tensor as a number, but never as a label, an index or part of a list.
-bool takes_cpu_scalar(const c10::OperatorHandle& op, const c10::Argument& formal) {
+bool takes_cpu_scalar(const c10::OperatorHandle& op, const c10::Argument& parameter) {
   static const std::set<std::string> kNever{"target", "index", "indices", "weight", "tensors"};
-  return !is_written(formal) && (op.hasTag(at::Tag::pointwise) || !kNever.count(formal.name()) ||
-                                 op.schema().name().starts_with("aten::lerp"));
+  return !is_written(parameter) &&
+         (op.hasTag(at::Tag::pointwise) || !kNever.count(parameter.name()) ||
+          op.schema().name().starts_with("aten::lerp"));
 }
 
 // These read their 0-dim `value` with item(), so it may be on any device.
@@ -21,7 +22,7 @@ bool reads_value_on_host(const std::string& name) {
 }
 
 // torch words this error in three ways, by the kind of operator.
-[[noreturn]] void refuse_mixed(const c10::OperatorHandle& op, const c10::Argument& formal,
+[[noreturn]] void refuse_mixed(const c10::OperatorHandle& op, const c10::Argument& parameter,
                                c10::ArrayRef<c10::IValue> args, c10::Device common,
                                c10::Device other) {
   const std::string& name = op.schema().name();
@@ -29,9 +30,10 @@ bool reads_value_on_host(const std::string& name) {
               "Expected all tensors to be on the same device, but found at least two devices, ",
               common, " and ", other, "! (in ", name, ")");
   TORCH_CHECK(name != "aten::convolution" || common.type() == other.type(), "Input type (",
-              args[0].toTensor().toString(), ") and ", formal.name(), " type (",
-              args[formal.name() == "bias" ? 2 : 1].toTensor().toString(), ") should be the same");
-  TORCH_CHECK(false, "Expected all tensors to be on the same device, but got ", formal.name(),
+              args[0].toTensor().toString(), ") and ", parameter.name(), " type (",
+              args[parameter.name() == "bias" ? 2 : 1].toTensor().toString(),
+              ") should be the same");
+  TORCH_CHECK(false, "Expected all tensors to be on the same device, but got ", parameter.name(),
               " is on ", other, ", different from other tensors on ", common,
               " (when checking argument in method wrapper_CUDA__", name.substr(name.rfind(':') + 1),
               ")");
@@ -51,7 +53,7 @@ c10::Device common_device(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVal
   const std::string& name = op.schema().name();
   std::optional<c10::Device> common;
   for (size_t i = 0; i < args.size(); ++i) {
-    const c10::Argument& formal = op.schema().arguments()[i];
+    const c10::Argument& parameter = op.schema().arguments()[i];
     if (args[i].isDevice() && !common)
       common = c10::Device(kDeviceType, index_of(args[i].toDevice()));
     map_tensors(args[i], [&](const at::Tensor& t) {
@@ -61,13 +63,13 @@ c10::Device common_device(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVal
                     "same device as the indexed tensor (", common.value_or(at::kCPU), ")");
         return t;
       }
-      if (t.dim() == 0 && t.is_cpu() && takes_cpu_scalar(op, formal)) return t;
-      if (t.dim() == 0 && formal.name() == "value" && reads_value_on_host(name)) {
+      if (t.dim() == 0 && t.is_cpu() && takes_cpu_scalar(op, parameter)) return t;
+      if (t.dim() == 0 && parameter.name() == "value" && reads_value_on_host(name)) {
         if (t.device() != common) t.item();
         return t;
       }
       if (!common) common = t.device();
-      if (common != t.device()) refuse_mixed(op, formal, args, *common, t.device());
+      if (common != t.device()) refuse_mixed(op, parameter, args, *common, t.device());
       return t;
     });
   }
@@ -116,9 +118,10 @@ int64_t multiply_adds(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
                             args[6].toBool());
   }
   if (name == "aten::convolution_backward") {
-    const c10::List<bool> wanted = args[10].toBoolList();
-    return (wanted[0] + wanted[1]) * convolution_size(args[1].toTensor(), args[2].toTensor(),
-                                                      args[0].toTensor(), args[7].toBool());
+    const c10::List<bool> output_mask = args[10].toBoolList();
+    return (output_mask[0] + output_mask[1]) *
+           convolution_size(args[1].toTensor(), args[2].toTensor(), args[0].toTensor(),
+                            args[7].toBool());
   }
   return 0;
 }

@@ -18,19 +18,18 @@ at::SparseTensorImpl& parts_of(const at::Tensor& t) {
   return *static_cast<at::SparseTensorImpl*>(t.unsafeGetTensorImpl());
 }
 
-at::Tensor with_parts(const at::Tensor& model, const at::Tensor& indices,
-                      const at::Tensor& values) {
-  const at::SparseTensorImpl& parts = parts_of(model);
+at::Tensor with_parts(const at::Tensor& like, const at::Tensor& indices, const at::Tensor& values) {
+  const at::SparseTensorImpl& parts = parts_of(like);
   return at::_sparse_coo_tensor_with_dims_and_tensors(
-      parts.sparse_dim(), parts.dense_dim(), model.sizes(), indices, values,
+      parts.sparse_dim(), parts.dense_dim(), like.sizes(), indices, values,
       values.options().layout(at::kSparse), parts.coalesced());
 }
 
 at::Tensor updated_part(const at::Tensor& part, const at::Tensor& before, const at::Tensor& after) {
   if (!after.is_alias_of(before) || after.sizes() != part.sizes()) {
-    return placed_on(part.device(), after);
+    return copy_to_device(part.device(), after);
   }
-  touch(part, true);
+  record_access(part, true);
   host_view(part).copy_(after);
   return part;
 }
@@ -40,14 +39,15 @@ at::Tensor updated_part(const at::Tensor& part, const at::Tensor& before, const 
 at::Tensor sparse_host_view(const at::Tensor& t) {
   if (t.is_cpu()) return t;
   const at::SparseTensorImpl& parts = parts_of(t);
-  touch(parts.indices(), false);
-  touch(parts.values(), false);
+  record_access(parts.indices(), false);
+  record_access(parts.values(), false);
   return with_parts(t, host_view(parts.indices()), host_view(parts.values()));
 }
 
-at::Tensor sparse_placed_on(c10::Device device, const at::Tensor& result) {
+at::Tensor sparse_copy_to_device(c10::Device device, const at::Tensor& result) {
   const at::SparseTensorImpl& parts = parts_of(result);
-  return with_parts(result, placed_on(device, parts.indices()), placed_on(device, parts.values()));
+  return with_parts(result, copy_to_device(device, parts.indices()),
+                    copy_to_device(device, parts.values()));
 }
 
 SparseOutput::SparseOutput(const at::Tensor& tensor)

@@ -7,8 +7,8 @@ namespace pydevsync::testing {
 // A sparse CPU tensor over the same indices and values, which the current stream reads.
 at::Tensor sparse_host_view(const at::Tensor& tensor);
 
-// As placed_on, for a sparse result.
-at::Tensor sparse_placed_on(c10::Device device, const at::Tensor& result);
+// As copy_to_device, for a sparse result.
+at::Tensor sparse_copy_to_device(c10::Device device, const at::Tensor& result);
 
 // A sparse tensor that a kernel writes. The kernel gets a copy, since it may resize the parts.
 class SparseOutput {

@@ -21,8 +21,8 @@ void move_into(const at::Tensor& tensor, const at::Tensor& host) {
     c10::DataPtr former;
   };
   auto* held = new Held{host.storage(), {}};
-  const auto let_go = [](void* context) { delete static_cast<Held*>(context); };
-  held->former = tensor.storage().set_data_ptr({host.data_ptr(), held, let_go, tensor.device()});
+  const auto deleter = [](void* context) { delete static_cast<Held*>(context); };
+  held->former = tensor.storage().set_data_ptr({host.data_ptr(), held, deleter, tensor.device()});
   tensor.storage().set_nbytes(host.storage().nbytes());
 }
 

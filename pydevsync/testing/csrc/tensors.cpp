@@ -75,7 +75,7 @@ at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset,
 void copy_between_devices(const at::Tensor& from, const at::Tensor& to) {
   Machine& machine = *pds_machine();
   const Stream source = current_stream(from.device()), target = current_stream(to.device());
-  if (source.device != target.device) machine.join(&source, target);
+  if (source.device != target.device) machine.wait_for_stream(&source, target);
   machine.access(source, range_of(from), false);
   machine.access(source, range_of(to), true);
   host_view(to).copy_(host_view(from));
@@ -83,7 +83,7 @@ void copy_between_devices(const at::Tensor& from, const at::Tensor& to) {
   machine.enable_peer(source.device, target.device);
   const Range written = to.is_non_overlapping_and_dense() ? range_of(to) : Range{};
   machine.copied(source, source.device, target.device, written, to.nbytes());
-  machine.join(&target, source);
+  machine.wait_for_stream(&target, source);
 }
 
 void copy_with_host(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
@@ -93,7 +93,7 @@ void copy_with_host(const at::Tensor& from, const at::Tensor& to, bool non_block
   const Stream stream = current_stream(device.device());
   const bool pinned = machine.find(host.const_data_ptr()).device == kHost;
   const bool asynchronous = non_blocking && pinned && host.is_non_overlapping_and_dense();
-  touch(device, upload);
+  record_access(device, upload);
   if (upload && asynchronous) {
     machine.uploading(stream, range_of(host));
   } else {
@@ -105,7 +105,7 @@ void copy_with_host(const at::Tensor& from, const at::Tensor& to, bool non_block
   const int target = upload ? stream.device : kHost;
   machine.copied(stream, source, target, {}, to.nbytes());
   // From pageable memory CUDA may block the host or not; a program can count on neither.
-  if (!asynchronous) machine.join(nullptr, stream);
+  if (!asynchronous) machine.wait_for_stream(nullptr, stream);
 }
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
@@ -131,13 +131,13 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
 
 at::Scalar item(const at::Tensor& self) {
   refuse_after_fork();
-  touch(self, false);
-  pds_machine()->join(nullptr, current_stream(self.device()));
+  record_access(self, false);
+  pds_machine()->wait_for_stream(nullptr, current_stream(self.device()));
   return host_view(self).item();
 }
 
 void record_stream(at::Tensor& self, at::Stream stream) {
-  pds_machine()->keep_for(self.storage().data(), {stream.device_index(), stream.id()});
+  pds_machine()->record_stream(self.storage().data(), {stream.device_index(), stream.id()});
 }
 
 }  // namespace
@@ -156,13 +156,13 @@ at::Tensor host_view(const at::Tensor& t) {
   return view;
 }
 
-at::Tensor placed_on(c10::Device device, const at::Tensor& result) {
+at::Tensor copy_to_device(c10::Device device, const at::Tensor& result) {
   const at::Tensor placed = at::empty_like(result, result.options().device(device));
   host_view(placed).copy_(result);
   return placed;
 }
 
-void touch(const at::Tensor& t, bool write) {
+void record_access(const at::Tensor& t, bool write) {
   pds_machine()->access(current_stream(t.device()), range_of(t), write);
 }
 

@@ -12,23 +12,23 @@ namespace pydevsync::testing {
 at::Tensor host_view(const at::Tensor& tensor);
 
 // The result of a CPU kernel, in the memory of the device that is said to have computed it.
-at::Tensor placed_on(c10::Device device, const at::Tensor& result);
+at::Tensor copy_to_device(c10::Device device, const at::Tensor& result);
 
 // Tells the model that the tensor's current stream reads or writes it.
-void touch(const at::Tensor& tensor, bool write);
+void record_access(const at::Tensor& tensor, bool write);
 
-// `value` with each tensor in it, also in lists and lists of lists, replaced by change(tensor).
-template <typename Change>
-c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
-  if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
+// `value` with each tensor in it, also in lists and lists of lists, replaced by function(tensor).
+template <typename Function>
+c10::IValue map_tensors(const c10::IValue& value, const Function& function) {
+  if (value.isTensor()) return value.toTensor().defined() ? function(value.toTensor()) : value;
   if (!value.isList() || value.isIntList() || value.isSymIntList()) return value;
   c10::impl::GenericList list = value.toList().copy();
-  for (size_t i = 0; i < list.size(); ++i) list.set(i, map_tensors(list.get(i), change));
+  for (size_t i = 0; i < list.size(); ++i) list.set(i, map_tensors(list.get(i), function));
   return list;
 }
 
-inline bool is_written(const c10::Argument& formal) {
-  return formal.alias_info() && formal.alias_info()->isWrite();
+inline bool is_written(const c10::Argument& parameter) {
+  return parameter.alias_info() && parameter.alias_info()->isWrite();
 }
 
 }  // namespace pydevsync::testing
