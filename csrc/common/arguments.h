@@ -66,7 +66,8 @@ inline Rows lay_out(const Sizes& shape, std::initializer_list<Operand> operands)
       continue;
     }
     for (const auto& [args, view] : operands) view.strides[rows.rank] = std::get<2>(args)[dim];
-    rows.sizes[rows.rank++] = shape[dim];
+    rows.sizes[rows.rank] = shape[dim];
+    ++rows.rank;
   }
   rows.rank = greater(rows.rank, 1);
   return rows;
@@ -114,7 +115,8 @@ inline FinishProblem finish_problem(const FinishArgs& args) {
   const auto& [dtype, rows, parts, stats, labels, weight, classes, options, loss, divisor, saved] =
       args;
   FinishProblem p{};
-  p.dtype = p.loss_dtype = static_cast<DType>(dtype);
+  p.dtype = static_cast<DType>(dtype);
+  p.loss_dtype = p.dtype;
   p.rows = rows;
   p.parts = parts;
   p.stats = pointer(stats);
@@ -144,12 +146,14 @@ class ContiguousLoss {
   explicit ContiguousLoss(const ContiguousArgs& args) {
     const auto& [logits, dtype, rows, classes, labels, options, loss_dtype, saved] = args;
     loss_.rows = {rows, 1, {rows}};
-    loss_.classes = loss_.total_classes = classes;
+    loss_.classes = classes;
+    loss_.total_classes = classes;
     loss_.logits = {pointer(logits), static_cast<DType>(dtype), 1, {classes}};
     loss_.labels = pointer<int64_t>(labels);
     set_options(loss_, options);
     const DType stats_dtype = compute_dtype(loss_.logits.dtype);
-    const Address divisor = saved + rows * (sizeof(SavedRow<float>) / 4) * size_of(stats_dtype);
+    const Address divisor =
+        saved + rows * (sizeof(SavedRow<float>) / sizeof(float)) * size_of(stats_dtype);
     finish_ = finish_problem({static_cast<int>(stats_dtype), rows, 1, 0, labels, 0, classes,
                               options, 0, divisor, saved});
     finish_.loss_dtype = static_cast<DType>(loss_dtype);
@@ -158,7 +162,7 @@ class ContiguousLoss {
   const LossProblem& loss() const { return loss_; }
 
   int64_t stats_bytes() const {
-    return loss_.rows.count * (sizeof(RowStats<float>) / 4) * size_of(finish_.dtype);
+    return loss_.rows.count * (sizeof(RowStats<float>) / sizeof(float)) * size_of(finish_.dtype);
   }
 
   FinishProblem finish(const void* stats, Address loss) const {

@@ -194,7 +194,8 @@ class ClassFormulas {
   PDS_INLINE Mixed mixed_of(V student, V teacher) const {
     const Pair pair = pair_of(student, teacher);
     const auto student_leads = pair.log_ratio > 0;
-    const V of_student = student_weight_ - V{}, of_teacher = teacher_weight_ - V{};
+    const V of_student = student_weight_ - V{};
+    const V of_teacher = teacher_weight_ - V{};
     const V larger_weight = student_leads ? of_student : of_teacher;
     const V smaller_weight = student_leads ? of_teacher : of_student;
     const V log_m_over_larger = Math::log_one_plus(smaller_weight * pair.ratio.less_one,

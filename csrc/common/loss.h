@@ -214,10 +214,12 @@ template <typename A>
 PDS_INLINE Totals finish_row(const FinishProblem& p, int64_t row) {
   const int64_t label = p.labels ? p.labels[row] : 0;
   SavedRow<A> saved{0, 0, 0};
-  A loss = 0, row_weight = 0;
+  A loss = 0;
+  A row_weight = 0;
   if (p.labels ? label != p.ignore_index : p.classes > 0) {
     const RowStats<A> stats = merge_parts<A>(p.stats, p.parts, p.rows, row);
-    const A log_sum = stats.log_sum(), z_loss = static_cast<A>(p.z_loss);
+    const A log_sum = stats.log_sum();
+    const A z_loss = static_cast<A>(p.z_loss);
     const bool bad_label = label < 0 || label >= p.classes;
     saved = saved_row(stats, log_sum, z_loss, bad_label);
     loss = bad_label ? static_cast<A>(NAN) : stats.mass * log_sum + stats.spread;

@@ -18,7 +18,8 @@ inline TokenProblem token_problem(const TokenArgs& args) {
   TokenProblem p{};
   LossProblem& student = p.student;
   student.rows = lay_out(shape, {{logits, student.logits}, {teacher, p.teacher}, {out, p.out}});
-  student.classes = student.total_classes = shape.back();
+  student.classes = shape.back();
+  student.total_classes = shape.back();
   student.labels = pointer<int64_t>(labels);
   std::tie(student.ignore_index, student.scale, student.softcap, p.teacher_scale, p.teacher_softcap,
            p.beta, p.all_statistics) = options;

@@ -96,7 +96,8 @@ template <typename A, typename Sum>
 PDS_INLINE TokenRow<A> finish_token_row(const LossProblem& p, int64_t row, TokenSums<Sum> sums,
                                         A at_label) {
   const bool bad_label = p.label_in(row, 0, p.classes) < 0;
-  const double max = sums.max, gain = sums.gain;
+  const double max = sums.max;
+  const double gain = sums.gain;
   const double log_sum = bad_label ? NAN : log_sum_of(max, sums.rest);
   const bool is_valid = log_sum == log_sum;
   const int top = sums.top == INT32_MAX ? 0 : sums.top;

@@ -43,7 +43,7 @@ struct Scaling {
       slope = static_cast<A>(scale / softcap);
       gain = static_cast<A>(softcap);
     } else {
-      slope = static_cast<A>((scale > 0) - (scale < 0));
+      slope = static_cast<A>((scale > 0) - (scale < 0));  // the sign of the scale
       gain = static_cast<A>(scale == 0 ? 1 : scale * slope);
     }
   }

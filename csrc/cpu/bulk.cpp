@@ -40,7 +40,8 @@ struct Cursor {
 
   void advance(int64_t count) {
     at += count * size;
-    if ((left -= count)) return;
+    left -= count;
+    if (left != 0) return;
     at += (runs.pitch - runs.width) * size;
     left = runs.width;
   }
@@ -53,7 +54,8 @@ void copy_many(const Kernels& kernels, const std::vector<CopyJob>& jobs) {
     advise_huge_pages(job.to.data, job.to.offset_of(job.count - 1) * size_of_code(job.to_code));
   }
   for_each_range(jobs, 2 * kGrain, [&](const CopyJob& job, int64_t first, int64_t end) {
-    Cursor to(job.to, job.to_code, first), from(job.from, job.from_code, first);
+    Cursor to(job.to, job.to_code, first);
+    Cursor from(job.from, job.from_code, first);
     const int64_t piece = kPieceBytes / to.size;
     while (first < end) {
       const int64_t count = std::min({end - first, to.left, from.left, piece});

@@ -73,7 +73,8 @@ class BlockNormalizer {
 template <typename A>
 PDS_INLINE KlSums<double> kl_sums(const Block<A>& first, A first_gain, const Block<A>& second,
                                   A second_gain, int64_t size) {
-  BlockNormalizer<A> of_first(first, size, first_gain), of_second(second, size, second_gain);
+  BlockNormalizer<A> of_first(first, size, first_gain);
+  BlockNormalizer<A> of_second(second, size, second_gain);
   Vec<A> cross = {};
   for (int64_t i = 0; i < size; i += kLanes<A>) {
     const Vec<A> first_below = of_first.below(first.at(i));
@@ -98,7 +99,8 @@ struct RowPair {
   PDS_INLINE void for_each_block(Body body) const {
     const Line student_line(p.student.rows, p.student.logits, row);
     const Line teacher_line(p.student.rows, p.teacher, row);
-    Block<A> student, teacher;
+    Block<A> student;
+    Block<A> teacher;
     for (int64_t begin = 0; begin < p.student.classes; begin += kBlock) {
       const int64_t size = lesser(kBlock, p.student.classes - begin);
       student.read(student_line, student_scaling, begin, size);

@@ -6,9 +6,11 @@
 
 namespace pydevsync::cpu::PDS_ISA {
 
-extern const LossKernels kAlong, kAcross;
+extern const LossKernels kAlong;
+extern const LossKernels kAcross;
 extern const InPlaceKernels kInPlace;
-extern const TokenKernels kTokenStatistics, kDivergence;
+extern const TokenKernels kTokenStatistics;
+extern const TokenKernels kDivergence;
 extern const BulkKernels kBulk;
 void sample_math(MathFunction, DType, void* values, int64_t size);
 extern const Kernels kKernels{PDS_NAME(PDS_ISA), kAlong,      kAcross, kInPlace,

@@ -22,8 +22,9 @@ Plan plan_for(const Kernels& kernels, const LossProblem& p) {
   const bool across = p.rows.sizes[0] >= 8 && (p.classes < 32 || rows_are_nearer);
   const int64_t band = across ? 256 : 1;
   // With few rows, the threads share each row.
-  const bool few = p.rows.count < 64 * band;
-  const int64_t span = !few ? int64_t{1} << 20 : across ? 1024 : kGrain;
+  const bool has_few_rows = p.rows.count < 64 * band;
+  int64_t span = int64_t{1} << 20;
+  if (has_few_rows) span = across ? 1024 : kGrain;
   return {across ? kernels.across : kernels.along, band, span,
           greater<int64_t>(1, ceil_div(p.classes, span))};
 }
@@ -38,7 +39,8 @@ void for_each_tile(const LossProblem& p, const Plan& plan, const Body& body) {
       return body(0, Tile{first * plan.band, lesser(end * plan.band, p.rows.count), 0, p.classes});
     }
     for (int64_t task = first; task < end; ++task) {
-      const int64_t row = task / plan.parts * plan.band, part = task % plan.parts;
+      const int64_t row = task / plan.parts * plan.band;
+      const int64_t part = task % plan.parts;
       body(part, Tile{row, lesser(row + plan.band, p.rows.count), part * plan.span,
                       lesser((part + 1) * plan.span, p.classes)});
     }
@@ -52,7 +54,8 @@ void row_stats_in(const Plan& plan, const LossProblem& p, RowStats<A>* stats) {
   RowStats<A>* out = plan.parts > 1 ? parts.data() : stats;
   for_each_tile(p, plan,
                 [&](int64_t part, Tile tile) { plan.kernels.stats(p, tile, out + part * rows); });
-  for (int64_t row = 0; plan.parts > 1 && row < rows; ++row) {
+  if (plan.parts <= 1) return;
+  for (int64_t row = 0; row < rows; ++row) {
     stats[row] = merge_parts<A>(out, plan.parts, rows, row);
   }
 }
@@ -85,7 +88,11 @@ void row_stats(const Kernels& kernels, const LossProblem& p, void* stats) {
 }
 
 void finish_rows(const FinishProblem& p) {
-  p.dtype == DType::kFloat64 ? finish_rows_in<double>(p) : finish_rows_in<float>(p);
+  if (p.dtype == DType::kFloat64) {
+    finish_rows_in<double>(p);
+  } else {
+    finish_rows_in<float>(p);
+  }
 }
 
 void row_gradient(const Kernels& kernels, const GradientProblem& p) {
@@ -112,7 +119,8 @@ void scale(const Kernels& kernels, const ScaleProblem& p) {
   const int64_t parts = ceil_div(p.size, kGrain);
   parallel_for(p.rows.count * parts, ceil_div(kGrain, p.size), [&](int64_t first, int64_t end) {
     for (int64_t task = first; task < end; ++task) {
-      const int64_t row = task / parts, begin = task % parts * kGrain;
+      const int64_t row = task / parts;
+      const int64_t begin = task % parts * kGrain;
       kernels.in_place.scale(p, Tile{row, row + 1, begin, lesser(begin + kGrain, p.size)});
     }
   });

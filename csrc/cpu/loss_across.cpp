@@ -45,11 +45,16 @@ PDS_INLINE void load_masses(const LossProblem& p, const LossFactors<A>& factors,
 template <typename T, typename A = ComputeType<T>>
 void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
   const LossFactors<A> factors(p);
-  alignas(64) A z[kGroup][kRun], q[kRun], max[kRun];
-  alignas(64) A rest[kRun] = {}, spread[kRun] = {}, mass[kRun] = {};
+  alignas(64) A z[kGroup][kRun];
+  alignas(64) A q[kRun];
+  alignas(64) A max[kRun];
+  alignas(64) A rest[kRun] = {};
+  alignas(64) A spread[kRun] = {};
+  alignas(64) A mass[kRun] = {};
   for (A& value : max) value = RowStats<A>::empty().max;
   const Vec<A> lowest = splat(-kLargest<A>);
-  const int64_t step = p.logits.step, stride = p.logits.strides[0];
+  const int64_t step = p.logits.step;
+  const int64_t stride = p.logits.strides[0];
   const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, run.first_row);
 
   for (int64_t begin = tile.begin; begin < tile.end; begin += kGroup) {
@@ -60,7 +65,8 @@ void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
     }
     for (int64_t i = 0; i < run.size; i += kLanes<A>) {
       // Each class meets the maximum so far, and the lower of the two goes to the rest.
-      Vec<A> top = load(max + i), lower[kGroup];
+      Vec<A> top = load(max + i);
+      Vec<A> lower[kGroup];
       for (int64_t c = 0; c < group; ++c) {
         const Vec<A> value = load(z[c] + i);
         lower[c] = value > top ? top : value;
@@ -80,7 +86,8 @@ void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
       store(rest + i, total);
       store(spread + i, load(spread + i) - load(mass + i) * fall);
     }
-    for (int64_t c = 0; p.has_dense_target() && c < group; ++c) {
+    if (!p.has_dense_target()) continue;
+    for (int64_t c = 0; c < group; ++c) {
       load_masses(p, factors, run, begin + c, q);
       for (int64_t i = 0; i < run.size; i += kLanes<A>) {
         const Vec<A> gap = max_of(load(max + i), lowest) - load(z[c] + i);
@@ -90,7 +97,8 @@ void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
     }
   }
   for (int64_t i = 0; i < run.size; ++i) {
-    const int64_t row = run.first_row + i, label = p.label_in(row, tile.begin, tile.end);
+    const int64_t row = run.first_row + i;
+    const int64_t label = p.label_in(row, tile.begin, tile.end);
     RowStats<A> stats{max[i], rest[i], spread[i], mass[i]};
     if (label >= 0) add_label(p, factors, label, widen(x[label * step + i * stride]), stats);
     out[row] = p.ignores(row) ? RowStats<A>::empty() : stats;
@@ -101,14 +109,21 @@ template <typename T, typename A = ComputeType<T>>
 void gradient_of_run(const GradientProblem& g, Tile tile, Run run) {
   const LossProblem& p = g.loss;
   const LossFactors<A> factors(p);
-  alignas(64) A line[kRun], q[kRun] = {}, label_mass[kRun] = {};
-  alignas(64) A max[kRun] = {}, gain[kRun] = {}, correction[kRun] = {}, factor[kRun] = {};
+  alignas(64) A line[kRun];
+  alignas(64) A q[kRun] = {};
+  alignas(64) A label_mass[kRun] = {};
+  alignas(64) A max[kRun] = {};
+  alignas(64) A gain[kRun] = {};
+  alignas(64) A correction[kRun] = {};
+  alignas(64) A factor[kRun] = {};
   // For each row: its label's place in the tile, kOutsideTile, or kIgnored. Tiles are narrow enough
   // for a float to hold a place exactly.
   alignas(64) A label_index[kRun] = {};
-  constexpr A kOutsideTile = -1, kIgnored = -2;
+  constexpr A kOutsideTile = -1;
+  constexpr A kIgnored = -2;
   for (int64_t i = 0; i < run.size; ++i) {
-    const int64_t row = run.first_row + i, label = p.label_in(row, tile.begin, tile.end);
+    const int64_t row = run.first_row + i;
+    const int64_t label = p.label_in(row, tile.begin, tile.end);
     const SavedRow<A> saved = static_cast<const SavedRow<A>*>(g.saved)[row];
     max[i] = saved.max;
     gain[i] = saved.gain;
@@ -119,7 +134,8 @@ void gradient_of_run(const GradientProblem& g, Tile tile, Run run) {
                                     : static_cast<A>(label - tile.begin);
     label_mass[i] = label < 0 ? 0 : factors.keep * p.weight_of<A>(label);
   }
-  const int64_t step = p.logits.step, stride = p.logits.strides[0];
+  const int64_t step = p.logits.step;
+  const int64_t stride = p.logits.strides[0];
   const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, run.first_row);
   T* out = static_cast<T*>(g.out.data) + offset_of(p.rows, g.out, run.first_row);
   for (int64_t c = tile.begin; c < tile.end; ++c) {

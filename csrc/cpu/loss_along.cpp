@@ -42,7 +42,11 @@ void gradient(const GradientProblem& g, Tile tile) {
   const bool non_temporal = bypasses_caches(g.loss, g.out);
   with_type(g.out.dtype, [&](auto type) {
     using T = decltype(type);
-    non_temporal ? gradient_of_tile<T, true>(g, tile) : gradient_of_tile<T, false>(g, tile);
+    if (non_temporal) {
+      gradient_of_tile<T, true>(g, tile);
+    } else {
+      gradient_of_tile<T, false>(g, tile);
+    }
   });
 }
 

@@ -22,8 +22,9 @@ PDS_INLINE Transformed<A> transform(const LossFactors<A>& factors, Vec<A> x) {
 
 template <typename A>
 PDS_INLINE void transform_line(const LossFactors<A>& factors, int64_t size, A* line) {
-  for (int64_t i = 0; i < size; i += kLanes<A>)
+  for (int64_t i = 0; i < size; i += kLanes<A>) {
     store(line + i, transform(factors, load(line + i)).z);
+  }
 }
 
 // A SavedRow in each lane, with the factor of its gradient.

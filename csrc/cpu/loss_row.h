@@ -34,7 +34,8 @@ PDS_INLINE A sum_over(int64_t size, Term term) {
 // The sum of exp(z - max) over a block that holds `max`, leaving out one class that does.
 template <typename T, typename A>
 PDS_INLINE A rest_below(A max, const T* z, int64_t size, const Lookahead* ahead) {
-  Vec<A> sum[kChains] = {}, ties[kChains] = {};
+  Vec<A> sum[kChains] = {};
+  Vec<A> ties[kChains] = {};
   for_each_value(z, size, ahead, [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
     const Vec<A> below = first_lanes(values, count, RowStats<A>::empty().max) - max;
     sum[chain] = below == 0 ? sum[chain] : sum[chain] + exp_nonpositive<A>(below);
@@ -65,7 +66,8 @@ template <typename T, typename A>
 PDS_INLINE MaxAndSum<A> max_and_sum(A pivot, const T* z, int64_t size, Lookahead ahead) {
   const A minus_infinity = RowStats<A>::empty().max;
   const ScaledExp<A> exp(pivot, 1);
-  Vec<A> max[] = {splat(minus_infinity), splat(minus_infinity)}, sum[2] = {};
+  Vec<A> max[] = {splat(minus_infinity), splat(minus_infinity)};
+  Vec<A> sum[2] = {};
   for_each_value(z, size, &ahead, [&](Vec<A> values, auto count, int chain) PDS_LAMBDA {
     values = first_lanes(values, count, minus_infinity);
     max[chain % 2] = max_of(max[chain % 2], values);
@@ -156,7 +158,8 @@ RowStats<A> stats_of_row(const LossProblem& p, const LossFactors<A>& factors, in
       if (p.has_dense_target()) add_even_mass(stats, factors.floor, block, size);
       continue;
     }
-    alignas(64) A z[kBlock], q[kBlock];
+    alignas(64) A z[kBlock];
+    alignas(64) A q[kBlock];
     load_line(block, step, size, z);
     if (p.transforms()) transform_line(factors, size, z);
     add_block(stats, z, size, Lookahead{block + size * step, sizeof(T) < sizeof(A) ? 1 : 0});
@@ -214,7 +217,8 @@ template <typename T, bool kNonTemporal, typename A = ComputeType<T>>
 void gradient_of_row(const GradientProblem& g, const LossFactors<A>& factors, SavedRow<A> saved,
                      int64_t row, Tile tile, Lookahead ahead) {
   const LossProblem& p = g.loss;
-  const int64_t step = p.logits.step, out_step = g.out.step;
+  const int64_t step = p.logits.step;
+  const int64_t out_step = g.out.step;
   const T* x = row_of<const T>(p.rows, p.logits, row);
   T* out = row_of<T>(p.rows, g.out, row);
   const A factor = g.factor_of<A>(row);
@@ -223,14 +227,16 @@ void gradient_of_row(const GradientProblem& g, const LossFactors<A>& factors, Sa
   const A label_logit = label >= 0 ? widen(x[label * step]) : 0;  // before `out` overwrites it
 
   // A NaN anywhere in the row has made its gain NaN.
-  const A gain = (saved.gain + saved.correction) * factor, floor = factors.floor * factor;
+  const A gain = (saved.gain + saved.correction) * factor;
+  const A floor = factors.floor * factor;
   const bool is_in_range =
       __builtin_isfinite(gain + floor) && ScaledExp<A>::supports(saved.max, gain);
   if (has_fast_path(p) && out_step == 1 && is_in_range) {
     fast_gradient<kNonTemporal>(out + tile.begin, x + tile.begin, tile.end - tile.begin, ahead,
                                 saved.max, gain, floor);
   } else {
-    alignas(64) A line[kBlock], q[kBlock];
+    alignas(64) A line[kBlock];
+    alignas(64) A q[kBlock];
     for (int64_t begin = tile.begin; begin < tile.end; begin += kBlock) {
       const int64_t size = lesser(kBlock, tile.end - begin);
       load_line(x + begin * step, step, size, line);

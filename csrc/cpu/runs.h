@@ -70,7 +70,8 @@ struct Lookahead {
 // Calls body(values, count, chain) for each vector of a run; see for_each_vector.
 template <typename T, typename Body>
 PDS_INLINE void for_each_value(const T* from, int64_t size, const Lookahead* ahead, Body body) {
-  constexpr int kComputeLanes = kLanes<ComputeType<T>>, kParts = kWord<T> / kComputeLanes;
+  constexpr int kComputeLanes = kLanes<ComputeType<T>>;
+  constexpr int kParts = kWord<T> / kComputeLanes;
   int64_t i = 0;
   for (; i + kChains * kComputeLanes <= size; i += kChains * kComputeLanes) {
 #pragma GCC unroll 4

@@ -87,7 +87,11 @@ class Tensors {
 
   py::object read(const py::list& tensors) {
     const size_t length = tensors.size();
-    py::list devices(length), dtypes(length), counts(length), sizes(length), addresses(length);
+    py::list devices(length);
+    py::list dtypes(length);
+    py::list counts(length);
+    py::list sizes(length);
+    py::list addresses(length);
     std::vector<int64_t> shapes;
     bool are_contiguous = true;
     for (size_t i = 0; i < length; ++i) {
@@ -95,7 +99,7 @@ class Tensors {
       DLTensor info;
       if (!describe(tensor, info)) return py::none();
       const int64_t count = info.count();
-      if (count && !info.data) return py::none();
+      if (count != 0 && !info.data) return py::minus_infinity();
       // DLPack has one name for a byte and for torch's shorter integers.
       py::object dtype = info.bits * info.lanes <= 8
                              ? dtypes_.of(tensor)

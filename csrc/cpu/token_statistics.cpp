@@ -53,8 +53,11 @@ PDS_INLINE TokenSums<double> sums_below(double pivot, double gain, const T* valu
                                         A inverse_classes, Lookahead ahead) {
   const A minus_infinity = static_cast<A>(-INFINITY);
   const Exponent<A, kFast> exponent_of(pivot_of(static_cast<A>(pivot)), gain);
-  Vec<A> max[] = {splat(minus_infinity), splat(minus_infinity)}, rest[2] = {}, depth[2] = {},
-         squares = {}, mean = {};
+  Vec<A> max[] = {splat(minus_infinity), splat(minus_infinity)};
+  Vec<A> rest[2] = {};
+  Vec<A> depth[2] = {};
+  Vec<A> squares = {};
+  Vec<A> mean = {};
   for_each_value(values, size, &ahead, [&](Vec<A> value, auto count, int chain) PDS_LAMBDA {
     if constexpr (kAllStatistics) mean = multiply_add(value, splat(inverse_classes), mean);
     value = first_lanes(value, count, minus_infinity);
@@ -182,7 +185,8 @@ template <bool kNonTemporal, bool kFused, typename T, typename A>
 PDS_INLINE void fast_gradient_of_token(T* out, const T* logits, int64_t size, A max, A gain,
                                        const TokenGradient<A>& gradient) {
   const Exponent<A, kFused> exponent_of(max, gain);
-  const double missed = exponent_of.missed / kLog2E, factor = gain * exp(missed);
+  const double missed = exponent_of.missed / kLog2E;
+  const double factor = gain * exp(missed);
   const Vec<A> base = splat(static_cast<A>((gradient.base + gradient.per_depth * missed) * factor));
   const Vec<A> per_exponent = splat(static_cast<A>(gradient.per_depth * factor / kLog2E));
   map_run<kNonTemporal>(out, logits, size, just_ahead_of(logits), [=](Vec<A> value) PDS_LAMBDA {
@@ -199,7 +203,8 @@ PDS_INLINE void fast_gradient_of_token(T* out, const T* logits, int64_t size, A 
 template <typename T, bool kNonTemporal, typename A = ComputeType<T>>
 void gradient_of_token(const TokenProblem& problem, const Scaling<A>& scaling, int64_t row) {
   const LossProblem& p = problem.student;
-  const Line line(p.rows, p.logits, row), out(p.rows, problem.out, row);
+  const Line line(p.rows, p.logits, row);
+  const Line out(p.rows, problem.out, row);
   const TokenRow<A> saved = static_cast<const TokenRow<A>*>(problem.stats)[row];
   const auto factors = static_cast<const TokenFactors<A>*>(problem.factor)[row];
   const int64_t label = p.label_in(row, 0, p.classes);

@@ -72,7 +72,11 @@ __global__ void __launch_bounds__(kThreads) cast_kernel(const __grid_constant__ 
   const int index = table.blocks.job_of_block();
   const UnitJob& job = table.jobs[index];
   const int64_t first = table.blocks.first_unit(index);
-  job.unit == 1 ? cast_units<To, From, 1>(job, first) : cast_units<To, From, kWidest>(job, first);
+  if (job.unit == 1) {
+    cast_units<To, From, 1>(job, first);
+  } else {
+    cast_units<To, From, kWidest>(job, first);
+  }
 }
 
 using Kernel = void (*)(CopyTable);
@@ -95,13 +99,15 @@ Kernel kernel_for(const CopyJob& job) {
 template <typename Add>
 void in_units(CopyJob job, Add add) {
   const bool casts = job.to_code != job.from_code;
-  int to_size = size_of_code(job.to_code), from_size = size_of_code(job.from_code);
+  int to_size = size_of_code(job.to_code);
+  int from_size = size_of_code(job.from_code);
   if (!casts) {
     for (int64_t* length :
          {&job.count, &job.to.width, &job.to.pitch, &job.from.width, &job.from.pitch}) {
       *length *= to_size;
     }
-    to_size = from_size = 1;
+    to_size = 1;
+    from_size = 1;
   }
   const bool long_and_dense =
       job.to.width == job.count && job.from.width == job.count && job.count > 4 * kUnitsPerBlock;

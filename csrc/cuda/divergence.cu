@@ -160,7 +160,8 @@ __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
 
   const Formulas<A> formulas = formulas_of(args, segment.row);
   const A factor = load(static_cast<const A*>(p.factor) + segment.row * p.factor_step);
-  const bool is_forward = p.beta == 0, is_reverse = p.beta == 1;
+  const bool is_forward = p.beta == 0;
+  const bool is_reverse = p.beta == 1;
   Walk<T, 2, true>{args.student(segment), args.teacher(segment), out}.run(
       segment, [&](auto& batch) {
         const auto write = [&](auto for_z) {
@@ -187,8 +188,8 @@ __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
 // The MixtureSums are smaller, and use the same memory afterwards.
 int64_t divergence_scratch_bytes(const TokenProblem& p) {
   const bool is_double = p.student.logits.dtype == DType::kFloat64;
-  const int64_t bytes_per_row = is_double ? sizeof(KlSums<double>) : sizeof(KlSums<float>);
-  return plan_for_sums(p).parts * p.student.rows.count * bytes_per_row;
+  const int64_t bytes_per_part = is_double ? sizeof(KlSums<double>) : sizeof(KlSums<float>);
+  return plan_for_sums(p).parts * p.student.rows.count * bytes_per_part;
 }
 
 void divergence_stats(DeviceStream stream, const TokenProblem& p, void* scratch) {

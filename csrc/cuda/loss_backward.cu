@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kVariant>)
   const RowSegment segment(p, args.plan);
   if (segment.row >= p.rows.count) return;
   const Elements<T, kVariant> elements(p, args.factors, segment.row, segment.begin);
-  const int64_t step = p.logits.step, out_step = g.out.step;
+  const int64_t step = p.logits.step;
+  const int64_t out_step = g.out.step;
   const T* x = static_cast<const T*>(p.logits.data) + offset_of(p.rows, p.logits, segment.row) +
                segment.begin * step;
   T* out = static_cast<T*>(g.out.data) + offset_of(p.rows, g.out, segment.row) +
@@ -48,7 +49,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kVariant>)
       is_active && label >= 0 && run.thread_of(label_index, segment.group) == segment.lane;
   const T label_logit = has_label ? load(x + label_index * step) : T{};
 
-  const int tail = run.tail, stride = segment.group * kPack<T>;
+  const int tail = run.tail;
+  const int stride = segment.group * kPack<T>;
   int c = run.head + segment.lane * kPack<T>;
   const auto finish_pack = [&](Pack<T> pack, int first) {
     store_pack(out + first, gradient.of_pack(pack, first));

@@ -116,14 +116,17 @@ struct Elements {
   template <int kCount>
   PDS_DEVICE void add(RowStats<A>& stats, const T (&logits)[kCount], int first, int step) const {
     const A earlier_pivot = stats.pivot();
-    A z[kCount], lower[kCount], sum = 0;
+    A z[kCount];
+    A lower[kCount];
+    A sum = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       z[i] = transform(logits[i]).z;
       lower[i] = z[i] > stats.max ? stats.max : z[i];
       stats.max = fmax(stats.max, z[i]);
     }
-    const A pivot = stats.pivot(), fall = greater(earlier_pivot - pivot, -kLargest<A>);
+    const A pivot = stats.pivot();
+    const A fall = greater(earlier_pivot - pivot, -kLargest<A>);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sum += exp_nonpositive(lower[i] - pivot);
     stats.rest = stats.rest * exp_nonpositive(fall) + sum;

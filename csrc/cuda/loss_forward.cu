@@ -59,7 +59,12 @@ PDS_DEVICE RowStats<A> stats_of_segment(const Elements<T, kVariant>& elements, c
     }
   }
 #pragma unroll 1
-  for (int end = 0; end < 2; ++end) add_singly(end ? run.tail : 0, end ? run.size : run.head);
+  for (int side = 0; side < 2; ++side) {
+    // The elements before the packs, and then those after them. The loop keeps one copy of the
+    // code.
+    const bool is_tail = side != 0;
+    add_singly(is_tail ? run.tail : 0, is_tail ? run.size : run.head);
+  }
   return stats;
 }
 
@@ -147,8 +152,8 @@ int finish_blocks(int64_t rows) {
 int64_t stats_scratch_bytes(const LossProblem& p) {
   const int parts = stats_plan(p).parts;
   const bool is_double = p.logits.dtype == DType::kFloat64;
-  const int64_t bytes_per_row = is_double ? sizeof(RowStats<double>) : sizeof(RowStats<float>);
-  return parts > 1 ? parts * p.rows.count * bytes_per_row : 0;
+  const int64_t bytes_per_part = is_double ? sizeof(RowStats<double>) : sizeof(RowStats<float>);
+  return parts > 1 ? parts * p.rows.count * bytes_per_part : 0;
 }
 
 void row_stats(DeviceStream stream, const LossProblem& p, void* stats, void* scratch) {
@@ -178,8 +183,9 @@ void finish_rows(DeviceStream stream, const FinishProblem& p, void* scratch) {
   const bool is_double = p.dtype == DType::kFloat64;
   launch(is_double ? finish_kernel<double> : finish_kernel<float>, args.blocks, stream.handle,
          args);
-  if (args.blocks > 1)
+  if (args.blocks > 1) {
     launch(is_double ? total_kernel<double> : total_kernel<float>, 1, stream.handle, args);
+  }
 }
 
 }  // namespace pydevsync::cuda

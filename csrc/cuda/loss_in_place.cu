@@ -46,10 +46,12 @@ __global__ void __launch_bounds__(kResidentThreads)
     overwrite_kernel(const __grid_constant__ OverwriteArgs args) {
   const LossProblem& p = args.g.loss;
   const int64_t row = blockIdx.x;
-  const int thread = threadIdx.x, threads = args.threads;
+  const int thread = threadIdx.x;
+  const int threads = args.threads;
   T* x = static_cast<T*>(p.logits.data) + offset_of(p.rows, p.logits, row);
   const PackedRun<T> run(x, 1, static_cast<int>(p.classes));
-  const int packs = (run.tail - run.head) / kPack<T>, single = run.single(thread);
+  const int packs = (run.tail - run.head) / kPack<T>;
+  const int single = run.single(thread);
   const auto first_of = [&](int pack) { return run.head + pack * kPack<T>; };
 
   auto stats = RowStats<float>::empty();
@@ -188,7 +190,8 @@ void stats_and_gradient(DeviceStream stream, const GradientProblem& g, void* sta
 // The blocks are few, and each takes many parts, because most launches find a factor of 1.
 void scale(DeviceStream stream, const ScaleProblem& p) {
   const DeviceGuard guard(stream.device);
-  constexpr int kSpan = 1 << 15, kMaxBlocks = 4096;
+  constexpr int kSpan = 1 << 15;
+  constexpr int kMaxBlocks = 4096;
   const int parts = static_cast<int>(ceil_div(p.size, kSpan));
   const int blocks = static_cast<int>(lesser<int64_t>(p.rows.count * parts, kMaxBlocks));
   with_type(p.values.dtype, [&](auto type) {

@@ -72,7 +72,8 @@ void reduce_jobs_of(DType dtype, cudaStream_t stream, const std::vector<ReduceJo
     const int index = table.blocks.jobs;
     uintptr_t address_bits = 0;
     for (int i = 0; i < arrays; ++i) {
-      address_bits |= reinterpret_cast<uintptr_t>(table.arrays[index * arrays + i] = job.arrays[i]);
+      table.arrays[index * arrays + i] = job.arrays[i];
+      address_bits |= reinterpret_cast<uintptr_t>(job.arrays[i]);
     }
     table.aligned[index] = address_bits % 16 == 0;
     table.counts[index] = job.count;

@@ -17,7 +17,8 @@ namespace {
 template <typename A, typename Values>
 PDS_DEVICE void add_batch(TokenSums<A>& sums, const Values& batch, A inverse_classes) {
   const A earlier_pivot = pivot_of(sums.max);
-  A lower[Values::kCount], mean = 0;
+  A lower[Values::kCount];
+  A mean = 0;
 #pragma unroll
   for (int i = 0; i < Values::kCount; ++i) {
     const A value = batch.first[i];
@@ -28,7 +29,9 @@ PDS_DEVICE void add_batch(TokenSums<A>& sums, const Values& batch, A inverse_cla
     if (batch.has(i)) mean = fma(value, inverse_classes, mean);
   }
   const A pivot = pivot_of(sums.max);
-  A rest = 0, squares = 0, depth = 0;
+  A rest = 0;
+  A squares = 0;
+  A depth = 0;
 #pragma unroll
   for (int i = 0; i < Values::kCount; ++i) {
     const A below = (lower[i] - pivot) * sums.gain;
@@ -51,7 +54,8 @@ __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
   const RowSegment segment(args.p.student, args.plan);
   const A inverse_classes = 1 / static_cast<A>(args.p.student.classes);
   // The single elements lie on both sides of the packs, so they have sums of their own.
-  auto of_packs = TokenSums<A>::empty(args.student_scaling.gain), of_singles = of_packs;
+  auto of_packs = TokenSums<A>::empty(args.student_scaling.gain);
+  auto of_singles = of_packs;
   if (args.is_active(segment.row)) {
     Walk<T, 1, false>{args.student(segment)}.run(segment, [&](auto& batch) {
       add_batch(batch.kPacked ? of_packs : of_singles, batch, inverse_classes);
@@ -110,8 +114,8 @@ __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
 
 int64_t token_scratch_bytes(const TokenProblem& p) {
   const bool is_double = p.student.logits.dtype == DType::kFloat64;
-  const int64_t bytes_per_row = is_double ? sizeof(TokenSums<double>) : sizeof(TokenSums<float>);
-  return plan_for_sums(p).parts * p.student.rows.count * bytes_per_row;
+  const int64_t bytes_per_part = is_double ? sizeof(TokenSums<double>) : sizeof(TokenSums<float>);
+  return plan_for_sums(p).parts * p.student.rows.count * bytes_per_part;
 }
 
 void token_stats(DeviceStream stream, const TokenProblem& p, void* scratch) {

@@ -100,8 +100,10 @@ void add_fiber() {
   Fiber& fiber = *fibers.emplace_back(std::make_unique<Fiber>());
   ucontext_t start;
   getcontext(&start);
-  fiber.context.stack = start.uc_stack.ss_sp = new char[kStackBytes];
-  fiber.context.stack_bytes = start.uc_stack.ss_size = kStackBytes;
+  start.uc_stack.ss_sp = new char[kStackBytes];
+  start.uc_stack.ss_size = kStackBytes;
+  fiber.context.stack = start.uc_stack.ss_sp;
+  fiber.context.stack_bytes = kStackBytes;
   makecontext(&start, fiber_main, 0);
   switch_context(scheduler, fiber.context, &start);
 }
@@ -120,9 +122,10 @@ bool run_warp(unsigned first, const std::vector<unsigned>& lanes) {
   for (;;) {
     unsigned shuffling = 0;
     for (const unsigned lane : lanes) {
-      Fiber& fiber = *fibers[threadIdx.x = first + lane];
+      threadIdx.x = first + lane;
+      Fiber& fiber = *fibers[threadIdx.x];
       if (fiber.state == State::kReady) switch_context(scheduler, fiber.context);
-      shuffling += fiber.state == State::kAtShuffle;
+      if (fiber.state == State::kAtShuffle) ++shuffling;
     }
     if (shuffling != 32) return shuffling == 0;
     for (const unsigned lane : lanes) {

@@ -9,7 +9,8 @@ namespace pydevsync::emulator {
 struct Index {
   unsigned x;
 };
-inline Index blockIdx, threadIdx;
+inline Index blockIdx;
+inline Index threadIdx;
 
 // The order in which blocks, and the warps of a block, take their turns. A warp runs as far as it
 // can before the next starts, so a missing barrier gives a wrong result in at least one order.

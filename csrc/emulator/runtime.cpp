@@ -23,9 +23,14 @@ Machine* machine;
 thread_local int current_context = -1;  // the current device; a new thread has none
 thread_local cudaError_t last_error = cudaSuccess;
 std::atomic<uint32_t> devices_used{0};
-std::atomic<int> queueing_calls{0}, calls_until_failure{-1}, failure{0};
+std::atomic<int> queueing_calls{0};
+std::atomic<int> calls_until_failure{-1};
+std::atomic<int> failure{0};
 
-cudaError_t fail(cudaError_t status) { return last_error = status; }
+cudaError_t fail(cudaError_t status) {
+  last_error = status;
+  return status;
+}
 
 // As in CUDA, a call with no context makes one on device 0.
 int current_device() {
@@ -49,12 +54,18 @@ Stream stream_of(cudaStream_t handle) {
   return bits ? Stream{static_cast<int>(bits & 0xff) - 1, bits >> 8} : Stream{current_device(), 0};
 }
 
-// What the running kernel has done to one allocation.
+// Holds the extent of a kernel's reads, or of its writes, in one allocation.
+struct Extent {
+  bool link_works;
+  const char* first = nullptr;
+  const char* end = nullptr;  // null until the first access
+};
+
+// Records what the running kernel has done to one allocation.
 struct Footprint {
   Allocation block;
-  bool link_works[2];  // for reading and for writing
-  const char* first[2];
-  const char* end[2];
+  Extent reads;
+  Extent writes;
 };
 
 std::vector<Footprint> footprints;
@@ -162,9 +173,10 @@ cudaError_t launch(unsigned blocks, unsigned threads, cudaStream_t handle,
     if (!run_grid(blocks, threads, kernel)) return cudaErrorLaunchFailure;
     for (const Footprint& footprint : footprints) {
       for (const bool write : {false, true}) {
-        if (!footprint.end[write]) continue;
-        const size_t bytes = footprint.end[write] - footprint.first[write];
-        machine->access(stream, {footprint.first[write], bytes}, write);
+        const Extent& extent = write ? footprint.writes : footprint.reads;
+        if (!extent.end) continue;
+        const size_t bytes = extent.end - extent.first;
+        machine->access(stream, {extent.first, bytes}, write);
       }
     }
     return kernel_status;
@@ -188,19 +200,19 @@ bool access(const void* address, size_t bytes, size_t alignment, bool write) {
     const Allocation block = machine->find(address);
     const int owner = block.device;
     const bool local = owner == current_context || owner == kHost;
-    if (!holds({block, {}, {}, {}}) || !(local || machine->peer_enabled(current_context, owner))) {
+    if (!holds({block, {}, {}}) || !(local || machine->peer_enabled(current_context, owner))) {
       kernel_status = cudaErrorIllegalAddress;
       return true;  // so that AddressSanitizer sees the access too
     }
-    const bool reads = local || !machine->peer_faulty(owner, current_context);
-    const bool writes = local || !machine->peer_faulty(current_context, owner);
-    footprints.push_back({block, {reads, writes}, {}, {}});
+    const bool reads_work = local || !machine->peer_faulty(owner, current_context);
+    const bool writes_work = local || !machine->peer_faulty(current_context, owner);
+    footprints.push_back({block, {reads_work}, {writes_work}});
     footprint = footprints.rbegin();
   }
-  footprint->first[write] =
-      footprint->end[write] ? std::min(footprint->first[write], first) : first;
-  footprint->end[write] = std::max(footprint->end[write], first + bytes);
-  return footprint->link_works[write];
+  Extent& extent = write ? footprint->writes : footprint->reads;
+  extent.first = extent.end ? std::min(extent.first, first) : first;
+  extent.end = std::max(extent.end, first + bytes);
+  return extent.link_works;
 }
 
 }  // namespace pydevsync::emulator

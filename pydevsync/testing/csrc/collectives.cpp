@@ -91,7 +91,8 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
         TORCH_CHECK_VALUE(t.is_non_overlapping_and_dense(), "Tensors must be contiguous");
         view = view.as_strided({t.numel()}, {1});
       }
-      return views.emplace_back(view, t).first;
+      views.emplace_back(view, t);
+      return view;
     });
   }
   op.redispatchBoxed(c10::DispatchKeySet(kDispatchKey), stack);
@@ -109,7 +110,8 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 class HostTimer final : public c10d::Timer {
  public:
   std::optional<int64_t> measureDifference(Event start, Event end) override {
-    const auto started = getTimestamp(start), ended = getTimestamp(end);
+    const auto started = getTimestamp(start);
+    const auto ended = getTimestamp(end);
     if (!started || !ended || *ended < *started) return std::nullopt;
     return *ended - *started;
   }

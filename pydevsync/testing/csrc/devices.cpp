@@ -158,7 +158,10 @@ struct Hooks final : CommonHooks<at::PrivateUse1HooksInterface> {
   }
 } hooks;
 
-[[maybe_unused]] const bool registered = (at::RegisterPrivateUse1HooksInterface(&hooks), true);
+[[maybe_unused]] const bool hooks_are_registered = [] {
+  at::RegisterPrivateUse1HooksInterface(&hooks);
+  return true;
+}();
 #endif
 
 // Autograd makes its device threads once, at the first backward pass, and offers no way to ask

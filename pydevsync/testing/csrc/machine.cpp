@@ -60,11 +60,16 @@ struct Block {
 enum class Fault : int { kNone = 0, kZeros = 1, kGarbage = 2, kFirstTime = 3, kNoPeerAccess = 4 };
 
 struct Counters {
-  int64_t copies, bytes, direct_copies, host_waits, waits;
+  int64_t copies;
+  int64_t bytes;
+  int64_t direct_copies;
+  int64_t host_waits;
+  int64_t waits;
 };
 
 struct PairTraffic {
-  int64_t copies, bytes;
+  int64_t copies;
+  int64_t bytes;
 };
 
 int64_t number_of(const void* event) { return reinterpret_cast<int64_t>(event); }

@@ -82,10 +82,14 @@ void run_host_kernel(const c10::OperatorHandle& op, c10::DispatchKey host_key,
         const bool write = is_written(schema.arguments()[i]);
         if (t.is_sparse() && !write) return sparse_host_view(t);
         if (t.is_sparse()) {
-          return written.emplace_back(t, sparse_outputs.emplace_back(t).on_host()).second;
+          const at::Tensor copy = sparse_outputs.emplace_back(t).on_host();
+          written.emplace_back(t, copy);
+          return copy;
         }
         if (!t.is_cpu()) record_access(t, write);
-        return write ? written.emplace_back(t, host_view(t)).second : host_view(t);
+        const at::Tensor view = host_view(t);
+        if (write) written.emplace_back(t, view);
+        return view;
       }));
     }
   }

@@ -54,8 +54,9 @@ c10::Device common_device(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVal
   std::optional<c10::Device> common;
   for (size_t i = 0; i < args.size(); ++i) {
     const c10::Argument& parameter = op.schema().arguments()[i];
-    if (args[i].isDevice() && !common)
+    if (args[i].isDevice() && !common) {
       common = c10::Device(kDeviceType, index_of(args[i].toDevice()));
+    }
     map_tensors(args[i], [&](const at::Tensor& t) {
       if (args[i].isOptionalTensorList()) {
         TORCH_CHECK(t.is_cpu() || t.device() == common,
@@ -65,7 +66,7 @@ c10::Device common_device(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVal
       }
       if (t.dim() == 0 && t.is_cpu() && takes_cpu_scalar(op, parameter)) return t;
       if (t.dim() == 0 && parameter.name() == "value" && reads_value_on_host(name)) {
-        if (t.device() != common) t.item();
+        if (t.device() != common) t.item();  // called for its wait, which the model records
         return t;
       }
       if (!common) common = t.device();
@@ -79,13 +80,13 @@ c10::Device common_device(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVal
 bool host_waits(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args) {
   const std::string& name = op.schema().name();
   if (name == "aten::index" || name == "aten::_index_put_impl_") {
-    bool mask = false;
+    bool has_device_mask = false;
     map_tensors(args[1], [&](const at::Tensor& t) {
-      mask |= !t.is_cpu() && t.scalar_type() == at::kBool;
+      if (!t.is_cpu() && t.scalar_type() == at::kBool) has_device_mask = true;
       return t;
     });
     // Assigning one value becomes masked_fill_.
-    return mask && (name == "aten::index" || args[2].toTensor().numel() > 1);
+    return has_device_mask && (name == "aten::index" || args[2].toTensor().numel() > 1);
   }
   if (name == "aten::repeat_interleave") return args[1].isNone();
   return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
@@ -119,9 +120,11 @@ int64_t multiply_adds(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
   }
   if (name == "aten::convolution_backward") {
     const c10::List<bool> output_mask = args[10].toBoolList();
-    return (output_mask[0] + output_mask[1]) *
-           convolution_size(args[1].toTensor(), args[2].toTensor(), args[0].toTensor(),
-                            args[7].toBool());
+    int gradients = 0;
+    if (output_mask[0]) ++gradients;  // of the input
+    if (output_mask[1]) ++gradients;  // of the weight
+    return gradients * convolution_size(args[1].toTensor(), args[2].toTensor(), args[0].toTensor(),
+                                        args[7].toBool());
   }
   return 0;
 }

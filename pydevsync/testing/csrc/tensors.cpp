@@ -65,7 +65,11 @@ at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset,
               "\" to a storage on different device \"", storage.device(), "\"");
   c10::TensorImpl* impl = self.unsafeGetTensorImpl();
   impl->set_storage_keep_dtype(std::move(storage));
-  stride.data() ? impl->set_sizes_and_strides(size, stride) : impl->set_sizes_contiguous(size);
+  if (stride.data()) {
+    impl->set_sizes_and_strides(size, stride);
+  } else {
+    impl->set_sizes_contiguous(size);
+  }
   impl->set_storage_offset(offset);
   resize_tensor(self, size, std::nullopt);
   return self;
@@ -74,7 +78,8 @@ at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset,
 // On the source's stream, between an entry and an exit barrier with the destination's.
 void copy_between_devices(const at::Tensor& from, const at::Tensor& to) {
   Machine& machine = *pds_machine();
-  const Stream source = current_stream(from.device()), target = current_stream(to.device());
+  const Stream source = current_stream(from.device());
+  const Stream target = current_stream(to.device());
   if (source.device != target.device) machine.wait_for_stream(&source, target);
   machine.access(source, range_of(from), false);
   machine.access(source, range_of(to), true);
@@ -89,7 +94,8 @@ void copy_between_devices(const at::Tensor& from, const at::Tensor& to) {
 void copy_with_host(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   Machine& machine = *pds_machine();
   const bool upload = from.is_cpu();
-  const at::Tensor &host = upload ? from : to, &device = upload ? to : from;
+  const at::Tensor& host = upload ? from : to;
+  const at::Tensor& device = upload ? to : from;
   const Stream stream = current_stream(device.device());
   const bool pinned = machine.find(host.const_data_ptr()).device == kHost;
   const bool asynchronous = non_blocking && pinned && host.is_non_overlapping_and_dense();
