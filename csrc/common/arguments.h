@@ -1,5 +1,6 @@
-// The tuples of numbers that Python passes, and the problems that they describe.
-// pydevsync/_backends/native.py builds them, and has checked every pointer and size.
+// Turns the tuples of numbers that Python passes into the problem structs of common/loss.h.
+// pydevsync/_backends/arguments.py declares the same tuples. native.py builds them, and has checked
+// every pointer and size.
 #pragma once
 
 #include <initializer_list>
@@ -38,12 +39,14 @@ T* pointer(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+// Pairs an operand's arguments with the view that `lay_out` fills in from them.
 struct Operand {
   const ViewArgs& args;
   View& view;
 };
 
-// Fills in the views of operands that share `shape`, and returns their rows.
+// Fills in the views of operands that share `shape`, and returns their rows. A leading
+// dimension is merged with the one inside it where the strides of every operand allow that.
 inline Rows lay_out(const Sizes& shape, std::initializer_list<Operand> operands) {
   if (shape.empty() || shape.size() > kMaxRowDims + 1) {
     throw std::invalid_argument("the kernels take tensors of 1 to 9 dimensions");
@@ -81,7 +84,8 @@ inline Reduction reduction_of(const OptionArgs& options) {
   return static_cast<Reduction>(std::get<5>(options));
 }
 
-// `out` is a further operand with the logits' shape.
+// Returns the LossProblem, and fills in the view of `out`, a further operand with the logits'
+// shape.
 inline LossProblem loss_problem(const LossArgs& args, Operand out) {
   const auto& [shape, logits, soft, labels, weight, first_class, total_classes, options] = args;
   LossProblem p{};
@@ -95,6 +99,7 @@ inline LossProblem loss_problem(const LossArgs& args, Operand out) {
   return p;
 }
 
+// Returns the LossProblem for a kernel that has no output of the logits' shape.
 inline LossProblem loss_problem(const LossArgs& args) {
   View unused;
   return loss_problem(args, {std::get<1>(args), unused});
@@ -140,7 +145,8 @@ inline ScaleProblem scale_problem(const ScaleArgs& args) {
   return p;
 }
 
-// The three steps of the loss of contiguous logits, which Python asks for in one call a pass.
+// Describes the three steps of the loss of contiguous logits: statistics, finish and gradient.
+// Python then needs only one call for the forward pass, and one for the backward pass.
 class ContiguousLoss {
  public:
   explicit ContiguousLoss(const ContiguousArgs& args) {

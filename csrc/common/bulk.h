@@ -1,11 +1,12 @@
-// Copies and reductions over a table of arrays, shared by the CPU and CUDA kernels.
+// Describes copies and reductions over a table of arrays, for both the CPU and the CUDA kernels.
 #pragma once
 
 #include "common/dtypes.h"
 
 namespace pydevsync {
 
-// Runs of `width` adjacent elements, `pitch` elements apart: a dense tensor, or a slice of one.
+// Describes a dense tensor, or a slice of one, as runs of `width` adjacent elements whose starts
+// are `pitch` elements apart.
 struct Runs {
   char* data;
   int64_t width;
@@ -16,10 +17,11 @@ struct Runs {
   }
 };
 
-// A code is a DType, or minus the size of an element that is only ever copied.
+// Returns an element's size in bytes. A code is a DType, or minus the size of an element that is
+// only ever copied.
 PDS_INLINE int size_of_code(int code) { return code < 0 ? -code : size_of(DType{code}); }
 
-// Casts if the codes differ.
+// Describes a copy of `count` elements, which casts them if the two codes differ.
 struct CopyJob {
   Runs to;
   Runs from;
@@ -28,16 +30,16 @@ struct CopyJob {
   int from_code;
 };
 
-// As in torch, a double reaches 16 bits by way of float.
+// Casts one element. As in torch, a double reaches 16 bits by way of float.
 template <typename To, typename From>
 PDS_INLINE To convert(From x) {
   return narrow<To>(static_cast<ComputeType<To>>(widen(x)));
 }
 
-// The order of OPS in pydevsync/_backends/interface.py.
+// Names a reduction. The order is that of OPS in pydevsync/_backends/interface.py.
 enum class Op : int { kSum = 0, kMean = 1, kMax = 2, kMin = 3, kProd = 4 };
 
-// On numbers or vectors. A NaN on either side comes through.
+// Applies a reduction to two numbers or vectors. A NaN on either side comes through.
 template <Op kOp, typename V>
 PDS_INLINE V combine(V a, V b) {
   if constexpr (kOp == Op::kMax) return (b > a) | (b != b) ? b : a;

@@ -1,4 +1,4 @@
-// The lists of numbers that pydevsync/_backends/native_bulk.py passes, as jobs.
+// Turns the lists of numbers that pydevsync/_backends/native_bulk.py passes into jobs.
 #pragma once
 
 #include "common/arguments.h"
@@ -12,7 +12,7 @@ using Addresses = std::vector<Address>;
 using SideArgs =
     std::tuple<Addresses, std::vector<int>, std::vector<std::tuple<size_t, int64_t, int64_t>>>;
 
-// Leaves out empty jobs.
+// Returns one job for each array that is not empty.
 inline std::vector<CopyJob> copy_jobs(const SideArgs& to, const SideArgs& from,
                                       const Sizes& counts) {
   std::vector<CopyJob> jobs(counts.size());
@@ -40,6 +40,7 @@ inline std::vector<CopyJob> copy_jobs(const SideArgs& to, const SideArgs& from,
 // a list of addresses for each input and each output, the number of inputs, dtypes, counts, op
 using ReduceArgs = std::tuple<std::vector<Addresses>, int, std::vector<int>, Sizes, int>;
 
+// Holds the jobs of one reduction, and the array addresses to which they point.
 struct ReduceTable {
   std::vector<char*> arrays;
   std::vector<ReduceJob> jobs;  // point into `arrays`; none is empty
@@ -61,7 +62,7 @@ struct ReduceTable {
 // addresses, sizes in bytes, and the address of one zeroed sum for each array
 using FingerprintArgs = std::tuple<Addresses, Sizes, Address>;
 
-// Leaves out empty jobs.
+// Returns one job for each array that is not empty.
 inline std::vector<FingerprintJob> fingerprint_jobs(const FingerprintArgs& args) {
   const auto& [addresses, sizes, sums] = args;
   std::vector<FingerprintJob> jobs;

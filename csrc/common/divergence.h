@@ -1,4 +1,4 @@
-// The divergence of a student's row p from a teacher's row q, and its gradient for z.
+// Defines the divergence of a student's row p from a teacher's row q, and its gradient for z.
 //
 //   beta = 0   KL(q, p)                                        p - q
 //   beta = 1   R = KL(p, q)                                    p (log(p / q) - R)
@@ -14,13 +14,14 @@
 
 namespace pydevsync {
 
-// What some of a row's classes add to the sum under its softmax.
+// Holds what some of a row's classes add to the sum under its softmax.
 template <typename A>
 struct Normalizer {
   A gain;  // of the Scaling
   A max;   // of the unscaled values
   A rest;  // the sum of exp(d) over all classes but one that holds the maximum, d = z - max z
 
+  // Returns d for an unscaled value.
   PDS_INLINE A below(A unscaled) const { return (unscaled - pivot_of(max)) * gain; }
 
   PDS_INLINE void merge(Normalizer other) {
@@ -30,7 +31,7 @@ struct Normalizer {
   }
 };
 
-// What some classes add to KL(first, second).
+// Holds what some classes add to KL(first, second).
 template <typename A>
 struct KlSums {
   Normalizer<A> first;
@@ -58,7 +59,7 @@ struct KlSums {
   }
 };
 
-// What some classes add to KL(p, M) and KL(q, M).
+// Holds what some classes add to KL(p, M) and KL(q, M).
 template <typename A>
 struct MixtureSums {
   A student;
@@ -70,8 +71,8 @@ struct MixtureSums {
   }
 };
 
-// A row's divergence, and then what its gradient needs. All are 0 for an ignored row.
-// DIVERGENCE_WIDTH in pydevsync/_backends/interface.py.
+// Holds a row's divergence, and then what its gradient needs. All are 0 for an ignored row.
+// DIVERGENCE_WIDTH in pydevsync/_backends/interface.py is the number of fields.
 template <typename A>
 struct DivergenceRow {
   A value;
@@ -83,14 +84,15 @@ struct DivergenceRow {
   A center;       // R or K
 };
 
-// Whether the teacher is the first of the KlSums.
+// Returns whether the teacher is the first of the KlSums.
 PDS_INLINE bool teacher_is_first(const TokenProblem& p) { return p.beta == 0; }
 PDS_INLINE bool has_mixture(const TokenProblem& p) { return p.beta != 0 && p.beta != 1; }
 
-// Rounding can leave a divergence just below zero. A NaN stays.
+// Raises a negative value to zero. Rounding can leave a divergence just below zero. A NaN stays.
 PDS_INLINE double clamp_to_zero(double value) { return value < 0 ? 0 : value; }
 
-// With a mixture, `finish_mixture` must follow.
+// Returns a row's results from the sums over all of its classes. With a mixture, `finish_mixture`
+// must follow.
 template <typename A, typename Sum>
 PDS_INLINE DivergenceRow<A> finish_kl(const TokenProblem& p, const KlSums<Sum>& sums) {
   const double first_log_sum = log_sum_of(sums.first.max, sums.first.rest);
@@ -110,6 +112,7 @@ PDS_INLINE DivergenceRow<A> finish_kl(const TokenProblem& p, const KlSums<Sum>& 
   return row;
 }
 
+// Replaces the KL in `row` with the divergence through the mixture.
 template <typename A, typename Sum>
 PDS_INLINE void finish_mixture(const TokenProblem& p, MixtureSums<Sum> sums,
                                DivergenceRow<A>& row) {
@@ -117,13 +120,15 @@ PDS_INLINE void finish_mixture(const TokenProblem& p, MixtureSums<Sum> sums,
   row.center = static_cast<A>(sums.student);
 }
 
+// Holds exp(x) and expm1(x).
 template <typename V>
 struct ExpAndLessOne {
   V exp;
   V less_one;
 };
 
-// The formulas for single classes of one row. Their arguments are the two unscaled values.
+// Evaluates the formulas above for single classes of one row. Each method takes the student's and
+// the teacher's unscaled value.
 //
 // `Math::Value` is A or a vector of A. For x <= 0, Math has exp(x), exp_and_less_one(x), and
 // log_one_plus(x, sum), where `sum` is 1 + x with the digits that x lacks near -1.
@@ -180,6 +185,7 @@ class ClassFormulas {
   PDS_INLINE V student_below(V r) const { return (r - row_.student_max) * student_gain_; }
   PDS_INLINE V teacher_below(V r) const { return (r - row_.teacher_max) * teacher_gain_; }
 
+  // Compares p with q. It divides the smaller by the larger, so that no exponential overflows.
   PDS_INLINE Pair pair_of(V student, V teacher) const {
     const V of_student = clamp_depth<A>(student_below(student));
     const V of_teacher = clamp_depth<A>(teacher_below(teacher));
@@ -191,6 +197,7 @@ class ClassFormulas {
             Math::exp_and_less_one(log_smaller_ratio)};
   }
 
+  // Returns p and q, and the logarithm of each one's ratio to the mixture M.
   PDS_INLINE Mixed mixed_of(V student, V teacher) const {
     const Pair pair = pair_of(student, teacher);
     const auto student_leads = pair.log_ratio > 0;

@@ -1,4 +1,5 @@
-// Element types, and exact scalar conversions between them.
+// Defines the element types, and exact scalar conversions between them. Throughout csrc, T is the
+// type in which elements are stored, and A is the type of the arithmetic on them.
 #pragma once
 
 #include <cstdint>
@@ -30,7 +31,7 @@ struct Float16 {
   uint16_t bits;
 };
 
-// The type in which arithmetic on T is done.
+// Arithmetic on elements of type T is done in this type: double for double, and otherwise float.
 template <typename T>
 using ComputeType = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
@@ -59,6 +60,7 @@ PDS_INLINE int size_of(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
 }
 
+// Converts an element to its compute type, which is exact.
 PDS_INLINE float widen(float x) { return x; }
 PDS_INLINE double widen(double x) { return x; }
 PDS_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
@@ -76,7 +78,7 @@ PDS_INLINE float widen(Float16 x) {
 #endif
 }
 
-// Rounds to nearest, ties to even, as torch does.
+// Converts from the compute type to T. It rounds to nearest, ties to even, as torch does.
 template <typename T>
 PDS_INLINE T narrow(ComputeType<T> x) {
   return x;
@@ -109,7 +111,7 @@ PDS_INLINE Float16 narrow<Float16>(float x) {
 #endif
 }
 
-// One element of an array whose type is known only at run time.
+// Reads one element of an array whose type is known only at run time.
 template <typename A>
 PDS_INLINE A read_as(const void* data, DType dtype, int64_t index) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
@@ -118,6 +120,7 @@ PDS_INLINE A read_as(const void* data, DType dtype, int64_t index) {
   return static_cast<A>(static_cast<const double*>(data)[index]);
 }
 
+// Writes one element of an array whose type is known only at run time.
 template <typename A>
 PDS_INLINE void write_as(void* data, DType dtype, int64_t index, A value) {
   const float single = static_cast<float>(value);

@@ -1,4 +1,4 @@
-// A 64-bit summary of an array's bytes, which tells whether they have changed.
+// Defines a fingerprint: a 64-bit summary of an array's bytes, which tells whether they changed.
 //
 // The bytes are read as little-endian words, the last one padded with zeros. Each word is added to
 // a key for its position and scrambled, and the results are summed modulo 2^64. Scrambling is one
@@ -19,13 +19,15 @@ PDS_INLINE uint64_t key_of_word(int64_t index) {
   return static_cast<uint64_t>(index + 1) * kKeyStep;
 }
 
-// The output function of the SplitMix64 generator. reference_bulk.py has the same in torch.
+// Applies the output function of the SplitMix64 generator. pydevsync/_backends/reference_bulk.py
+// has the same in torch.
 PDS_INLINE uint64_t scramble(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
   x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
   return x ^ (x >> 31);
 }
 
+// Describes one array, and where its fingerprint is summed.
 struct FingerprintJob {
   const char* data;  // with any alignment
   int64_t bytes;

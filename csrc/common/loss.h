@@ -1,4 +1,4 @@
-// The mathematics of one row of cross-entropy, shared by the CPU and CUDA kernels.
+// Defines the mathematics of one row of cross-entropy, for both the CPU and CUDA kernels.
 //
 // With z the logits after scale and soft cap, and q[c] the mass that the target puts on class c
 // (label, smoothing, soft target and class weight all fold into q):
@@ -28,8 +28,9 @@ PDS_INLINE double exp_of(double x) { return exp(x); }
 PDS_INLINE float log1p_of(float x) { return log1pf(x); }
 PDS_INLINE double log1p_of(double x) { return log1p(x); }
 
-// What some of a row's classes add to its loss. Threads, blocks and vocabulary shards all
-// combine their parts with `merge`. STATS_WIDTH in pydevsync/_backends/interface.py.
+// Holds what some of a row's classes add to its loss. Threads, blocks and vocabulary shards all
+// combine their parts with `merge`. STATS_WIDTH in pydevsync/_backends/interface.py is the number
+// of fields.
 template <typename A>
 struct RowStats {
   A max;     // -inf until a class is above that
@@ -39,7 +40,7 @@ struct RowStats {
 
   static PDS_INLINE RowStats empty() { return {static_cast<A>(-INFINITY), 0, 0, 0}; }
 
-  // The maximum, but at least the lowest finite value, so that a stretch of -inf makes no NaN.
+  // Returns the maximum, raised to the lowest finite value so that a run of -inf makes no NaN.
   PDS_INLINE A pivot() const { return greater(max, -kLargest<A>); }
 
   PDS_INLINE void add_mass(A q, A z) {
@@ -55,16 +56,17 @@ struct RowStats {
     mass += lower.mass;
   }
 
-  // NaN for a row that holds NaN or +inf, or nothing but -inf.
+  // Returns lse - max, or NaN for a row that holds NaN or +inf, or nothing but -inf.
   PDS_INLINE A log_sum() const { return log1p_of(rest) + (max - max); }
 };
 
-// All that the backward pass keeps of a row. With e = exp(z[c] - max),
+// Holds all that the backward pass keeps of a row. With e = exp(z[c] - max),
 //
 //   dz[c] = (gain e - q[c]) + correction e
 //
 // Where the maximum has most of the probability, `gain` is the row's mass. The subtraction is then
-// exact at a label that holds the maximum. SAVED_WIDTH in pydevsync/_backends/interface.py.
+// exact at a label that holds the maximum. SAVED_WIDTH in pydevsync/_backends/interface.py is
+// the number of fields.
 template <typename A>
 struct SavedRow {
   A max;
@@ -72,7 +74,8 @@ struct SavedRow {
   A correction;
 };
 
-// A label out of range is never an address; it makes the row's loss and gradient NaN.
+// Returns what the backward pass needs of a whole row's statistics. A label out of range is never
+// an address; it makes the row's loss and gradient NaN.
 template <typename A>
 PDS_INLINE SavedRow<A> saved_row(const RowStats<A>& stats, A log_sum, A z_loss, bool bad_label) {
   if (bad_label || log_sum != log_sum) return {stats.max, static_cast<A>(NAN), 0};
@@ -82,7 +85,8 @@ PDS_INLINE SavedRow<A> saved_row(const RowStats<A>& stats, A log_sum, A z_loss, 
   return {stats.max, stats.mass, (from_z_loss - stats.mass * stats.rest) / sum};
 }
 
-// Logits, or a slice of their classes, with their target. Class weights are of the compute type.
+// Describes logits, or a slice of their classes, with their target. Class weights are of the
+// compute type.
 struct LossProblem {
   Rows rows;
   int64_t classes;        // in this slice
@@ -100,20 +104,20 @@ struct LossProblem {
 
   PDS_INLINE bool ignores(int64_t row) const { return labels && labels[row] == ignore_index; }
   PDS_INLINE bool transforms() const { return scale != 1 || softcap != 0; }
-  // Whether classes other than the label have mass.
+  // Returns whether classes other than the label have mass.
   PDS_INLINE bool has_dense_target() const { return soft.data || smoothing != 0; }
 
-  // Whether every class but the label has the same mass.
+  // Returns whether every class but the label has the same mass.
   PDS_INLINE bool has_even_mass() const { return !soft.data && !(weight && smoothing != 0); }
 
-  // For a kernel that has just taken the statistics of the whole row.
+  // Returns the SavedRow, for a kernel that has just taken the statistics of the whole row.
   template <typename A>
   PDS_INLINE SavedRow<A> saved_row_of(int64_t row, const RowStats<A>& stats) const {
     const bool bad_label = labels && label_in(row, 0, classes) < 0;
     return saved_row(stats, stats.log_sum(), static_cast<A>(z_loss), bad_label);
   }
 
-  // Where the row's label lies in the classes [begin, end) of this slice, or -1.
+  // Returns where the row's label lies in the classes [begin, end) of this slice, or -1.
   PDS_INLINE int64_t label_in(int64_t row, int64_t begin, int64_t end) const {
     if (!labels) return -1;
     const int64_t label = labels[row];
@@ -126,7 +130,7 @@ struct LossProblem {
   }
 };
 
-// The options of a LossProblem in the type of the arithmetic.
+// Holds the options of a LossProblem in the type of the arithmetic.
 template <typename A>
 struct LossFactors {
   A keep;     // 1 - smoothing
@@ -144,6 +148,7 @@ struct LossFactors {
         slope(static_cast<A>(p.softcap != 0 ? p.scale / p.softcap : 0)) {}
 };
 
+// Describes the backward pass of a LossProblem.
 struct GradientProblem {
   LossProblem loss;
   View out;                 // may be the logits themselves
@@ -153,7 +158,7 @@ struct GradientProblem {
   int64_t grad_output_step;  // 0 when the loss was reduced
   const void* divisor;       // of the mean, in the compute type; or null
 
-  // What the gradient of a row's loss is multiplied by.
+  // Returns what the gradient of a row's loss is multiplied by.
   template <typename A>
   PDS_INLINE A factor_of(int64_t row) const {
     const A value = read_as<A>(grad_output, grad_output_dtype, row * grad_output_step);
@@ -172,7 +177,8 @@ struct ScaleProblem {
 
 enum class Reduction : int { kNone = 0, kMean = 1, kSum = 2 };
 
-// From the statistics of whole rows to the loss. Other arrays are of the compute type `dtype`.
+// Describes the step from the statistics of whole rows to the loss. Every array of floats but
+// `loss` is of the compute type `dtype`.
 struct FinishProblem {
   DType dtype;
   int64_t rows;
@@ -190,7 +196,7 @@ struct FinishProblem {
   void* saved;    // SavedRow[rows]
 };
 
-// Sums over rows. They are double so that millions of rows lose no digits.
+// Holds sums over rows. They are double so that millions of rows lose no digits.
 struct Totals {
   double loss;
   double divisor;
@@ -201,6 +207,7 @@ struct Totals {
   }
 };
 
+// Returns one row's statistics, merged in order from RowStats[parts][rows].
 template <typename A>
 PDS_INLINE RowStats<A> merge_parts(const void* stats, int64_t parts, int64_t rows, int64_t row) {
   const auto* all = static_cast<const RowStats<A>*>(stats);
@@ -209,7 +216,8 @@ PDS_INLINE RowStats<A> merge_parts(const void* stats, int64_t parts, int64_t row
   return merged;
 }
 
-// As in torch, probabilities of no classes count as an ignored row does.
+// Writes a row's SavedRow, and its loss if there is no reduction. Returns what the row adds to the
+// totals. As in torch, a soft target with no classes counts as an ignored row does.
 template <typename A>
 PDS_INLINE Totals finish_row(const FinishProblem& p, int64_t row) {
   const int64_t label = p.labels ? p.labels[row] : 0;
@@ -231,6 +239,7 @@ PDS_INLINE Totals finish_row(const FinishProblem& p, int64_t row) {
   return {loss, row_weight};
 }
 
+// Writes the mean's divisor, and the loss if it is reduced.
 template <typename A>
 PDS_INLINE void store_totals(const FinishProblem& p, Totals totals) {
   *static_cast<A*>(p.divisor) = static_cast<A>(totals.divisor);

@@ -1,4 +1,4 @@
-// The tuple of numbers that describes a TokenProblem.
+// Turns the tuple of numbers that Python passes into a TokenProblem.
 // pydevsync/_backends/native_tokens.py builds it, and has checked every pointer and size.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The statistics of one token's logits, and their gradient.
+// Defines the statistics of one token's logits, and their gradient.
 //
 // With d = z - max z and e = exp(d), the sums of a row give
 //
@@ -13,7 +13,7 @@
 
 namespace pydevsync {
 
-// What some of a row's classes add to its statistics.
+// Holds what some of a row's classes add to its statistics.
 template <typename A>
 struct TokenSums {
   A gain;     // of the Scaling
@@ -55,8 +55,8 @@ struct TokenSums {
   }
 };
 
-// A row's results, and then what its gradient needs. All are 0 for an ignored row.
-// TOKEN_FIELDS and TOKEN_WIDTH in pydevsync/_backends/interface.py.
+// Holds a row's results, and then what its gradient needs. All are 0 for an ignored row.
+// TOKEN_FIELDS and TOKEN_WIDTH in pydevsync/_backends/interface.py describe the same layout.
 template <typename A>
 struct TokenRow {
   A log_prob;
@@ -66,12 +66,12 @@ struct TokenRow {
   A log_sum_squares;
   A argmax;  // exact, since a row has at most 2^24 classes
   A max;
-  A rest;  // NaN if the gradient is to be
+  A rest;  // NaN for an invalid row, which makes its gradient NaN
   A squares;
   A depth;
 };
 
-// The gradient that arrives for each differentiable result of a row.
+// Holds the gradient that arrives for each differentiable result of a row.
 template <typename A>
 struct TokenFactors {
   A log_prob;
@@ -81,7 +81,7 @@ struct TokenFactors {
   A log_sum_squares;
 };
 
-// As in torch, the argmax of a row that holds a NaN is the first of them.
+// Returns the class of a row's first NaN, or `otherwise`. As in torch, that is the row's argmax.
 PDS_INLINE int first_nan_or(const LossProblem& p, int64_t row, int otherwise) {
   const int64_t offset = offset_of(p.rows, p.logits, row);
   for (int c = 0; c < p.classes; ++c) {
@@ -91,7 +91,8 @@ PDS_INLINE int first_nan_or(const LossProblem& p, int64_t row, int otherwise) {
   return otherwise;
 }
 
-// The row is not ignored. `at_label` is the label's unscaled value, if the label is a class.
+// Returns the results of a row that is not ignored, from the sums over all of its classes.
+// `at_label` is the label's unscaled value, if the label is a class.
 template <typename A, typename Sum>
 PDS_INLINE TokenRow<A> finish_token_row(const LossProblem& p, int64_t row, TokenSums<Sum> sums,
                                         A at_label) {
@@ -141,7 +142,8 @@ struct TokenGradient {
     at_top = (on_label * from_label + from_others + from_squares) * top_probability + constant;
   }
 
-  // `below` is d, which is not too deep. Both may be vectors.
+  // Returns the gradient for z at an ordinary class. `below` is d after clamp_depth. Both arguments
+  // may be vectors.
   template <typename V>
   PDS_INLINE V of(V below, V e) const {
     return e * (base + per_depth * below + per_exp * e) + constant;

@@ -1,4 +1,4 @@
-// What the token statistics and the divergences share, on the CPU and on a GPU.
+// Defines what the token statistics and the divergences share, on the CPU and on a GPU.
 //
 // As in common/loss.h, everything is held relative to the row's maximum, and the maximum's own
 // exponential is never added to the others. The scale is applied only after the maximum has been
@@ -14,7 +14,8 @@ namespace pydevsync {
 template <typename A>
 constexpr A kDeepest = 10000;
 
-// Whole rows of logits with a label each. A divergence's label only says whether the row counts.
+// Describes whole rows of logits with a label each. A divergence's label only says whether the row
+// counts.
 struct TokenProblem {
   LossProblem student;  // its scale and cap include the temperature
   View teacher;
@@ -29,8 +30,8 @@ struct TokenProblem {
   int64_t factor_step;  // 0 if one serves all rows
 };
 
-// The scale and the soft cap, as z = gain r. The unscaled value r is tanh(slope x) under a cap.
-// Without one it is slope x, where the slope is 1, -1 or 0. The gain is always positive.
+// Expresses the scale and the soft cap as z = gain r. The unscaled value r is tanh(slope x) under a
+// cap. Without one it is slope x, where the slope is 1, -1 or 0. The gain is always positive.
 template <typename A>
 struct Scaling {
   A slope;
@@ -48,6 +49,7 @@ struct Scaling {
     }
   }
 
+  // Returns whether the unscaled values are the logits themselves.
   PDS_INLINE bool is_identity() const { return !is_capped && slope == 1; }
 
   // Returns dz / dx at an unscaled value, which may be a vector.
@@ -71,7 +73,7 @@ PDS_INLINE V clamp_depth(V below) {
   return below < deepest ? deepest : below;
 }
 
-// Returns NaN for a row that holds NaN or +inf, or nothing but -inf.
+// Returns log(1 + rest), or NaN for a row that holds NaN or +inf, or nothing but -inf.
 PDS_INLINE double log_sum_of(double max, double rest) { return log1p(rest) + (max - max); }
 
 }  // namespace pydevsync

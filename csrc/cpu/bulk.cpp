@@ -1,3 +1,4 @@
+// Divides copies, reductions and fingerprints among the threads.
 #include "cpu/bulk.h"
 
 #include <algorithm>
@@ -7,12 +8,12 @@
 namespace pydevsync::cpu {
 namespace {
 
-// Elements that are worth waking a thread for.
+// This many elements are worth waking a thread for.
 constexpr int64_t kGrain = 32768;
 // Above some size memcpy bypasses the cache, which is slower on a page that was just zeroed there.
 constexpr int64_t kPieceBytes = 256 << 10;
 
-// Calls body(job, first, end) on stretches that cover all jobs, as if they were one long array.
+// Calls body(job, first, end) on ranges that cover all jobs, as if they were one long array.
 template <typename Job, typename Body>
 void for_each_range(const std::vector<Job>& jobs, int64_t grain, const Body& body) {
   std::vector<int64_t> starts{0};
@@ -25,7 +26,7 @@ void for_each_range(const std::vector<Job>& jobs, int64_t grain, const Body& bod
   });
 }
 
-// A position in Runs that moves forward without dividing.
+// Tracks a position in Runs, and moves it forward without dividing.
 struct Cursor {
   const Runs& runs;
   const int64_t size;

@@ -1,4 +1,4 @@
-// Copies, reductions and fingerprints on all threads. No output overlaps another array.
+// Declares copies, reductions and fingerprints on all threads. No output may overlap another array.
 #pragma once
 
 #include <vector>

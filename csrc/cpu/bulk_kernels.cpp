@@ -1,10 +1,11 @@
-// Casting, reducing any number of arrays in one pass, and fingerprints.
+// Casts arrays, reduces any number of them in one pass, and computes fingerprints.
 #include "cpu/kernels.h"
 #include "cpu/lines.h"
 
 namespace pydevsync::cpu::PDS_ISA {
 namespace {
 
+// Casts adjacent elements, on vectors unless only one of the two types is double.
 template <typename To, typename From>
 void cast_line(To* to, const From* from, int64_t count) {
   if constexpr (std::is_same_v<ComputeType<To>, ComputeType<From>>) {
@@ -24,7 +25,7 @@ void cast(void* to, DType to_dtype, const void* from, DType from_dtype, int64_t 
   });
 }
 
-// Takes `kVectors` vectors of every input, so the totals stay in registers.
+// Reduces `kVectors` vectors of every input at a time, so that the totals stay in registers.
 template <typename T, Op kOp, int kVectors, typename Count>
 PDS_INLINE void reduce_vectors(const ReduceJob& job, int64_t at, Count lanes) {
   using A = ComputeType<T>;
@@ -47,6 +48,7 @@ PDS_INLINE void reduce_vectors(const ReduceJob& job, int64_t at, Count lanes) {
   }
 }
 
+// Reduces the elements [at, end) of a job.
 template <typename T, Op kOp>
 void reduce_range(const ReduceJob job, int64_t at, int64_t end) {
   constexpr int kWidth = kLanes<ComputeType<T>>;
@@ -61,7 +63,8 @@ void reduce(const ReduceJob& job, int64_t first, int64_t end) {
   });
 }
 
-// A sum of integers may be reordered, so the compiler puts this loop on vectors by itself.
+// Returns what the words [first, end) add to the fingerprint. A sum of integers may be reordered,
+// so the compiler puts this loop on vectors by itself.
 uint64_t fingerprint(const FingerprintJob& job, int64_t first, int64_t end) {
   const int64_t end_of_whole = lesser(end, job.bytes / kWordBytes);
   uint64_t key = key_of_word(first);

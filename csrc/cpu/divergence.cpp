@@ -1,4 +1,4 @@
-// The divergence of each row of a student from the teacher's, and its gradient.
+// Computes the divergence of each row of a student from the teacher's, and its gradient.
 //
 // Both rows are taken in blocks of the compute type that stay in L1, so the two may have any dtypes
 // and strides. The second pass of a mixture finds the rows in the caches.
@@ -9,6 +9,7 @@
 namespace pydevsync::cpu::PDS_ISA {
 namespace {
 
+// Supplies the functions that ClassFormulas needs, on vectors.
 template <typename A>
 struct VectorMath {
   using Value = Vec<A>;
@@ -24,7 +25,7 @@ struct VectorMath {
   static PDS_INLINE Value log_one_plus(Value x, Value sum) { return log_of_sum<A>(x, sum); }
 };
 
-// The unscaled values of one block of a row.
+// Holds the unscaled values of one block of a row.
 template <typename A>
 struct Block {
   alignas(64) A values[kBlock];
@@ -35,7 +36,7 @@ struct Block {
     ahead = line.lookahead<A>(begin + size);
   }
 
-  // Returns the vector at `index`, and asks for as much of the next block.
+  // Returns the vector at `index`, and prefetches as much of the next block.
   PDS_INLINE Vec<A> at(int64_t index) const {
     ahead.prefetch_at(index * sizeof(A));
     return load(values + index);
@@ -70,6 +71,7 @@ class BlockNormalizer {
   Vec<A> ties_ = {};
 };
 
+// Returns what one block of each row adds to KL(first, second).
 template <typename A>
 PDS_INLINE KlSums<double> kl_sums(const Block<A>& first, A first_gain, const Block<A>& second,
                                   A second_gain, int64_t size) {
@@ -86,7 +88,7 @@ PDS_INLINE KlSums<double> kl_sums(const Block<A>& first, A first_gain, const Blo
   return {of_first.result(), of_second.result(), sum_of_lanes<A>(cross)};
 }
 
-// The student's and the teacher's logits for one token.
+// Reads the student's and the teacher's logits for one token.
 template <typename A>
 struct RowPair {
   const TokenProblem& p;
@@ -114,6 +116,7 @@ struct RowPair {
   }
 };
 
+// Returns a row's results from one pass. With a mixture, `add_mixture` must follow.
 template <typename A>
 DivergenceRow<A> kl_of_row(const RowPair<A>& rows) {
   const bool teacher_first = teacher_is_first(rows.p);
@@ -128,6 +131,7 @@ DivergenceRow<A> kl_of_row(const RowPair<A>& rows) {
   return finish_kl<A>(rows.p, sums);
 }
 
+// Reads the rows a second time, and puts the divergence through the mixture in `result`.
 template <typename A>
 void add_mixture(const RowPair<A>& rows, DivergenceRow<A>& result) {
   const auto formulas = rows.formulas(result);
@@ -142,6 +146,7 @@ void add_mixture(const RowPair<A>& rows, DivergenceRow<A>& result) {
   finish_mixture(rows.p, sums, result);
 }
 
+// Writes the DivergenceRow of each of the rows [first_row, end_row).
 template <typename A>
 void stats_of_rows(const TokenProblem& p, int64_t first_row, int64_t end_row) {
   for (int64_t row = first_row; row < end_row; ++row) {
@@ -156,7 +161,7 @@ void stats_of_rows(const TokenProblem& p, int64_t first_row, int64_t end_row) {
   }
 }
 
-// `for_z` gives the gradient for z from the two unscaled values.
+// Writes the gradient of one row. `for_z` gives the gradient for z from the two unscaled values.
 template <typename A, typename Formula>
 void write_gradient(const RowPair<A>& rows, Formula for_z) {
   const TokenProblem& p = rows.p;
@@ -174,6 +179,7 @@ void write_gradient(const RowPair<A>& rows, Formula for_z) {
   });
 }
 
+// Writes the gradient of each of the rows [first_row, end_row), by the formula that beta selects.
 template <typename A>
 void gradient_of_rows(const TokenProblem& p, int64_t first_row, int64_t end_row) {
   using V = Vec<A>;

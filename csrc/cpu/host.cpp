@@ -1,3 +1,4 @@
+// Chooses among the instruction sets at run time, and asks the system for huge pages.
 #include "cpu/host.h"
 
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-// What the CPU back end needs of its surroundings: instruction sets, threads and huge pages.
+// Declares what the CPU back end needs of the machine: instruction sets, threads and huge pages.
 #pragma once
 
 #include <atomic>
@@ -8,11 +8,11 @@
 
 namespace pydevsync::cpu {
 
-// The kernel sets that this processor can run, fastest first.
+// Returns the kernel sets that this processor can run, fastest first.
 const std::vector<const Kernels*>& usable_kernels();
 
-// Two functions of torch's stable C interface; Python hands over their addresses. Through them
-// the kernels share torch's threads and obey torch.set_num_threads.
+// Holds two functions of torch's stable C interface; Python hands over their addresses. Through
+// them the kernels share torch's threads and obey torch.set_num_threads.
 struct ThreadPool {
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
                           void (*body)(int64_t, int64_t, void*), void* context);
@@ -42,7 +42,8 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
   thread_pool.parallel_for(0, lesser<int64_t>(threads, ceil_div(count, grain)), 1, run, &work);
 }
 
-// Call before the first write to a fresh buffer: 4 KiB page faults cost more than the kernels do.
+// Asks for huge pages behind a new buffer. Call it before the first write, since 4 KiB page faults
+// cost more than the kernels do.
 void advise_huge_pages(void* data, size_t bytes);
 
 }  // namespace pydevsync::cpu

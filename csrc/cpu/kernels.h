@@ -1,4 +1,4 @@
-// The single-threaded kernels, of which there is one set per instruction set.
+// Declares the single-threaded kernels, of which there is one set for each instruction set.
 #pragma once
 
 #include "common/bulk.h"
@@ -8,7 +8,7 @@
 
 namespace pydevsync::cpu {
 
-// The classes [begin, end) of the rows [first_row, end_row).
+// Selects the classes [begin, end) of the rows [first_row, end_row).
 struct Tile {
   int64_t first_row;
   int64_t end_row;
@@ -45,6 +45,7 @@ struct BulkKernels {
 // The numbers are those of FUNCTIONS in tests/csrc/test_vector_math.py.
 enum class MathFunction : int { kExp2 = 0, kExp = 1, kLog1p = 2, kTanh = 3 };
 
+// Holds all the kernels of one instruction set.
 struct Kernels {
   const char* name;
   const LossKernels& along;   // a vector holds neighbouring classes of one row

@@ -6,7 +6,8 @@
 
 namespace pydevsync::cpu::PDS_ISA {
 
-// `to` is filled with zeros up to a whole vector.
+// Loads and widens `size` elements that lie `step` apart. `to` is filled with zeros up to a whole
+// vector.
 template <typename T, typename A>
 PDS_INLINE void load_line(const T* from, int64_t step, int64_t size, A* to) {
   if constexpr (std::is_same_v<ComputeType<T>, A>) {
@@ -19,6 +20,7 @@ PDS_INLINE void load_line(const T* from, int64_t step, int64_t size, A* to) {
   for (int64_t i = 0; i < size; ++i) to[i] = static_cast<A>(widen(from[i * step]));
 }
 
+// Does the same for an operand whose type is known only at run time.
 template <typename A>
 void load_line(const View& view, int64_t offset, int64_t step, int64_t size, A* to) {
   with_type(view.dtype, [&](auto type) PDS_LAMBDA {
@@ -26,6 +28,7 @@ void load_line(const View& view, int64_t offset, int64_t step, int64_t size, A* 
   });
 }
 
+// Rounds `size` values to T, and stores them `step` apart.
 template <typename T>
 PDS_INLINE void store_line(T* to, int64_t step, int64_t size, const ComputeType<T>* from) {
   if (step == 1) {

@@ -1,4 +1,4 @@
-// Cuts the loss into tiles and shares them among the threads.
+// Splits the loss into tiles, and divides them among the threads.
 #include "cpu/loss.h"
 
 #include "cpu/host.h"
@@ -6,9 +6,10 @@
 namespace pydevsync::cpu {
 namespace {
 
-// Elements that are worth waking a thread for.
+// This many elements are worth waking a thread for.
 constexpr int64_t kGrain = 16384;
 
+// Holds the layout's kernels and the size of their tiles.
 struct Plan {
   const LossKernels& kernels;
   int64_t band;   // rows in a tile
@@ -16,7 +17,8 @@ struct Plan {
   int64_t parts;  // tiles along a row
 };
 
-// The plan depends on the shape and strides alone, and with it the order of every sum.
+// Chooses the layout and the tiles. The plan depends on the shape and strides alone, and with it
+// the order of every sum.
 Plan plan_for(const Kernels& kernels, const LossProblem& p) {
   const bool rows_are_nearer = p.logits.step != 1 && p.logits.strides[0] < p.logits.step;
   const bool across = p.rows.sizes[0] >= 8 && (p.classes < 32 || rows_are_nearer);
@@ -47,6 +49,7 @@ void for_each_tile(const LossProblem& p, const Plan& plan, const Body& body) {
   });
 }
 
+// Takes the statistics of every tile, and merges those of each row in order.
 template <typename A>
 void row_stats_in(const Plan& plan, const LossProblem& p, RowStats<A>* stats) {
   const int64_t rows = p.rows.count;
@@ -60,6 +63,7 @@ void row_stats_in(const Plan& plan, const LossProblem& p, RowStats<A>* stats) {
   }
 }
 
+// Finishes the rows in bands of a fixed size, so that the sums do not depend on the threads.
 template <typename A>
 void finish_rows_in(const FinishProblem& p) {
   constexpr int64_t kBand = 2048;

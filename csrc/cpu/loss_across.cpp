@@ -1,5 +1,5 @@
-// Cross-entropy with one row in each lane: the layout for short rows, and for (N, C, H, W) logits,
-// whose classes are far apart in memory and whose rows are neighbours.
+// Computes cross-entropy with one row in each lane. This layout suits short rows, and (N, C, H, W)
+// logits, whose classes are far apart in memory and whose rows are neighbours.
 //
 // A run is up to kRun rows that lie a constant stride apart. An ignored row shares its cache lines
 // with the others, so it is computed like them and its results are dropped.
@@ -10,7 +10,7 @@ namespace pydevsync::cpu::PDS_ISA {
 namespace {
 
 constexpr int64_t kRun = 256;
-// Classes staged at once. Each such group costs one more exponential, to move the maximum.
+// This many classes are staged at once. Each group costs one more exponential, to move the maximum.
 constexpr int64_t kGroup = 16;
 
 struct Run {
@@ -18,6 +18,7 @@ struct Run {
   int64_t size;
 };
 
+// Calls body(run) on runs that cover the tile's rows.
 template <typename Body>
 PDS_INLINE void for_each_run(const Rows& rows, Tile tile, Body body) {
   for (int64_t row = tile.first_row; row < tile.end_row;) {
@@ -28,7 +29,7 @@ PDS_INLINE void for_each_run(const Rows& rows, Tile tile, Body body) {
   }
 }
 
-// The target's mass on one class for each row of a run, leaving out a label's own share.
+// Fills `q` with the target's mass on class `c` for each row of a run, without a label's own mass.
 template <typename A>
 PDS_INLINE void load_masses(const LossProblem& p, const LossFactors<A>& factors, Run run, int64_t c,
                             A* q) {
@@ -42,6 +43,7 @@ PDS_INLINE void load_masses(const LossProblem& p, const LossFactors<A>& factors,
   }
 }
 
+// Writes the statistics of the tile's classes for each row of a run.
 template <typename T, typename A = ComputeType<T>>
 void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
   const LossFactors<A> factors(p);
@@ -76,7 +78,7 @@ void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
       const Vec<A> fall = max_of(max_of(load(max + i), lowest) - pivot, lowest);
       Vec<A> total = load(rest + i) * exp_nonpositive<A>(fall);
       for (int64_t c = 0; c < group; ++c) {
-        // The next group of classes, or after the last one the first group of the next run.
+        // Prefetch the next group of classes, or after the last one the next run's first group.
         const int64_t next = begin + kGroup < tile.end ? (begin + kGroup + c) * step
                                                        : (tile.begin + c) * step + kRun * stride;
         prefetch(x, (next + i * stride) * static_cast<int64_t>(sizeof(T)));
@@ -105,6 +107,7 @@ void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
   }
 }
 
+// Writes the gradient of the tile's classes for each row of a run.
 template <typename T, typename A = ComputeType<T>>
 void gradient_of_run(const GradientProblem& g, Tile tile, Run run) {
   const LossProblem& p = g.loss;
@@ -116,8 +119,8 @@ void gradient_of_run(const GradientProblem& g, Tile tile, Run run) {
   alignas(64) A gain[kRun] = {};
   alignas(64) A correction[kRun] = {};
   alignas(64) A factor[kRun] = {};
-  // For each row: its label's place in the tile, kOutsideTile, or kIgnored. Tiles are narrow enough
-  // for a float to hold a place exactly.
+  // For each row, this is its label's index in the tile, kOutsideTile, or kIgnored. Tiles are
+  // narrow enough for a float to hold an index exactly.
   alignas(64) A label_index[kRun] = {};
   constexpr A kOutsideTile = -1;
   constexpr A kIgnored = -2;

@@ -1,9 +1,10 @@
-// Cross-entropy with vectors along each row: the layout for long rows.
+// Computes cross-entropy with vectors along each row. This layout suits long rows.
 #include "cpu/loss_row.h"
 
 namespace pydevsync::cpu::PDS_ISA {
 namespace {
 
+// Returns the Lookahead for a loop over one row of the tile.
 template <typename T>
 PDS_INLINE Lookahead along_tile(const LossProblem& p, int64_t row, Tile tile) {
   return just_ahead_of(row_of<const T>(p.rows, p.logits, row) + tile.begin * p.logits.step);
@@ -22,6 +23,7 @@ void stats(const LossProblem& p, Tile tile, void* out) {
   });
 }
 
+// Writes the gradient of each row of the tile. See map_run for kNonTemporal.
 template <typename T, bool kNonTemporal, typename A = ComputeType<T>>
 void gradient_of_tile(const GradientProblem& g, Tile tile) {
   const LossFactors<A> factors(g.loss);

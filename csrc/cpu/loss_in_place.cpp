@@ -1,12 +1,13 @@
-// The loss and its gradient from one read of the logits, and the scaling of that gradient later.
+// Computes the loss and its gradient from one read of the logits, and scales that gradient later.
 //
 // A row is still in L2 when its statistics are known, and its gradient then takes its place. Both
-// passes over a row ask for half of the next one, so that memory is busy throughout.
+// passes over a row prefetch half of the next one, so that memory is busy throughout.
 #include "cpu/loss_row.h"
 
 namespace pydevsync::cpu::PDS_ISA {
 namespace {
 
+// Writes the statistics of each row of the tile, and then its gradient over it.
 template <typename T, typename A = ComputeType<T>>
 void overwrite_tile(const GradientProblem& g, Tile tile, RowStats<A>* out) {
   const LossProblem& p = g.loss;
@@ -33,6 +34,7 @@ void stats_and_gradient(const GradientProblem& g, Tile tile, void* out) {
   });
 }
 
+// Multiplies a tile in place, as ScaleProblem describes.
 template <typename T, typename A = ComputeType<T>>
 void scale_tile(const ScaleProblem& p, Tile tile) {
   const A factor = *static_cast<const A*>(p.factor);

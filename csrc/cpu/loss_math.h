@@ -1,4 +1,4 @@
-// The formulas of common/loss.h on vectors, for both layouts of the CPU loss.
+// Applies the formulas of common/loss.h to vectors, for both layouts of the CPU loss.
 #pragma once
 
 #include "common/loss.h"
@@ -7,6 +7,7 @@
 
 namespace pydevsync::cpu::PDS_ISA {
 
+// Holds logits after the scale and the soft cap.
 template <typename A>
 struct Transformed {
   Vec<A> z;
@@ -20,6 +21,7 @@ PDS_INLINE Transformed<A> transform(const LossFactors<A>& factors, Vec<A> x) {
   return {tanh * factors.softcap, (1 - tanh * tanh) * factors.scale};
 }
 
+// Applies the scale and the soft cap in place, to `size` values rounded up to whole vectors.
 template <typename A>
 PDS_INLINE void transform_line(const LossFactors<A>& factors, int64_t size, A* line) {
   for (int64_t i = 0; i < size; i += kLanes<A>) {
@@ -27,7 +29,7 @@ PDS_INLINE void transform_line(const LossFactors<A>& factors, int64_t size, A* l
   }
 }
 
-// A SavedRow in each lane, with the factor of its gradient.
+// Holds a SavedRow in each lane, with the factor of its gradient.
 template <typename A>
 struct SavedLanes {
   Vec<A> max;
@@ -41,7 +43,8 @@ PDS_INLINE SavedLanes<A> in_all_lanes(SavedRow<A> saved, A factor) {
   return {splat(saved.max), splat(saved.gain), splat(saved.correction), splat(factor)};
 }
 
-// The subtraction comes before any rounding to 16 bits, which matters as a probability nears 1.
+// Returns the gradient of logits `x` on which the target puts the masses `q`. The subtraction comes
+// before any rounding to 16 bits, which matters as a probability nears 1.
 template <typename A>
 PDS_INLINE Vec<A> gradient_of(const LossFactors<A>& factors, const SavedLanes<A>& saved, Vec<A> x,
                               Vec<A> q) {

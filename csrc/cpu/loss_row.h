@@ -1,4 +1,4 @@
-// The statistics and the gradient of one row, with vectors along it.
+// Computes the statistics and the gradient of one row, with vectors along it.
 //
 // The statistics take a row in blocks that stay in L1, so memory is read once. The gradient is one
 // pass that reads and writes.
@@ -22,7 +22,7 @@ PDS_INLINE A max_of_chains(const Vec<A> (&max)[kChains]) {
   return max_of_lanes<A>(max_of(max_of(max[0], max[1]), max_of(max[2], max[3])));
 }
 
-// The sum of term(index) over the vectors of a block.
+// Returns the sum of term(index) over the vectors of a block.
 template <typename A, typename Term>
 PDS_INLINE A sum_over(int64_t size, Term term) {
   Vec<A> sum[kChains] = {};
@@ -31,7 +31,7 @@ PDS_INLINE A sum_over(int64_t size, Term term) {
   return sum_of_chains<A>(sum);
 }
 
-// The sum of exp(z - max) over a block that holds `max`, leaving out one class that does.
+// Returns the sum of exp(z - max) over a block that holds `max`, leaving out one class that does.
 template <typename T, typename A>
 PDS_INLINE A rest_below(A max, const T* z, int64_t size, const Lookahead* ahead) {
   Vec<A> sum[kChains] = {};
@@ -44,6 +44,7 @@ PDS_INLINE A rest_below(A max, const T* z, int64_t size, const Lookahead* ahead)
   return sum_of_chains<A>(sum) + (sum_of_chains<A>(ties) - 1);
 }
 
+// Returns the largest of `size` adjacent values, and skips any NaN.
 template <typename T, typename A = ComputeType<T>>
 PDS_INLINE A max_of_block(const T* z, int64_t size) {
   const A minus_infinity = RowStats<A>::empty().max;
@@ -61,7 +62,8 @@ struct MaxAndSum {
   A sum;  // of exp(z - pivot), unless `max` is far above the pivot
 };
 
-// It has half the usual chains, since AVX2 has no registers for more.
+// Returns a block's maximum and its sum of exponentials, from one pass. It has half the usual
+// chains, since AVX2 has no registers for more.
 template <typename T, typename A>
 PDS_INLINE MaxAndSum<A> max_and_sum(A pivot, const T* z, int64_t size, Lookahead ahead) {
   const A minus_infinity = RowStats<A>::empty().max;
@@ -116,7 +118,7 @@ PDS_INLINE void add_even_mass(RowStats<A>& stats, A floor, const T* z, int64_t s
   stats.mass += floor * static_cast<A>(size);
 }
 
-// The target's mass on a block of classes, leaving out a label's own share.
+// Fills `q` with the target's mass on a block of classes, without a label's own mass.
 template <typename A>
 void load_masses(const LossProblem& p, const LossFactors<A>& factors, int64_t row, int64_t begin,
                  int64_t size, A* q) {
@@ -130,7 +132,7 @@ void load_masses(const LossProblem& p, const LossFactors<A>& factors, int64_t ro
   });
 }
 
-// Whether the logits can be used as they lie, and in any order.
+// Returns whether the logits can be used as they lie, and in any order.
 PDS_INLINE bool has_fast_path(const LossProblem& p) {
   return p.logits.step == 1 && !p.transforms() && p.has_even_mass();
 }
@@ -140,10 +142,10 @@ PDS_INLINE T* row_of(const Rows& rows, const View& view, int64_t row) {
   return static_cast<T*>(view.data) + offset_of(rows, view, row);
 }
 
-// For a loop that is the first to read the run at `data`.
+// Returns the Lookahead for a loop that is the first to read the run at `data`.
 PDS_INLINE Lookahead just_ahead_of(const void* data) { return Lookahead{data, 0}.after(4096); }
 
-// The row is not ignored.
+// Returns the statistics of the tile's classes in a row that is not ignored.
 template <typename T, typename A = ComputeType<T>>
 RowStats<A> stats_of_row(const LossProblem& p, const LossFactors<A>& factors, int64_t row,
                          Tile tile, Lookahead ahead) {
@@ -179,9 +181,9 @@ RowStats<A> stats_of_row(const LossProblem& p, const LossFactors<A>& factors, in
   return stats;
 }
 
-// Whether a gradient is so large that it will have left the caches before it is used. Writing it
-// around them spares reading each of its lines first. The lines at the two ends of a row, and the
-// label's, do go through the caches.
+// Returns whether a gradient is so large that it will have left the caches before it is used.
+// Writing it around them spares reading each of its lines first. The lines at the two ends of a
+// row, and the label's, do go through the caches.
 PDS_INLINE bool bypasses_caches(const LossProblem& p, const View& out) {
   constexpr int64_t kCachedBytes = 24 << 20;
   const int64_t row_bytes = p.classes * size_of(out.dtype);
@@ -189,7 +191,7 @@ PDS_INLINE bool bypasses_caches(const LossProblem& p, const View& out) {
          p.rows.count * row_bytes > kCachedBytes;
 }
 
-// out[i] = gain exp(x[i] - max) - floor, where all of those numbers are finite.
+// Writes out[i] = gain exp(x[i] - max) - floor, where all of those numbers are finite.
 template <bool kNonTemporal, typename T, typename A>
 PDS_INLINE void fast_gradient(T* out, const T* x, int64_t size, Lookahead ahead, A max, A gain,
                               A floor) {
@@ -202,6 +204,7 @@ PDS_INLINE void fast_gradient(T* out, const T* x, int64_t size, Lookahead ahead,
                         [&](Vec<A> logits) PDS_LAMBDA { return exp.plus(logits, splat(-floor)); });
 }
 
+// Writes zeros to the tile's classes in one row of the gradient.
 template <typename T>
 PDS_INLINE void clear_row(const GradientProblem& g, int64_t row, Tile tile) {
   T* out = row_of<T>(g.loss.rows, g.out, row);
@@ -212,7 +215,8 @@ PDS_INLINE void clear_row(const GradientProblem& g, int64_t row, Tile tile) {
   }
 }
 
-// The row is not ignored. See map_run for kNonTemporal.
+// Writes the gradient of the tile's classes in a row that is not ignored. See map_run for
+// kNonTemporal.
 template <typename T, bool kNonTemporal, typename A = ComputeType<T>>
 void gradient_of_row(const GradientProblem& g, const LossFactors<A>& factors, SavedRow<A> saved,
                      int64_t row, Tile tile, Lookahead ahead) {

@@ -1,4 +1,5 @@
-// pydevsync._cpu. A kernel's first argument is an index into instruction_sets().
+// Defines pydevsync._cpu. A kernel's first argument is an index into instruction_sets().
+// pydevsync/_cpu.pyi gives the signatures.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

@@ -21,6 +21,7 @@ struct Word {
 
 using RawWord = Bits<float>;
 
+// Converts a word to vectors of the compute type.
 template <typename T>
 PDS_INLINE Word<T> widen_word(RawWord raw) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -34,7 +35,7 @@ PDS_INLINE Word<T> widen_word(RawWord raw) {
   }
 }
 
-// In bfloat16, ties round away from zero, and the word must hold no NaN.
+// Reverses widen_word. In bfloat16, ties round away from zero, and the word must hold no NaN.
 template <typename T>
 PDS_INLINE RawWord narrow_word(const Word<T>& word) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -53,8 +54,8 @@ PDS_INLINE RawWord narrow_word(const Word<T>& word) {
   }
 }
 
-// The memory that a loop asks for while it works, so that the bus is never idle. When the loop is
-// `done` bytes into its own run, it asks for the line at `start + (done >> slowdown)`.
+// Says which memory a loop prefetches while it works, so that the bus is never idle. When the loop
+// is `done` bytes into its own run, it prefetches the line at `start + (done >> slowdown)`.
 struct Lookahead {
   const void* start;
   int slowdown;
@@ -89,8 +90,8 @@ PDS_INLINE void for_each_value(const T* from, int64_t size, const Lookahead* ahe
   if (const int count = static_cast<int>(size - i)) body(load(from + i, count), count, 1);
 }
 
-// to[i] = function(from[i]), where `to` may be `from`. With kNonTemporal, whole cache lines go
-// straight to memory, and the caller must call finish_streaming(). See narrow_word for bfloat16.
+// Writes to[i] = function(from[i]), where `to` may be `from`. With kNonTemporal, whole cache lines
+// go straight to memory, and the caller must call finish_streaming(). See narrow_word for bfloat16.
 template <bool kNonTemporal, typename T, typename Function>
 PDS_INLINE void map_run(T* to, const T* from, int64_t size, Lookahead ahead, Function function) {
   const auto map_word = [&](int64_t i, auto count) PDS_LAMBDA {

@@ -1,4 +1,4 @@
-// One vector type, on the vector extensions of GCC and Clang. Files that include this are
+// Defines one vector type, on the vector extensions of GCC and Clang. Files that include this are
 // compiled once per instruction set, each time into the namespace PDS_ISA.
 #pragma once
 
@@ -49,12 +49,13 @@ template <typename A>
 using Bits = Vec<std::conditional_t<sizeof(A) == 8, uint64_t, uint32_t>>;
 using Halves = VectorOf<uint16_t, kLanes<float>>::type;
 
+// Returns a vector with `x` in every lane.
 template <typename A>
 PDS_INLINE Vec<A> splat(A x) {
   return x - Vec<A>{};
 }
 
-// The build turns contraction off, so these are the only fused operations.
+// Returns a * b + c. The build turns contraction off, so these are the only fused operations.
 PDS_INLINE Vec<float> multiply_add(Vec<float> a, Vec<float> b, Vec<float> c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -79,7 +80,7 @@ PDS_INLINE Vec<double> multiply_add(Vec<double> a, Vec<double> b, Vec<double> c)
 #endif
 }
 
-// Returns `a` in lanes where either is NaN.
+// Returns the larger value in each lane, or `a` where either is NaN.
 PDS_INLINE Vec<float> max_of(Vec<float> a, Vec<float> b) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xffff, b, a);
@@ -131,7 +132,8 @@ PDS_INLINE A max_of_lanes(Vec<A> v) {
   return fold<A>(v, [](auto a, auto b) PDS_LAMBDA { return b > a ? b : a; });
 }
 
-// How many lanes of a vector are in use: `Whole`, or an int for the tail of an array.
+// Says that every lane of a vector is in use. For the tail of an array, a `count` is an int
+// instead.
 struct Whole {};
 
 template <typename A>
@@ -139,6 +141,7 @@ PDS_INLINE Vec<A> first_lanes(Vec<A> v, Whole, A) {
   return v;
 }
 
+// Returns the first `count` lanes of `v`, with `rest` in the others.
 template <typename A>
 PDS_INLINE Vec<A> first_lanes(Vec<A> v, int count, A rest) {
   Vec<A> lane;
@@ -153,6 +156,7 @@ PDS_INLINE Raw load_raw(const T* from, Whole) {
   return raw;
 }
 
+// Loads the bits of `count` elements, fewer than fill Raw, and zeros the rest.
 template <typename Raw, typename T>
 PDS_INLINE Raw load_raw(const T* from, int count) {
 #if defined(__AVX512F__)
@@ -174,6 +178,7 @@ PDS_INLINE void store_raw(T* to, Raw raw, Whole) {
   memcpy(to, &raw, sizeof(raw));
 }
 
+// Stores the bits of the first `count` elements, fewer than fill Raw.
 template <typename Raw, typename T>
 PDS_INLINE void store_raw(T* to, Raw raw, int count) {
 #if defined(__AVX512F__)
@@ -211,6 +216,7 @@ PDS_INLINE void finish_streaming() {
 #endif
 }
 
+// Converts 16-bit lanes to float. The first argument only selects the format.
 PDS_INLINE Vec<float> widen_lanes(BFloat16, Halves raw) {
 #if defined(__AVX512F__)
   const auto extended = _mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(raw));
@@ -238,6 +244,7 @@ PDS_INLINE Vec<float> widen_lanes(Float16, Halves raw) {
 #endif
 }
 
+// Rounds float lanes to 16 bits, to nearest with ties to even.
 PDS_INLINE Halves narrow_lanes(BFloat16, Vec<float> v) {
   const auto bits = bit_cast<Bits<float>>(v);
   const Bits<float> rounded = v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
@@ -276,6 +283,7 @@ PDS_INLINE Vec<ComputeType<T>> load(const T* from, Count count = {}) {
   }
 }
 
+// Rounds to T and stores, at any alignment. Lanes past `count` are not written.
 template <typename T, typename Count = Whole>
 PDS_INLINE void store(T* to, Vec<ComputeType<T>> v, Count count = {}) {
   if constexpr (sizeof(T) == 2) {
@@ -285,6 +293,7 @@ PDS_INLINE void store(T* to, Vec<ComputeType<T>> v, Count count = {}) {
   }
 }
 
+// A loop keeps this many independent accumulators, called chains, to hide the latency of adding.
 constexpr int kChains = 4;
 
 // Calls body(index, count, chain) for each vector of an array of `size` values of type A.

@@ -1,4 +1,4 @@
-// exp, log and tanh on vectors.
+// Computes exp, log and tanh on vectors.
 #pragma once
 
 #include "cpu/simd.h"
@@ -7,12 +7,12 @@ namespace pydevsync::cpu::PDS_ISA {
 
 constexpr double kLog2E = 1.4426950408889634074;
 
-// The coefficient of f^power in the series of 2^f.
+// Returns the coefficient of f^power in the series of 2^f.
 constexpr double exp2_term(int power) {
   return power ? exp2_term(power - 1) / kLog2E / power : 1.0;
 }
 
-// (2^f - 1) / f for |f| <= 1/2, to the precision of A.
+// Returns (2^f - 1) / f for |f| <= 1/2, to the precision of A.
 template <typename A, int kPower = 1>
 PDS_INLINE Vec<A> exp2_series(Vec<A> f) {
   constexpr A kTerm = static_cast<A>(exp2_term(kPower));
@@ -23,7 +23,7 @@ PDS_INLINE Vec<A> exp2_series(Vec<A> f) {
   }
 }
 
-// c[0] + c[1] f + c[2] f^2 + ...
+// Returns c[0] + c[1] f + c[2] f^2 + ...
 template <size_t kTerms>
 PDS_INLINE Vec<float> polynomial(const float (&c)[kTerms], Vec<float> f) {
   Vec<float> p = splat(c[kTerms - 1]);
@@ -46,7 +46,7 @@ constexpr float kFineFit[] = {1.0f,          0.693146978f,   0.240222421f,
 constexpr float kCoarseFit[] = {0.999928057f, 0.693260968f, 0.242611125f, 0.0551716685f};
 #endif
 
-// 2^y = power * 2^fraction
+// Holds 2^y as power * 2^fraction.
 template <typename A>
 struct Exp2Parts {
   Vec<A> power;
@@ -61,12 +61,14 @@ constexpr int kBias = sizeof(A) == 8 ? 1023 : 127;
 template <typename A>
 constexpr A kRounder = static_cast<A>((uint64_t{3} << (kDigits<A> - 1)) + kBias<A>);
 
+// Returns 2^n from n + kRounder.
 template <typename A>
 PDS_INLINE Vec<A> power_of(Vec<A> rounded) {
   return bit_cast<Vec<A>>(bit_cast<Bits<A>>(rounded) << kDigits<A>);
 }
 
-// For a 2^y that does not overflow. `power` is 0 below the normal range; `fraction` carries a NaN.
+// Splits a 2^y that does not overflow. `power` is 0 below the normal range, and `fraction` carries
+// a NaN.
 template <typename A>
 PDS_INLINE Exp2Parts<A> split_exp2(Vec<A> y) {
   y = at_least<A>(y, -kBias<A>);
@@ -74,7 +76,7 @@ PDS_INLINE Exp2Parts<A> split_exp2(Vec<A> y) {
   return {power_of<A>(rounded), y - (rounded - kRounder<A>)};
 }
 
-// 2^y by one of the fits, or by a multiple of it.
+// Returns 2^y by one of the fits, or by a multiple of it.
 template <size_t kTerms>
 PDS_INLINE Vec<float> exp2_by(const float (&fit)[kTerms], Vec<float> y) {
 #if defined(__AVX512F__)
@@ -87,7 +89,7 @@ PDS_INLINE Vec<float> exp2_by(const float (&fit)[kTerms], Vec<float> y) {
 #endif
 }
 
-// 2^y for y <= 0, within 3.5 units in the last place. 1 for 0; 0 for -inf; NaN for NaN.
+// Returns 2^y for y <= 0, within 3.5 units in the last place. 1 for 0; 0 for -inf; NaN for NaN.
 template <typename A>
 PDS_INLINE Vec<A> exp2_nonpositive(Vec<A> y) {
   if constexpr (sizeof(A) == 4) {
@@ -98,14 +100,15 @@ PDS_INLINE Vec<A> exp2_nonpositive(Vec<A> y) {
   }
 }
 
-// e^x for x <= 0, within (3.5 + 1.5 |x|) units in the last place.
+// Returns e^x for x <= 0, within (3.5 + 1.5 |x|) units in the last place.
 template <typename A>
 PDS_INLINE Vec<A> exp_nonpositive(Vec<A> x) {
   return exp2_nonpositive<A>(x * static_cast<A>(kLog2E));
 }
 
-// factor * e^(x - pivot) for the loops over a long row, whose speed is their count of instructions.
-// An x may be a little above the pivot. Each result is within a few units in the last place.
+// Computes factor * e^(x - pivot) for the loops over a long row, whose speed is their count of
+// instructions. An x may be a little above the pivot. Each result is within a few units in the last
+// place.
 template <typename A, bool kCoarse = false>
 class ScaledExp {
  public:
@@ -125,7 +128,7 @@ class ScaledExp {
 template <bool kCoarse>
 class ScaledExp<float, kCoarse> {
  public:
-  // Whether the shift is exact, and the polynomial neither overflows nor loses a term.
+  // Returns whether the shift is exact, and the polynomial neither overflows nor loses a term.
   static PDS_INLINE bool supports(float pivot, float factor) {
     const float size = __builtin_fabsf(factor);
     return __builtin_fabsf(pivot) < 1e5f && (size == 0 || size > 1e-30f) && size < 1e30f;
@@ -163,7 +166,7 @@ class ScaledExp<float, kCoarse> {
 };
 #endif
 
-// atanh(s) / s for |s| < 0.172, from the square of s.
+// Returns atanh(s) / s for |s| < 0.172, from the square of s.
 template <typename A, int kPower = 0>
 PDS_INLINE Vec<A> atanh_series(Vec<A> square) {
   constexpr A kTerm = static_cast<A>(1.0 / (2 * kPower + 1));
@@ -174,8 +177,8 @@ PDS_INLINE Vec<A> atanh_series(Vec<A> square) {
   }
 }
 
-// log(sum) for 0 <= sum = 1 + x <= 1, within 4 units in the last place. It takes its digits from x
-// where that is small. Below the normal range it stays finite.
+// Returns log(sum) for 0 <= sum = 1 + x <= 1, within 4 units in the last place. It takes its digits
+// from x where that is small. Below the normal range it stays finite.
 template <typename A>
 PDS_INLINE Vec<A> log_of_sum(Vec<A> x, Vec<A> sum) {
   // sum = 2^exponent (1 + f), where 1 + f is within a factor of sqrt(2) of 1.
@@ -190,8 +193,8 @@ PDS_INLINE Vec<A> log_of_sum(Vec<A> x, Vec<A> sum) {
                       (s + s) * atanh_series<A>(s * s));
 }
 
-// Within 4 units in the last place for every x: it goes through e^x - 1, which keeps its digits
-// near 0.
+// Returns tanh(x) within 4 units in the last place for every x. It goes through e^x - 1, which
+// keeps its digits near 0.
 template <typename A>
 PDS_INLINE Vec<A> tanh_of(Vec<A> x) {
   const auto bits = bit_cast<Bits<A>>(x);

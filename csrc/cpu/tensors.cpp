@@ -1,3 +1,4 @@
+// Implements the class `Tensors`, which reads and allocates lists of tensors in one call each.
 #include "cpu/tensors.h"
 
 #include <pybind11/stl.h>
@@ -12,7 +13,7 @@ namespace py = pybind11;
 namespace pydevsync::cpu {
 namespace {
 
-// The layout of DLPack's DLTensor, in version 1.
+// Mirrors DLPack's struct of this name, in version 1.
 struct DLTensor {
   char* data;
   int32_t device_type;
@@ -41,7 +42,7 @@ struct DLTensor {
   }
 };
 
-// The start of DLPack's DLPackExchangeAPI.
+// Mirrors the start of DLPack's DLPackExchangeAPI.
 struct ExchangeTable {
   uint32_t major_version;
   uint32_t minor_version;
@@ -73,6 +74,7 @@ class SharedAttribute {
   std::map<std::pair<int, int>, py::object> known_;
 };
 
+// Calls torch's C functions, whose addresses Python supplies, on each tensor of a list.
 class Tensors {
  public:
   Tensors(py::capsule table, py::type tensor, py::type parameter, uintptr_t allocate,
@@ -85,6 +87,8 @@ class Tensors {
     while (table_ && table_->major_version != 1) table_ = table_->previous;
   }
 
+  // Returns the tensors' devices, dtypes, element counts, sizes in bytes and addresses, a key of
+  // all their shapes, and whether all are contiguous. Returns None if one cannot be read this way.
   py::object read(const py::list& tensors) {
     const size_t length = tensors.size();
     py::list devices(length);
@@ -118,6 +122,8 @@ class Tensors {
     return py::make_tuple(devices, dtypes, counts, sizes, addresses, key, are_contiguous);
   }
 
+  // Allocates a tensor with the shape and strides of each template, and returns capsules of their
+  // handles. If one fails, it releases the others and returns None.
   py::object allocate_like(const py::list& templates, const std::vector<int32_t>& dtypes,
                            int32_t device_type, int32_t device_index) {
     std::vector<Handle> handles;
@@ -143,7 +149,8 @@ class Tensors {
     PyList_SET_ITEM(list.ptr(), index, value.release().ptr());
   }
 
-  // torch refuses what is not one strided array: sparse, nested, quantized and batched tensors.
+  // Fills in `out`, or returns false for a subclass or a tensor that torch refuses. torch refuses
+  // what is not one strided array: sparse, nested, quantized and batched tensors.
   bool describe(py::handle tensor, DLTensor& out) const {
     const py::handle type = py::type::handle_of(tensor);
     if (!table_ || !table_->describe || !(type.is(tensor_) || type.is(parameter_))) return false;

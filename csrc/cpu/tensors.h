@@ -6,7 +6,7 @@
 
 namespace pydevsync::cpu {
 
-// Adds the class `Tensors`, which pydevsync/_backends/layouts.py describes.
+// Adds the class `Tensors`, which pydevsync/_backends/layouts.py uses.
 void bind_tensors(pybind11::module_& module);
 
 }  // namespace pydevsync::cpu

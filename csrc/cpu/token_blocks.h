@@ -1,4 +1,4 @@
-// How the kernels of the token statistics and the divergences read and write a block of a row.
+// Reads and writes blocks of a row for the kernels of the token statistics and the divergences.
 #pragma once
 
 #include "common/tokens.h"
@@ -6,13 +6,14 @@
 
 namespace pydevsync::cpu::PDS_ISA {
 
+// Returns the unscaled values of logits, which Scaling defines.
 template <typename A>
 PDS_INLINE Vec<A> unscaled(const Scaling<A>& scaling, Vec<A> logits) {
   const Vec<A> sloped = logits * scaling.slope;
   return scaling.is_capped ? tanh_of<A>(sloped) : sloped;
 }
 
-// One row of an operand whose type is known only at run time.
+// Points to one row of an operand whose type is known only at run time.
 struct Line {
   const View& view;
   int64_t offset;
@@ -22,7 +23,7 @@ struct Line {
 
   PDS_INLINE int64_t offset_at(int64_t index) const { return offset + index * view.step; }
 
-  // For a loop over a block of type A, which asks for the block at `begin` meanwhile.
+  // Returns the Lookahead with which a loop over a block of type A prefetches the block at `begin`.
   template <typename A>
   PDS_INLINE Lookahead lookahead(int64_t begin) const {
     const size_t bytes = size_of(view.dtype);
@@ -48,6 +49,7 @@ struct Line {
     return unscaled(scaling, splat(read_as<A>(view.data, view.dtype, offset_at(index))))[0];
   }
 
+  // Rounds a block to the operand's type, and stores it from the class `begin` on.
   template <typename A>
   PDS_INLINE void write(int64_t begin, int64_t size, const A* block) const {
     with_type(view.dtype, [&](auto type) PDS_LAMBDA {

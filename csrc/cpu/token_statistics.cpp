@@ -1,4 +1,4 @@
-// The statistics of each token, and their gradient.
+// Computes the statistics of each token, and their gradient.
 //
 // The statistics take a row in blocks that stay in L1, so memory is read once. The gradient is one
 // pass that reads and writes.
@@ -9,7 +9,7 @@
 namespace pydevsync::cpu::PDS_ISA {
 namespace {
 
-// Returns the first place of `max` in a block that has nothing larger, or else its last place.
+// Returns the first index of `max` in a block that has nothing larger, or else its last index.
 template <typename T, typename A>
 PDS_INLINE int64_t index_of(A max, const T* values, int64_t size) {
   constexpr int64_t kStretch = kChains * kLanes<A>;
@@ -46,7 +46,7 @@ struct Exponent {
 };
 
 // Returns the sums of some values relative to `pivot`, with none left out, and their maximum.
-// The quick form gives a NaN depth for a value of -inf.
+// The fast form gives a NaN depth for a value of -inf.
 // It has half the usual chains, since AVX2 has no registers for more.
 template <bool kAllStatistics, bool kFast, typename T, typename A = ComputeType<T>>
 PDS_INLINE TokenSums<double> sums_below(double pivot, double gain, const T* values, int64_t size,
@@ -81,8 +81,9 @@ PDS_INLINE TokenSums<double> sums_below(double pivot, double gain, const T* valu
   return sums;
 }
 
-// Adds a block in one pass against the maximum so far, unless a class in it stands out or is -inf.
-// If the block raises the maximum, `top` becomes its first class, for the caller to search from.
+// Adds a block in one pass against the maximum so far, or returns false if a class in it stands out
+// or is -inf. If the block raises the maximum, `top` becomes its first class, for the caller to
+// search from.
 template <bool kAllStatistics, typename T, typename A = ComputeType<T>>
 PDS_INLINE bool try_add_fast(TokenSums<double>& sums, const T* values, int64_t begin, int64_t size,
                              A inverse_classes, Lookahead ahead) {
@@ -126,6 +127,7 @@ PDS_INLINE void add_classes(TokenSums<double>& sums, const T* values, int64_t be
   add_range(done, size);
 }
 
+// Returns the results of a row that is not ignored.
 template <bool kAllStatistics, typename T, typename A = ComputeType<T>>
 TokenRow<A> stats_of_token(const LossProblem& p, const Scaling<A>& scaling, int64_t row) {
   const Line line(p.rows, p.logits, row);
@@ -200,6 +202,8 @@ PDS_INLINE void fast_gradient_of_token(T* out, const T* logits, int64_t size, A 
   });
 }
 
+// Writes the gradient of a row that is not ignored. It treats all classes alike, and then corrects
+// the label's entry and the maximum's.
 template <typename T, bool kNonTemporal, typename A = ComputeType<T>>
 void gradient_of_token(const TokenProblem& problem, const Scaling<A>& scaling, int64_t row) {
   const LossProblem& p = problem.student;

@@ -1,3 +1,4 @@
+// Implements the ordering of streams with a pool of CUDA events.
 #include <map>
 #include <mutex>
 

@@ -1,5 +1,5 @@
-// Work on one stream that touches the memory of others. Only events order it: nothing spins, and
-// the host does not wait.
+// Orders work on one stream that touches the memory of others. Only events are used: nothing spins,
+// and the host does not wait.
 #pragma once
 
 #include <functional>
@@ -10,15 +10,15 @@
 
 namespace pydevsync::cuda {
 
-// The present end of a stream's queue. A wait binds to an event's latest record, so no other
-// thread may have the event until this is gone.
+// Takes an event from a pool, and records it at the present end of a stream's queue. A wait binds
+// to an event's latest record, so the event goes back to the pool only when this is destroyed.
 class RecordedEvent {
  public:
   explicit RecordedEvent(DeviceStream stream);
   RecordedEvent(const RecordedEvent&) = delete;
   ~RecordedEvent();
 
-  // Makes the place's stream wait for this mark.
+  // Makes `stream` wait for this event.
   void block(DeviceStream stream) const;
 
  private:
@@ -26,11 +26,11 @@ class RecordedEvent {
   cudaEvent_t event_ = nullptr;
 };
 
-// Queues `work` on the first place, after all that the others have queued and before all that they
-// will. With n places that takes 3n - 2 calls. If `work` throws, the others still wait for it.
+// Queues `work` on the first stream, after all that the others have queued and before all that they
+// will. With n streams that takes 3n - 2 calls. If `work` throws, the others still wait for it.
 void between_barriers(const std::vector<DeviceStream>& streams, const std::function<void()>& work);
 
-// Dense jobs without a cast, on the source's stream. It needs no peer access.
+// Queues dense jobs without a cast on the source's stream. It needs no peer access.
 void copy_between(DeviceStream to, DeviceStream from, const std::vector<CopyJob>& jobs);
 
 }  // namespace pydevsync::cuda

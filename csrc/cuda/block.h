@@ -1,4 +1,5 @@
-// Building blocks of the kernels: 16-byte packs, and merging a value over a group of threads.
+// Provides two building blocks of the kernels: 16-byte packs, and merging a value over a group of
+// threads.
 #pragma once
 
 #include "cuda/runtime.h"
@@ -8,6 +9,7 @@ namespace pydevsync::cuda {
 template <typename T>
 constexpr int kPack = 16 / sizeof(T);
 
+// Holds the elements that one 16-byte load or store moves.
 template <typename T>
 struct alignas(16) Pack {
   T at[kPack<T>];
@@ -23,7 +25,7 @@ PDS_DEVICE void store_pack(T* to, Pack<T> pack) {
   store(reinterpret_cast<Pack<T>*>(to), pack);
 }
 
-// How many elements lie before the next 16-byte boundary.
+// Returns how many elements lie before the next 16-byte boundary.
 template <typename T>
 PDS_DEVICE int to_boundary(const T* address) {
   return static_cast<int>((0 - reinterpret_cast<uintptr_t>(address)) % 16 / sizeof(T));

@@ -10,7 +10,7 @@
 namespace pydevsync::cuda {
 namespace {
 
-// Its runs and count are in units.
+// Describes a copy whose runs and count are in units, which a thread moves in one instruction.
 struct UnitJob {
   Runs to;
   Runs from;
@@ -23,6 +23,7 @@ struct CopyTable {
   UnitJob jobs[kMaxJobs];
 };
 
+// Moves this thread's units of a job, from `first` on. All loads start before the first store.
 template <typename To, typename From, typename Convert>
 PDS_DEVICE void copy_units(const UnitJob& job, int64_t first, Convert convert_unit) {
   From values[kUnitsPerThread] = {};
@@ -45,6 +46,7 @@ PDS_DEVICE void copy_words(const UnitJob& job, int64_t first) {
   copy_units<Word, Word>(job, first, [](Word word) { return word; });
 }
 
+// Copies the bytes of the job to which this block belongs.
 __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyTable table) {
   const int index = table.blocks.job_of_block();
   const UnitJob& job = table.jobs[index];
@@ -66,6 +68,7 @@ PDS_DEVICE void cast_units(const UnitJob& job, int64_t first) {
   });
 }
 
+// Casts the elements of the job to which this block belongs.
 template <typename To, typename From>
 __global__ void __launch_bounds__(kThreads) cast_kernel(const __grid_constant__ CopyTable table) {
   constexpr int kWidest = 16 / (sizeof(To) > sizeof(From) ? sizeof(To) : sizeof(From));
@@ -81,6 +84,7 @@ __global__ void __launch_bounds__(kThreads) cast_kernel(const __grid_constant__ 
 
 using Kernel = void (*)(CopyTable);
 
+// Returns the kernel for a job's pair of dtypes.
 Kernel kernel_for(const CopyJob& job) {
   Kernel kernel = copy_kernel;
   if (job.to_code == job.from_code) return kernel;

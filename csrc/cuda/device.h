@@ -1,4 +1,5 @@
-// Everything that the kernels use beyond plain C++. csrc/emulator/device.h is its twin on the host.
+// Wraps everything that the kernels use beyond standard C++. csrc/emulator/device.h implements the
+// same functions on the host.
 #pragma once
 
 #ifdef PDS_EMULATOR
@@ -14,7 +15,7 @@ namespace pydevsync::cuda {
 #ifdef __CUDACC__
 #define PDS_DEVICE __device__ __forceinline__
 
-// The value of the lane whose index differs from ours by `mask`. All 32 lanes must call it.
+// Returns the value of the lane whose index differs from ours by `mask`. All 32 lanes must call it.
 template <typename T>
 PDS_DEVICE T shuffle_xor(T value, int mask) {
   struct Words {
@@ -26,7 +27,7 @@ PDS_DEVICE T shuffle_xor(T value, int mask) {
   return bit_cast<T>(words);
 }
 
-// 2^x within 2 units in the last place, and 1 / x within one, on the special-function unit.
+// Returns 2^x within 2 units in the last place, and 1 / x within one, on the special-function unit.
 // In 16 bits the exact functions would make the kernels wait for arithmetic instead of memory.
 PDS_DEVICE float fast_exp2(float x) {
   float result;
@@ -40,18 +41,19 @@ PDS_DEVICE float fast_reciprocal(float x) {
   return result;
 }
 
-// log2(x) of a normal x, within 2^-22 or 2 units in the last place, on the same unit.
+// Returns log2(x) of a normal x, within 2^-22 or 2 units in the last place, on the same unit.
 PDS_DEVICE float fast_log2(float x) {
   float result;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
-// A product that the compiler may not fuse with a later subtraction.
+// Returns a product that the compiler may not fuse with a later subtraction.
 PDS_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 PDS_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
-// Accesses to the bulk data in global memory. A 16-byte value moves in one instruction.
+// Loads bulk data from global memory. Here and in `store`, a 16-byte value moves in one
+// instruction.
 template <typename T>
 PDS_DEVICE T load(const T* from) {
   if constexpr (alignof(T) == 16) {
@@ -78,7 +80,7 @@ PDS_DEVICE void add_atomically(uint64_t* to, uint64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(value));
 }
 
-// The block's dynamic shared memory, as an array of 16-byte values.
+// Returns the block's dynamic shared memory, as an array of 16-byte values.
 PDS_DEVICE uint4* shared_slots() {
   extern __shared__ uint4 slots[];
   return slots;
@@ -95,12 +97,13 @@ PDS_DEVICE void store_shared(int slot, T value) {
 }
 #endif
 
-// The most shared memory that one block can be given on a device.
+// Gets the most shared memory that one block can be given on a device.
 inline cudaError_t get_shared_limit(int* bytes, int device) {
   return cudaDeviceGetAttribute(bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
 }
 
-// Without this, a launch on the current device may ask for at most 48 KiB.
+// Raises a kernel's limit on dynamic shared memory. Without this, a launch on the current device
+// may ask for at most 48 KiB.
 template <typename Args>
 cudaError_t allow_shared_bytes(void (*kernel)(Args), int bytes) {
   return cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),

@@ -1,4 +1,4 @@
-// The divergence of each row of a student from the teacher's, and its gradient.
+// Computes the divergence of each row of a student from the teacher's, and its gradient.
 //
 // Each thread sums its classes, and its group merges the sums in a fixed order. No probability is
 // stored.
@@ -12,6 +12,7 @@
 namespace pydevsync::cuda {
 namespace {
 
+// Supplies the functions that ClassFormulas needs, on single numbers.
 template <typename A>
 struct ScalarMath;
 
@@ -50,6 +51,7 @@ struct ScalarMath<float> {
 template <typename A>
 using Formulas = ClassFormulas<A, ScalarMath<A>>;
 
+// Returns the formulas for a row whose DivergenceRow has been written.
 template <typename A>
 PDS_DEVICE Formulas<A> formulas_of(const TokenLaunch<A>& args, int64_t row) {
   const auto saved = load(static_cast<const DivergenceRow<A>*>(args.p.stats) + row);
@@ -78,6 +80,7 @@ PDS_DEVICE Normalizer<A> normalize(A gain, A (&values)[kCount], A (&exponentials
   return normalizer;
 }
 
+// Adds a batch of classes to a thread's sums. It overwrites the batch's values.
 template <typename A, typename Values>
 PDS_DEVICE void add_batch(KlSums<A>& sums, Values& batch) {
   A exponentials[Values::kCount];
@@ -92,7 +95,7 @@ PDS_DEVICE void add_batch(KlSums<A>& sums, Values& batch) {
   sums.merge(of_batch);
 }
 
-// T is the type of the first of the KlSums.
+// Writes the KlSums of each part of each row. T is the type of the first of the KlSums.
 template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
     kl_sums_kernel(const __grid_constant__ TokenLaunch<A> args) {
@@ -108,6 +111,7 @@ __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
   args.store_part(segment, sums);
 }
 
+// Merges each row's parts into its DivergenceRow, with one thread for a row.
 template <typename A>
 __global__ void __launch_bounds__(kThreads, 1)
     kl_finish_kernel(const __grid_constant__ TokenLaunch<A> args) {
@@ -119,6 +123,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   store(static_cast<DivergenceRow<A>*>(args.p.stats) + row, result);
 }
 
+// Reads the rows a second time, and writes the MixtureSums of each part of each row.
 template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
     mixture_sums_kernel(const __grid_constant__ TokenLaunch<A> args) {
@@ -138,6 +143,7 @@ __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
   args.store_part(segment, sums);
 }
 
+// Merges each row's MixtureSums into its DivergenceRow, with one thread for a row.
 template <typename A>
 __global__ void __launch_bounds__(kThreads, 1)
     mixture_finish_kernel(const __grid_constant__ TokenLaunch<A> args) {
@@ -149,6 +155,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   store(stats, result);
 }
 
+// Writes the gradient of the student's logits, which is zero in an ignored row.
 template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
     divergence_gradient_kernel(const __grid_constant__ TokenLaunch<A> args) {

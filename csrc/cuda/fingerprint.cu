@@ -1,4 +1,4 @@
-// The fingerprints of many arrays in one launch. common/fingerprint.h defines them.
+// Computes the fingerprints of many arrays in one launch. common/fingerprint.h defines them.
 //
 // Each block sums a stretch of one array, and adds that to the array's result. Integers wrap, so
 // the order in which blocks arrive does not show.
@@ -40,7 +40,7 @@ PDS_DEVICE uint64_t load_word(const char* from, int64_t bytes) {
   return word;
 }
 
-// The thread's share of a round that is whole and aligned. All loads start before any is used.
+// Sums this thread's part of a round that is whole and aligned. All loads start before any is used.
 PDS_DEVICE uint64_t sum_of_units(const FingerprintJob& job, int64_t first_unit) {
   Words units[kUnitsPerThread];
 #pragma unroll
@@ -57,7 +57,7 @@ PDS_DEVICE uint64_t sum_of_units(const FingerprintJob& job, int64_t first_unit) 
   return sum;
 }
 
-// The thread's share of any other round.
+// Sums this thread's part of any other round.
 template <typename Piece>
 PDS_DEVICE uint64_t sum_of_words(const FingerprintJob& job, int64_t first_word) {
   const int64_t end = lesser(job.count, first_word + 2 * kUnitsPerBlock);
@@ -70,6 +70,7 @@ PDS_DEVICE uint64_t sum_of_words(const FingerprintJob& job, int64_t first_word) 
   return sum;
 }
 
+// Adds this block's rounds to the fingerprint of the job to which the block belongs.
 __global__ void __launch_bounds__(kThreads)
     fingerprint_kernel(const __grid_constant__ Table table) {
   const int index = table.blocks.job_of_block();

@@ -1,4 +1,4 @@
-// The gradient of the logits, rebuilt from the three numbers saved for each row.
+// Rebuilds the gradient of the logits from the three numbers saved for each row.
 //
 // Every element is read and then written by one thread, the label's included, so writing over the
 // logits has no race. Packs follow the alignment of the output; logits that are aligned otherwise
@@ -12,7 +12,7 @@
 namespace pydevsync::cuda {
 namespace {
 
-// Loads in flight per thread.
+// Each thread keeps this many loads in flight.
 constexpr int kUnroll = 4;
 
 template <typename A>
@@ -22,6 +22,8 @@ struct GradientArgs {
   RowPlan plan;
 };
 
+// Writes the gradient of each thread group's segment of a row: first the packs, then the single
+// elements, and last the label's entry.
 template <typename T, Variant kVariant, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kVariant>)
     gradient_kernel(const __grid_constant__ GradientArgs<A> args) {

@@ -1,4 +1,4 @@
-// The formulas of common/loss.h for the elements that one thread holds.
+// Applies the formulas of common/loss.h to the elements that one thread holds.
 #pragma once
 
 #include "common/loss.h"
@@ -10,9 +10,10 @@ namespace pydevsync::cuda {
 // element. The first two need the same mass on every class but the label, and allow a scale.
 enum class Variant { kUncapped, kCapped, kGeneral };
 
-// The quick tanh of 16-bit logits errs by 3e-7, and the cap multiplies that.
+// The fast tanh of 16-bit logits errs by 3e-7, and the cap multiplies that.
 constexpr double kLargestFastCap = 128;
 
+// Returns the fastest variant that serves a problem.
 inline Variant variant_of(const LossProblem& p) {
   if (!p.has_even_mass()) return Variant::kGeneral;
   if (p.softcap == 0) return Variant::kUncapped;
@@ -35,34 +36,36 @@ void with_variant(const LossProblem& p, Body body) {
   body(VariantConstant<Variant::kGeneral>{});
 }
 
-// Blocks that must fit on a multiprocessor together. Three keep 48 KiB of loads in flight there,
-// and leave registers enough that nothing spills.
+// This many blocks must fit on a multiprocessor together. Three keep 48 KiB of loads in flight
+// there, and leave registers enough that nothing spills.
 template <typename T, Variant kVariant>
 constexpr int kResidentBlocks = kVariant == Variant::kGeneral || sizeof(T) == 8 ? 2 : 3;
 
 constexpr float kLog2E = 1.4426950408889634f;
 
-// e^x for x <= 0, in float within (2 + 1.5 |x|) units in the last place.
+// Returns e^x for x <= 0, in float within (2 + 1.5 |x|) units in the last place.
 PDS_DEVICE float exp_nonpositive(float x) { return fast_exp2(x * kLog2E); }
 PDS_DEVICE double exp_nonpositive(double x) { return exp(x); }
 PDS_DEVICE float tanh_of(float x) { return tanhf(x); }
 PDS_DEVICE double tanh_of(double x) { return tanh(x); }
 
-// tanh(slope x) from one exponential and one reciprocal. tanhf takes three times the instructions,
-// and the hardware's own tanh is too coarse: under a cap of 30 it moves a probability by 1.5%.
+// Returns tanh(slope x) from one exponential and one reciprocal. tanhf takes three times the
+// instructions, and the hardware's own tanh is too coarse: under a cap of 30 it moves a probability
+// by 1.5%.
 PDS_DEVICE float fast_tanh(float x, float slope) {
   const float exponent = x * (2 * kLog2E * slope);
   const float magnitude = fmaf(2, fast_reciprocal(1 + fast_exp2(-fabsf(exponent))), -1);
   return copysignf(magnitude, exponent);
 }
 
+// Holds a logit after the scale and the soft cap.
 template <typename A>
 struct Transformed {
   A z;
   A slope;  // of the cap; dz / dx is this times the scale
 };
 
-// What the options make of the classes of one row from `begin` on. An index counts from there.
+// Applies the loss's options to the classes of one row from `begin` on. An index counts from there.
 template <typename T, Variant kVariant>
 struct Elements {
   using A = ComputeType<T>;
@@ -80,7 +83,8 @@ struct Elements {
         begin(begin),
         soft_offset(kGeneral && p.soft.data ? offset_of(p.rows, p.soft, row) : 0) {}
 
-  // Both passes must get the same bits for z, or the maximum's exponential would not be 1.
+  // Applies the scale and the soft cap. Both passes must get the same bits for z, or the maximum's
+  // exponential would not be 1.
   PDS_DEVICE Transformed<A> transform(T logit) const {
     const A x = widen(logit);
     if (kVariant == Variant::kUncapped || (kGeneral && factors.softcap == 0)) {
@@ -95,13 +99,14 @@ struct Elements {
     return {rounded_product(tanh, factors.softcap), 1 - tanh * tanh};
   }
 
-  // The mass on a class, leaving out a label's own.
+  // Returns the mass on a class, leaving out a label's own.
   PDS_DEVICE A mass(int index) const {
     if (!kGeneral || !p.has_dense_target()) return factors.floor;
     const A soft = p.soft.data ? soft_target(soft_offset + (begin + index) * p.soft.step) : 0;
     return (factors.keep * soft + factors.floor) * p.weight_of<A>(begin + index);
   }
 
+  // Loads one soft target, whose dtype may differ from that of the logits.
   PDS_DEVICE A soft_target(int64_t offset) const {
     const void* data = p.soft.data;
     const DType dtype = p.soft.dtype;
@@ -138,13 +143,14 @@ struct Elements {
     stats.mass += target.mass;
   }
 
-  // `stats` must already hold the label's class, so that the term is not negative.
+  // Adds the label's own mass. `stats` must already hold the label's class, so that the term is not
+  // negative.
   PDS_DEVICE void add_label(RowStats<A>& stats, int64_t label, T logit) const {
     stats.add_mass(factors.keep * p.weight_of<A>(label), transform(logit).z);
   }
 };
 
-// The gradient of a row's elements. `of` treats the label as any other class.
+// Computes the gradient of a row's elements. `of` treats the label as any other class.
 template <typename T, Variant kVariant>
 struct RowGradient {
   using A = ComputeType<T>;
@@ -156,7 +162,8 @@ struct RowGradient {
   PDS_DEVICE RowGradient(const Elements<T, kVariant>& elements, SavedRow<A> saved, A factor)
       : elements(elements), saved(saved), factor(factor * elements.factors.scale) {}
 
-  // The subtraction comes before any rounding to 16 bits, which matters as a probability nears 1.
+  // Returns the gradient of a class on which the target puts the mass `q`. The subtraction comes
+  // before any rounding to 16 bits, which matters as a probability nears 1.
   PDS_DEVICE T with_mass(T logit, A q) const {
     const Transformed<A> at = elements.transform(logit);
     const A e = exp_nonpositive(at.z - saved.max);

@@ -1,4 +1,4 @@
-// The statistics of each row from a single read of the logits, and from them the loss.
+// Computes the statistics of each row from a single read of the logits, and from them the loss.
 //
 // Each thread keeps a running RowStats, and its group merges them in a fixed order. No probability
 // is stored.
@@ -11,7 +11,7 @@
 namespace pydevsync::cuda {
 namespace {
 
-// Loads in flight per thread.
+// Each thread keeps this many loads in flight.
 constexpr int kUnroll = 4;
 
 template <typename A>
@@ -22,7 +22,7 @@ struct StatsArgs {
   RowStats<A>* out;  // [parts][rows]
 };
 
-// Leaves out the label's mass.
+// Returns the statistics of this thread's classes, without the label's mass.
 template <typename T, Variant kVariant, typename A = ComputeType<T>>
 PDS_DEVICE RowStats<A> stats_of_segment(const Elements<T, kVariant>& elements, const T* x,
                                         const RowSegment& segment) {
@@ -68,6 +68,7 @@ PDS_DEVICE RowStats<A> stats_of_segment(const Elements<T, kVariant>& elements, c
   return stats;
 }
 
+// Writes the RowStats of each part of each row.
 template <typename T, Variant kVariant>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T, kVariant>)
     stats_kernel(const __grid_constant__ StatsArgs<ComputeType<T>> args) {
@@ -97,6 +98,7 @@ struct MergeArgs {
   void* out;
 };
 
+// Merges the parts of each row, with one thread for a row.
 template <typename A>
 __global__ void __launch_bounds__(kThreads) merge_kernel(const MergeArgs args) {
   const int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -111,6 +113,7 @@ struct FinishArgs {
   int blocks;
 };
 
+// Finishes every row, and sums the losses within each block. A lone block also stores the result.
 // Without the second bound, ptxas spills in float64 to fit three blocks on a multiprocessor.
 template <typename A>
 __global__ void __launch_bounds__(kThreads, 2) finish_kernel(const FinishArgs args) {
@@ -128,6 +131,7 @@ __global__ void __launch_bounds__(kThreads, 2) finish_kernel(const FinishArgs ar
   }
 }
 
+// Sums the blocks' totals in a single block, and stores the result.
 template <typename A>
 __global__ void __launch_bounds__(kThreads) total_kernel(const FinishArgs args) {
   Totals totals{};
@@ -142,7 +146,8 @@ __global__ void __launch_bounds__(kThreads) total_kernel(const FinishArgs args) 
 // asked of the device, so that the order of the sums is the same on every GPU.
 RowPlan stats_plan(const LossProblem& p) { return plan_rows(p, kUnroll, 1024, 64); }
 
-// Up to 1,024 rows, one block is quicker than a second launch.
+// Returns the number of blocks for finish_kernel. Up to 1,024 rows, one block is quicker than a
+// second launch.
 int finish_blocks(int64_t rows) {
   return rows <= 1024 ? 1 : static_cast<int>(lesser<int64_t>(1024, ceil_div(rows, kThreads)));
 }

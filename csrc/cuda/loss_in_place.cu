@@ -1,4 +1,4 @@
-// The loss and its gradient from one read of the logits, and the scaling of that gradient later.
+// Computes the loss and its gradient from one read of the logits, and scales that gradient later.
 //
 // One block takes one row. While it takes the statistics it keeps the row in shared memory, and
 // then writes the gradient over the row. What does not fit is the row's end, which is read again
@@ -12,11 +12,11 @@
 namespace pydevsync::cuda {
 namespace {
 
-// Loads in flight per thread.
+// Each thread keeps this many loads in flight.
 constexpr int kUnroll = 4;
-// The threads of one multiprocessor, in one, two or four blocks. That leaves each 64 registers.
+// A multiprocessor runs this many threads, in one, two or four blocks. Each then has 64 registers.
 constexpr int kResidentThreads = 1024;
-// For each block: its static shared memory, and the 1 KiB that the driver takes.
+// Each block needs this much for its static shared memory, and the 1 KiB that the driver takes.
 constexpr int kReservedSharedBytes = 2048;
 // A shorter row would leave threads idle, and the other kernels find it in L2 anyway.
 constexpr int64_t kShortestRowBytes = 16 * kThreads;
@@ -29,7 +29,8 @@ struct OverwriteArgs {
   int kept_packs;  // those before this one wait in shared memory
 };
 
-// Every thread of the block must call it, once per kernel, and gets the result.
+// Merges the statistics of a block's threads. Every thread of the block must call it, once per
+// kernel, and gets the result.
 PDS_DEVICE RowStats<float> merge_over_block(RowStats<float> stats, int threads) {
   __shared__ RowStats<float> of_warp[kResidentThreads / 32];
   const int lane = threadIdx.x % 32;
@@ -40,7 +41,8 @@ PDS_DEVICE RowStats<float> merge_over_block(RowStats<float> stats, int threads) 
   return merge_over_warp(lane < threads / 32 ? of_warp[lane] : RowStats<float>::empty(), 32);
 }
 
-// A pack belongs to one thread in both passes, so its slot in shared memory needs no barrier.
+// Writes the statistics of the block's row, and then its gradient over it. A pack belongs to one
+// thread in both passes, so its slot in shared memory needs no barrier.
 template <typename T, Variant kVariant>
 __global__ void __launch_bounds__(kResidentThreads)
     overwrite_kernel(const __grid_constant__ OverwriteArgs args) {
@@ -87,7 +89,7 @@ __global__ void __launch_bounds__(kResidentThreads)
 
   const RowGradient<T, kVariant> gradient(elements, p.saved_row_of(row, stats),
                                           args.g.factor_of<float>(row));
-  // This thread's last pack, which is negative if it has none.
+  // Go backward from this thread's last pack, which is negative if it has none.
   const int last = thread + ((packs - 1 - thread) & -threads);
   for (int first = last; first >= 0; first -= kUnroll * threads) {
     Pack<T> values[kUnroll];
@@ -120,6 +122,7 @@ struct ScaleArgs {
   int blocks;
 };
 
+// Multiplies rows in place, as ScaleProblem describes.
 template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads) scale_kernel(const __grid_constant__ ScaleArgs args) {
   const ScaleProblem& p = args.p;
@@ -148,8 +151,9 @@ __global__ void __launch_bounds__(kThreads) scale_kernel(const __grid_constant__
   }
 }
 
-// It depends on the row alone, so that the order of the sums is the same on every GPU. On an H100,
-// a row of either of the smaller blocks fits in that block's part of the segmentd memory.
+// Returns the block size of overwrite_kernel. It depends on the row alone, so that the order of the
+// sums is the same on every GPU. On an H100, a row of either of the smaller blocks fits in that
+// block's part of the shared memory.
 int threads_for(int64_t row_bytes) {
   if (row_bytes <= 54 << 10) return kResidentThreads / 4;
   return row_bytes <= 110 << 10 ? kResidentThreads / 2 : kResidentThreads;

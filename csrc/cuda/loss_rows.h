@@ -1,4 +1,4 @@
-// How the loss kernels share rows among threads.
+// Divides rows among the threads of the loss kernels.
 #pragma once
 
 #include "common/loss.h"
@@ -18,8 +18,8 @@ struct RowPlan {
   }
 };
 
-// A thread gets about `packs` packs of a row, and more if that would make over `max_parts` parts.
-// `target_blocks` is the number past which rows are not split further.
+// Returns a plan in which a thread gets about `packs` packs of a row, or more if that would make
+// over `max_parts` parts. Rows are not split further once there are `target_blocks` blocks.
 inline RowPlan plan_rows(const LossProblem& p, int packs, int64_t target_blocks,
                          int64_t max_parts) {
   const int64_t pack = 16 / size_of(p.logits.dtype);
@@ -41,7 +41,7 @@ inline RowPlan plan_rows(const LossProblem& p, int packs, int64_t target_blocks,
   return plan;
 }
 
-// One thread's place in a RowPlan.
+// Says which classes of which row the calling thread's group takes under a RowPlan.
 struct RowSegment {
   int64_t row;    // may lie past the last row
   int64_t begin;  // the group's first class
@@ -61,8 +61,8 @@ struct RowSegment {
   }
 };
 
-// An odd vocabulary misaligns most rows. So a run of elements is singles up to a 16-byte boundary,
-// then packs, then singles again. A strided run is all singles.
+// Divides a run of elements into singles up to a 16-byte boundary, then packs, then singles again,
+// because an odd vocabulary misaligns most rows. A strided run is all singles.
 template <typename T>
 struct PackedRun {
   int size;
@@ -75,10 +75,11 @@ struct PackedRun {
         tail(head + (size - head) / kPack<T> * kPack<T>) {}
 
   PDS_DEVICE int singles() const { return head + (size - tail); }
-  // The element that a single is. It is past the run if there is no such single.
+  // Returns the element that is single number `index`. It is past the run if there is no such
+  // single.
   PDS_DEVICE int single(int index) const { return index < head ? index : index - head + tail; }
 
-  // Which of `group` threads has an element, if they take the packs in turn, and so the singles.
+  // Returns which of `group` threads has an element, if they take packs, and singles, in turn.
   PDS_DEVICE int thread_of(int element, int group) const {
     if (element < head) return element & (group - 1);
     if (element >= tail) return (element - tail + head) & (group - 1);

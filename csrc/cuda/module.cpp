@@ -1,4 +1,5 @@
-// pydevsync._cuda, and the emulator's module. A kernel's first argument is (device, stream handle).
+// Defines pydevsync._cuda, and the emulator's module. A kernel's first argument is (device, stream
+// handle). pydevsync/_cuda.pyi gives the signatures.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -28,7 +29,8 @@ std::vector<DeviceStream> streams_of(const std::vector<PlaceArgs>& args) {
   return streams;
 }
 
-// The statistics come first. The two kernels that need more take turns with what follows them.
+// Returns the scratch memory that contiguous_loss needs. The statistics come first. The two kernels
+// that need more take turns with what follows them.
 int64_t scratch_bytes(const ContiguousLoss& steps) {
   const LossProblem& p = steps.loss();
   return steps.stats_bytes() + greater(stats_scratch_bytes(p), finish_scratch_bytes(p.rows.count));
@@ -150,7 +152,7 @@ PYBIND11_MODULE(_cuda, m) {
       },
       no_gil);
   m.attr("max_arrays") = kMaxArrays;
-  // Runs on the first place. The others are the peers whose memory it touches.
+  // It runs on the first stream. The others are those of the peers whose memory it touches.
   m.def(
       "reduce_many",
       [](const std::vector<PlaceArgs>& involved, const ReduceArgs& args) {

@@ -8,6 +8,7 @@
 namespace pydevsync::cuda {
 namespace {
 
+// Holds the jobs of one launch.
 struct Table {
   BlockTable blocks;
   int inputs;
@@ -18,6 +19,7 @@ struct Table {
   char* arrays[kMaxArrays];  // inputs + outputs for each job
 };
 
+// Reduces `kCount` adjacent elements of every input, and stores them in every output.
 template <typename T, Op kOp, int kCount>
 PDS_DEVICE void reduce_unit(const Table& table, char* const* arrays, int64_t element) {
   using U = Unit<T, kCount>;
@@ -40,6 +42,7 @@ PDS_DEVICE void reduce_unit(const Table& table, char* const* arrays, int64_t ele
   for (int output = 0; output < table.outputs; ++output) store(at(table.inputs + output), unit);
 }
 
+// Reduces this block's units of the job to which the block belongs.
 template <typename T, Op kOp>
 __global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant__ Table table) {
   constexpr int kWidest = 16 / sizeof(T);
@@ -59,6 +62,7 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant_
   }
 }
 
+// Queues the jobs of one dtype, with as many in each launch as its table holds.
 template <typename T, Op kOp>
 void reduce_jobs_of(DType dtype, cudaStream_t stream, const std::vector<ReduceJob>& jobs) {
   Table table{{}, jobs[0].inputs, jobs[0].outputs, jobs[0].op == Op::kMean, {}, {}, {}};

@@ -1,3 +1,4 @@
+// Implements error checks and the device guard on the CUDA runtime and driver.
 #include <dlfcn.h>
 
 #include "cuda/runtime.h"
@@ -5,8 +6,8 @@
 namespace pydevsync::cuda {
 namespace {
 
-// The two driver calls that the runtime does not offer. The driver is found at run time, so the
-// module loads on a machine that has none.
+// Holds the two driver calls that the runtime does not offer. The driver is found at run time, so
+// the module loads on a machine that has none.
 struct Driver {
   int (*get_context)(void**);
   int (*set_context)(void*);
@@ -26,6 +27,7 @@ const Driver& driver() {
   return found;
 }
 
+// why_unusable looks this kernel up, which loads the module's code on a device.
 __global__ void nothing() {}
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Errors, the current device, and launching.
+// Reports CUDA errors, selects the current device, and launches kernels.
 #pragma once
 
 #include <stdexcept>
@@ -10,17 +10,17 @@ namespace pydevsync::cuda {
 
 constexpr int kThreads = 256;
 
-// A device, and torch's current stream on it for the calling thread.
+// Names a stream together with its device, since the null handle is a stream of every device.
 struct DeviceStream {
   int device;
   cudaStream_t handle;
 };
 
-// Throws std::runtime_error, and clears the thread's last error.
+// If `status` is an error, clears the thread's last error and throws std::runtime_error.
 void check(cudaError_t status, const char* action);
 
 // Makes a device current, and afterwards restores the driver's context, even a null one.
-// Restoring with cudaSetDevice would create a context on GPU 0 from a fresh thread.
+// Restoring with cudaSetDevice would create a context on GPU 0 from a new thread.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -49,7 +49,7 @@ void launch(void (*kernel)(Args), int64_t blocks, cudaStream_t stream, const Arg
         "launching a kernel");
 }
 
-// Why the kernels cannot run on this device, or "" if they can. It queues no work.
+// Returns why the kernels cannot run on this device, or "" if they can. It queues no work.
 std::string why_unusable(int device);
 
 }  // namespace pydevsync::cuda

@@ -1,3 +1,4 @@
+// Turns a schedule's instructions into copies, reductions and events on CUDA streams.
 #include <map>
 
 #include "cuda/barriers.h"
@@ -7,10 +8,12 @@
 namespace pydevsync::cuda {
 namespace {
 
-// As in ordering.py. A copy here involves the sending stream alone, so none receives.
+// Streams are numbered as in pydevsync/_transport/schedules/ordering.py. A copy here involves the
+// sending stream alone, so the receiving one is not used.
 constexpr int kStreamsPerDevice = 3;
 constexpr int kCurrent = 0;
 
+// Returns the stream that has this number in the schedule.
 DeviceStream stream_at(int index, const ScheduleOperands& operands) {
   const bool is_current = index % kStreamsPerDevice == kCurrent;
   return (is_current ? operands.current : operands.sending).at(index / kStreamsPerDevice);
@@ -20,6 +23,7 @@ char* address_of(const std::pair<int, int64_t>& part, const ScheduleOperands& op
   return operands.buffers.at(part.first) + part.second;
 }
 
+// Queues one step's copies on the source's sending stream.
 void queue_copies(int source, int target, const std::vector<Job>& jobs,
                   const ScheduleOperands& operands) {
   const DeviceStream from = operands.sending.at(source);
@@ -32,6 +36,7 @@ void queue_copies(int source, int target, const std::vector<Job>& jobs,
   }
 }
 
+// Queues one step's reductions on the device's current stream.
 void queue_reduction(int device, const std::vector<Job>& jobs, const ScheduleOperands& operands) {
   std::vector<std::vector<char*>> arrays(jobs.size());
   std::vector<ReduceJob> table;
@@ -48,6 +53,7 @@ void queue_reduction(int device, const std::vector<Job>& jobs, const ScheduleOpe
   reduce_many(stream.handle, table);
 }
 
+// Queues each instruction in turn: its waits, its step, and then its records.
 void queue_all(const std::vector<Instruction>& instructions, const ScheduleOperands& operands) {
   std::map<int, RecordedEvent> events;
   for (const auto& [waits, step, records] : instructions) {

@@ -23,7 +23,7 @@ using Signals = std::vector<std::pair<int, int>>;
 // waits, a step, records
 using Instruction = std::tuple<Signals, std::optional<Step>, Signals>;
 
-// What the numbers in a schedule stand for.
+// Holds what the numbers in a schedule stand for.
 struct ScheduleOperands {
   std::vector<DeviceStream> current;  // for each device
   std::vector<DeviceStream> sending;
@@ -32,7 +32,8 @@ struct ScheduleOperands {
   Op op;
 };
 
-// If a call fails, every current stream still waits for the copies that were queued.
+// Queues the instructions in order. If a call fails, every current stream still waits for the
+// copies that were queued.
 void run_schedule(const std::vector<Instruction>& instructions, const ScheduleOperands& operands);
 
 }  // namespace pydevsync::cuda

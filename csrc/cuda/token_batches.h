@@ -1,8 +1,8 @@
-// How the kernels of the token statistics and the divergences walk along a row.
+// Walks along a row for the kernels of the token statistics and the divergences.
 //
-// Operands that lie alike move in 16-byte packs. Any others move singly, with neighbouring threads
-// on neighbouring classes. Each element is read and then written by one thread, so a gradient may
-// go over the logits.
+// Operands with the same layout move in 16-byte packs. Any others move singly, with neighbouring
+// threads on neighbouring classes. Each element is read and then written by one thread, so a
+// gradient may go over the logits.
 #pragma once
 
 #include "common/tokens.h"
@@ -11,13 +11,15 @@
 
 namespace pydevsync::cuda {
 
+// Returns the unscaled value of a logit, which Scaling defines.
 template <typename A>
 PDS_DEVICE A unscaled(const Scaling<A>& scaling, A logit) {
   const A sloped = logit * scaling.slope;
   return scaling.is_capped ? tanh_of(sloped) : sloped;
 }
 
-// A thread group's share of one row, in an operand whose type is known only at run time.
+// Points to a thread group's segment of one row, in an operand whose type is known only at run
+// time.
 struct Line {
   char* data;  // null for an absent operand
   int64_t step;
@@ -33,13 +35,13 @@ struct Line {
     return reinterpret_cast<T*>(data) + index * step;
   }
 
-  // Whether `count` elements from `index` on can move in one access.
+  // Returns whether `count` elements from `index` on can move in one access.
   PDS_DEVICE bool has_pack_at(int index, int count) const {
     const int bytes = size_of(dtype);
     return step == 1 && (reinterpret_cast<uintptr_t>(data) / bytes + index) % count == 0;
   }
 
-  // Float64 comes only with other operands of that type.
+  // Loads one element. Float64 comes only with other operands of that type.
   template <typename A>
   PDS_DEVICE A read(int64_t index) const {
     if (sizeof(A) == 4 && dtype == DType::kBFloat16) return widen(load(at<BFloat16>(index)));
@@ -56,6 +58,7 @@ struct Line {
     store(at<A>(index), value);
   }
 
+  // Rounds adjacent values to T, and stores them in one access.
   template <typename T, int kCount>
   PDS_DEVICE void write_pack(int index, const ComputeType<T> (&values)[kCount]) const {
     struct alignas(kCount * sizeof(T)) Narrowed {
@@ -66,6 +69,7 @@ struct Line {
     store(reinterpret_cast<Narrowed*>(at<T>(index)), pack);
   }
 
+  // Writes zeros to the segment. Every thread of the group must call it.
   PDS_DEVICE void clear(const RowSegment& segment) const {
     with_width([&](auto word) {
       using Word = decltype(word);
@@ -81,6 +85,7 @@ struct Line {
   }
 
  private:
+  // Calls `body` with an unsigned zero of the elements' size.
   template <typename Body>
   PDS_DEVICE void with_width(Body body) const {
     if (dtype == DType::kFloat64) return body(uint64_t{});
@@ -89,8 +94,8 @@ struct Line {
   }
 };
 
-// The unscaled values of the few classes that a thread holds at once. `kIsPack` says that they
-// are neighbours, and all exist. If not, one that does not exist holds -inf.
+// Holds the unscaled values of the few classes that a thread holds at once. `kIsPack` says that
+// they are neighbours, and all exist. If not, one that does not exist holds -inf.
 template <typename A, int kSize, bool kIsPack>
 struct Batch {
   static constexpr int kCount = kSize;
@@ -104,6 +109,7 @@ struct Batch {
   PDS_DEVICE bool has(int i) const { return kIsPack || index[i] < end; }
 };
 
+// Pairs an input's segment with its scale and soft cap.
 template <typename A>
 struct Input {
   Line line;
@@ -122,7 +128,7 @@ struct Input {
 template <typename T, int kInputs, bool kWrites>
 struct Walk {
   using A = ComputeType<T>;
-  // Loads in flight per thread and input.
+  // Each thread keeps this many loads in flight for each input.
   static constexpr int kUnroll = 4 / kInputs;
   static constexpr int kSingles = 4;
 
@@ -158,6 +164,7 @@ struct Walk {
   }
 
  private:
+  // Returns whether every operand can move in packs that begin at the same classes.
   PDS_DEVICE bool have_same_layout() const {
     const int head = to_boundary(first.line.template at<T>(0));
     if (first.line.step != 1) return false;
@@ -166,6 +173,7 @@ struct Walk {
     return second.line.dtype == first.line.dtype && second.line.has_pack_at(head, kPack<T>);
   }
 
+  // Calls `body` with one pack of each input, and stores the results if the kernel writes.
   template <typename Body>
   PDS_DEVICE void take_packs(const Pack<T> (&packs)[2], int index, Body& body) const {
     Batch<A, kPack<T>, true> batch;
@@ -185,6 +193,7 @@ struct Walk {
     if constexpr (kWrites) out.write_pack<T>(index, batch.first);
   }
 
+  // Does the same for up to kSingles single elements, which it loads itself.
   template <typename Body>
   PDS_DEVICE void take_singles(const PackedRun<T>& run, int single, int group, Body& body) const {
     Batch<A, kSingles, false> batch{};
@@ -210,7 +219,7 @@ struct Walk {
   }
 };
 
-// What every kernel of the token statistics and the divergences is given.
+// Holds what every kernel of the token statistics and the divergences is given.
 template <typename A>
 struct TokenLaunch {
   TokenProblem p;
@@ -226,6 +235,7 @@ struct TokenLaunch {
         plan(plan),
         parts(parts) {}
 
+  // Returns whether the row exists and is not ignored.
   PDS_DEVICE bool is_active(int64_t row) const {
     return row < p.student.rows.count && !p.student.ignores(row);
   }
@@ -250,6 +260,7 @@ struct TokenLaunch {
     store(static_cast<Sums*>(parts) + segment.part * p.student.rows.count + segment.row, sums);
   }
 
+  // Returns a row's sums, merged in order from what `store_part` wrote.
   template <typename Sums>
   PDS_DEVICE Sums merged_parts(int64_t row) const {
     const Sums* of_row = static_cast<const Sums*>(parts) + row;
@@ -268,11 +279,12 @@ inline RowPlan plan_for_gradient(const TokenProblem& p) {
   return plan_rows(p.student, 8, int64_t{1} << 20, 1024);
 }
 
-// Blocks that must fit on a multiprocessor together. They leave registers enough for no spills.
+// This many blocks must fit on a multiprocessor together. They leave registers enough for no
+// spills.
 template <typename T>
 constexpr int kResidentTokenBlocks = sizeof(T) == 8 ? 1 : 3;
 
-// The row of a thread, in a kernel that has one thread for each.
+// Returns the row of a thread, in a kernel that has one thread for each.
 PDS_DEVICE int64_t row_of_thread() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
 }  // namespace pydevsync::cuda

@@ -1,4 +1,4 @@
-// The statistics of each token from a single read of the logits, and their gradient.
+// Computes the statistics of each token from a single read of the logits, and their gradient.
 //
 // Each thread keeps running TokenSums, and its group merges them in a fixed order. No probability
 // is stored.
@@ -48,6 +48,7 @@ PDS_DEVICE void add_batch(TokenSums<A>& sums, const Values& batch, A inverse_cla
   sums.mean += mean;
 }
 
+// Writes the TokenSums of each part of each row.
 template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
     token_sums_kernel(const __grid_constant__ TokenLaunch<A> args) {
@@ -66,6 +67,7 @@ __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
   args.store_part(segment, of_packs);
 }
 
+// Merges each row's parts into its TokenRow, with one thread for a row.
 template <typename A>
 __global__ void __launch_bounds__(kThreads, 1)
     token_finish_kernel(const __grid_constant__ TokenLaunch<A> args) {
@@ -82,6 +84,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   store(static_cast<TokenRow<A>*>(args.p.stats) + row, result);
 }
 
+// Writes the gradient of the logits, which is zero in an ignored row.
 template <typename T, typename A = ComputeType<T>>
 __global__ void __launch_bounds__(kThreads, kResidentTokenBlocks<T>)
     token_gradient_kernel(const __grid_constant__ TokenLaunch<A> args) {

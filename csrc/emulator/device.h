@@ -1,4 +1,4 @@
-// csrc/cuda/device.h for the host: the same kernels then compile as ordinary C++.
+// Implements csrc/cuda/device.h on the host, so that the same kernels compile as ordinary C++.
 #pragma once
 
 #include <cmath>
@@ -75,7 +75,7 @@ void store_shared(int slot, T value) {
   memcpy(shared_memory.data() + slot * sizeof(T), &value, sizeof(T));
 }
 
-// A T4's, which is the smallest.
+// Reports the limit of a T4, which is the smallest.
 inline cudaError_t get_shared_limit(int* bytes, int) {
   *bytes = 64 << 10;
   return cudaSuccess;
@@ -87,6 +87,7 @@ cudaError_t allow_shared_bytes(void (*kernel)(Args), int bytes) {
   return cudaSuccess;
 }
 
+// Runs the kernel at once, with shared memory that reads as NaN until it is written.
 template <typename Args>
 cudaError_t launch_kernel(void (*kernel)(Args), unsigned blocks, unsigned threads,
                           size_t shared_bytes, cudaStream_t stream, Args args) {

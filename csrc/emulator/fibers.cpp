@@ -1,3 +1,5 @@
+// Schedules the fibers of a grid: one block at a time, and within it one warp at a time.
+
 // macOS declares ucontext only on request, and calls it deprecated.
 #ifdef __APPLE__
 #define _XOPEN_SOURCE 700
@@ -40,13 +42,14 @@ namespace {
 
 enum class State { kReady, kAtShuffle, kAtBarrier, kDone };
 
-// A stack, and the place to resume on it.
+// Holds a stack, and the point at which to resume on it.
 struct Context {
   ResumePoint resume_at;
   const void* stack;
   size_t stack_bytes;
 };
 
+// Represents one CUDA thread. Fibers are reused by every block and launch.
 struct Fiber {
   Context context;
   State state;
@@ -61,12 +64,13 @@ Context scheduler;
 std::vector<std::unique_ptr<Fiber>> fibers;
 const std::function<void()>* current_kernel;
 
-// swapcontext makes a system call on each switch, so it only starts a fiber; setjmp and longjmp,
-// which are many times quicker, do the rest.
+// Resumes a context. swapcontext makes a system call on each switch, so it only starts a fiber;
+// setjmp and longjmp, which are many times quicker, do the rest.
 __attribute__((noinline, no_sanitize("address"))) void jump(Context& to) {
   PDS_LONGJMP(to.resume_at, 1);
 }
 
+// Suspends `from` and resumes `to`, or enters it for the first time through `start`.
 __attribute__((noinline, no_sanitize("address"))) void switch_context(Context& from, Context& to,
                                                                       ucontext_t* start = nullptr) {
   [[maybe_unused]] void* fake_stack = nullptr;
@@ -81,6 +85,7 @@ __attribute__((noinline, no_sanitize("address"))) void switch_context(Context& f
   __sanitizer_finish_switch_fiber(fake_stack, &to.stack, &to.stack_bytes);
 }
 
+// Returns control to the scheduler, and leaves the calling fiber in `state`.
 void yield(State state) {
   Fiber& fiber = *fibers[threadIdx.x];
   fiber.state = state;
@@ -95,6 +100,7 @@ void fiber_main() {
   }
 }
 
+// Creates a fiber, and runs it until it waits for its first kernel.
 void add_fiber() {
   threadIdx.x = fibers.size();
   Fiber& fiber = *fibers.emplace_back(std::make_unique<Fiber>());
@@ -108,6 +114,7 @@ void add_fiber() {
   switch_context(scheduler, fiber.context, &start);
 }
 
+// Returns the numbers below `count` in the order that `order` selects.
 std::vector<unsigned> run_order(unsigned count) {
   static std::mt19937 random;
   std::vector<unsigned> indices(count);
@@ -117,7 +124,8 @@ std::vector<unsigned> run_order(unsigned count) {
   return indices;
 }
 
-// Runs a warp until each of its threads is done or at the barrier.
+// Runs a warp until each of its threads is done or at the barrier. Returns false if only some of
+// them reach a shuffle.
 bool run_warp(unsigned first, const std::vector<unsigned>& lanes) {
   for (;;) {
     unsigned shuffling = 0;
@@ -136,6 +144,7 @@ bool run_warp(unsigned first, const std::vector<unsigned>& lanes) {
   }
 }
 
+// Runs a block to its end. Returns false if only some threads reach a barrier or shuffle.
 bool run_block(unsigned threads) {
   const std::vector<unsigned> lanes = run_order(32);
   for (;;) {

@@ -1,3 +1,5 @@
+// Implements the emulated CUDA runtime, which reports its work to the model in
+// pydevsync/testing/csrc/machine.h.
 #include "emulator/runtime.h"
 
 #include <algorithm>
@@ -32,7 +34,8 @@ cudaError_t fail(cudaError_t status) {
   return status;
 }
 
-// As in CUDA, a call with no context makes one on device 0.
+// Returns the current device, and records that it was used. As in CUDA, a call with no context
+// makes one on device 0.
 int current_device() {
   current_context = std::max(current_context, 0);
   devices_used |= 1u << current_context;
@@ -217,7 +220,7 @@ bool access(const void* address, size_t bytes, size_t alignment, bool write) {
 
 }  // namespace pydevsync::emulator
 
-// The controls that tests/emulator.py calls.
+// tests/support/emulator.py and the tests call these controls through ctypes.
 extern "C" {
 #pragma GCC visibility push(default)
 
@@ -230,7 +233,8 @@ int pds_last_error() { return last_error; }
 uint32_t pds_take_devices_used() { return devices_used.exchange(0); }
 int pds_take_queueing_calls() { return queueing_calls.exchange(0); }
 
-// Whether the kernel function at this address was launched since the previous question about it.
+// Returns whether the kernel function at this address was launched since the previous question
+// about it.
 int pds_take_launched(const void* kernel) {
   const std::lock_guard lock(launched_mutex);
   return static_cast<int>(launched.erase(kernel));

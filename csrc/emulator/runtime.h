@@ -1,5 +1,6 @@
-// The part of the CUDA runtime that csrc/cuda calls, on the model behind the virtual devices.
-// It refuses what CUDA refuses: a stream or event of another device, memory that is not mapped.
+// Declares the part of the CUDA runtime that csrc/cuda calls. It runs on the model behind the
+// virtual devices, and refuses what CUDA refuses: a stream or event of another device, or memory
+// that is not mapped.
 #pragma once
 
 #include <cstddef>
@@ -34,13 +35,15 @@ int cuCtxSetCurrent(void* context);
 
 namespace pydevsync::emulator {
 
+// Runs a grid at once, and then tells the model which memory it read and wrote on `stream`.
 cudaError_t launch(unsigned blocks, unsigned threads, cudaStream_t stream,
                    const std::function<void()>& kernel);
 
 // Remembers that this kernel function was launched, so that a test can find those that were not.
 void note_launch(const void* kernel);
 
-// Called by a kernel's load and store. False if the bytes cross a faulty link and are lost.
+// Checks and records a kernel's load or store. Returns false if the bytes cross a faulty link and
+// are lost.
 bool access(const void* address, size_t bytes, size_t alignment, bool write);
 
 }  // namespace pydevsync::emulator

@@ -1,4 +1,4 @@
-// CUDA's autocast rules, for the custom back end. Every build of torch has them for CUDA itself.
+// Gives the custom back end CUDA's autocast rules. Every build of torch has them for CUDA itself.
 #ifndef PDS_CUDA
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>

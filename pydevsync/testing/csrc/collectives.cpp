@@ -14,9 +14,10 @@
 namespace pydevsync::testing {
 namespace {
 
-// Each CPU view, with the tensor that it stands for.
+// Pairs each CPU view with the tensor that it stands for.
 using Views = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
+// Returns `value` with each CPU view replaced by the tensor that it stands for.
 c10::IValue with_originals(const c10::IValue& value, const Views& views) {
   return map_tensors(value, [&](const at::Tensor& t) {
     for (const auto& [view, original] : views) {
@@ -26,7 +27,7 @@ c10::IValue with_originals(const c10::IValue& value, const Views& views) {
   });
 }
 
-// gloo's work, whose results are the program's own tensors.
+// Wraps gloo's work, so that its results are the program's own tensors.
 class DeviceWork final : public c10d::Work {
  public:
   DeviceWork(c10::intrusive_ptr<c10d::Work> work, Views views)
@@ -71,6 +72,7 @@ bool takes_flat_tensors(const std::string& name) {
          name == "c10d::_reduce_scatter_base_" || name == "c10d::reduce_scatter_tensor_coalesced_";
 }
 
+// Runs a c10d operator on CPU views of its tensors. One without CUDA tensors passes through.
 void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
   keys =
@@ -106,7 +108,8 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   }
 }
 
-// DDP times its passes for its logger, and asserts that the device has a timer.
+// Measures with the host's clock. DDP times its passes for its logger, and asserts that the device
+// has a timer.
 class HostTimer final : public c10d::Timer {
  public:
   std::optional<int64_t> measureDifference(Event start, Event end) override {

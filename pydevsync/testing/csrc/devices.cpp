@@ -1,4 +1,4 @@
-// What torch asks of an accelerator: the current device, streams, events and its hooks.
+// Implements what torch asks of an accelerator: the current device, streams, events and its hooks.
 #include "devices.h"
 
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -28,6 +28,7 @@ struct Event {
   std::chrono::steady_clock::time_point recorded;
 };
 
+// Keeps each thread's current device and streams, and reports events and waits to the model.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   static c10::Stream stream(c10::Device device, c10::StreamId id) {
     return c10::Stream(c10::Stream::UNSAFE, c10::Device(kDeviceType, index_of(device)), id);
@@ -97,6 +98,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 };
 
+// Implements the accelerator hooks that both kinds of virtual device have.
 template <typename Interface>
 struct CommonHooks : Interface {
   bool isBuilt() const override { return true; }

@@ -1,3 +1,4 @@
+// Implements a generator for each kind of virtual device.
 #include "generators.h"
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -51,13 +52,14 @@ struct Generator final : c10::GeneratorImpl {
     return clone;
   }
 
-  // The finalizer of SplitMix64.
+  // Applies the finalizer of SplitMix64.
   static uint64_t mix(uint64_t bits) {
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
     return bits ^ bits >> 31;
   }
 
+  // Returns the CPU generator for one operator, and advances the offset.
   at::Generator next_host() {
     const std::lock_guard lock(mutex_);
     state.offset += 4;

@@ -1,4 +1,4 @@
-// What a driver would have been asked to queue, in order. _timeline.py replays it.
+// Records what a driver would have been asked to queue, in order. _timeline.py replays it.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace pydevsync::testing {
 
-// _timeline.py has the same numbers.
+// Says what an entry records. _timeline.py has the same numbers.
 enum class Step : int64_t {
   kProduct,             // `amount` multiply-adds
   kCopy,                // `amount` bytes, from `source` to `target`
@@ -20,6 +20,7 @@ enum class Step : int64_t {
   kHostWaitsForDevice,  // the thread waits for every stream of the device
 };
 
+// Holds one step. _timeline.py reads its fields in this order.
 struct Entry {
   Step step;
   int64_t by_caller;  // whether the thread is the one that opened the journal
@@ -31,7 +32,7 @@ struct Entry {
   int64_t target;
 };
 
-// The model's lock guards it.
+// Collects entries while it is open. The model's lock guards it.
 class Journal {
  public:
   bool is_open() const { return open_; }

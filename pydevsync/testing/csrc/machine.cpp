@@ -1,3 +1,4 @@
+// Implements the model that machine.h describes, and the controls that Python calls.
 #include "machine.h"
 
 #include <algorithm>
@@ -15,7 +16,7 @@ namespace pydevsync::testing {
 namespace {
 
 using Key = std::pair<int, int64_t>;
-// For each stream, how much of its work is known to have ended.
+// A vector clock says, for each stream, how much of its work is known to have ended.
 using Clock = std::map<Key, int64_t>;
 
 Key key_of(Stream stream) { return {stream.device, stream.id}; }
@@ -32,6 +33,7 @@ bool overlap(Range a, Range b) { return a.data < b.data + b.bytes && b.data < a.
 
 bool covers(Range a, Range b) { return a.data <= b.data && b.data + b.bytes <= a.data + a.bytes; }
 
+// Records one read or write, at a time on its stream's clock.
 struct Access {
   Key stream;
   int64_t time;
@@ -44,12 +46,13 @@ struct Access {
   }
 };
 
-// A copy with pinned memory that the host has not waited for, and the bytes that it carries.
+// Holds a copy with pinned memory that the host has not waited for, and the bytes that it carries.
 struct InFlight {
   Access access;
   std::string bytes;
 };
 
+// Holds an allocation's stream, and the accesses that a later one may still race with.
 struct Block {
   size_t bytes;
   Stream owner;
@@ -57,8 +60,10 @@ struct Block {
   std::set<Key> recorded_streams;
 };
 
+// Says how copies between two devices fail. _controls.py has the same numbers.
 enum class Fault : int { kNone = 0, kZeros = 1, kGarbage = 2, kFirstTime = 3, kNoPeerAccess = 4 };
 
+// Counts copies and waits. _controls.py reads the fields in this order.
 struct Counters {
   int64_t copies;
   int64_t bytes;
@@ -74,6 +79,7 @@ struct PairTraffic {
 
 int64_t number_of(const void* event) { return reinterpret_cast<int64_t>(event); }
 
+// Implements Machine. One lock guards all of its state.
 struct Model final : Machine {
   std::recursive_mutex mutex;
   std::map<const char*, Block> blocks;
@@ -90,6 +96,7 @@ struct Model final : Machine {
   Fault faults[kMaxDevices][kMaxDevices] = {};
   bool mapped[kMaxDevices][kMaxDevices] = {};
 
+  // Returns the block that holds an address, or blocks.end().
   auto block_at(const void* address) {
     const char* byte = static_cast<const char*>(address);
     auto block = blocks.upper_bound(byte);
@@ -98,7 +105,7 @@ struct Model final : Machine {
     return byte < block->first + block->second.bytes ? block : blocks.end();
   }
 
-  // Whatever is queued now comes after all that the host has waited for.
+  // Returns a stream's clock. Whatever is queued now comes after all that the host has waited for.
   Clock& clock_of(Stream stream) {
     Clock& clock = clocks[key_of(stream)];
     merge(clock, host);
@@ -125,6 +132,7 @@ struct Model final : Machine {
     });
   }
 
+  // Makes `waiter`, or the host if that is null, wait for all the work that `clock` covers.
   void catch_up(const Stream* waiter, const Clock& clock) {
     if (!waiter) ++counters.host_waits;
     if (!checking) return;
@@ -132,6 +140,7 @@ struct Model final : Machine {
     if (!waiter) finish_copies([&](const Access& copy) { return copy.ended_by(host); });
   }
 
+  // Counts one of the program's waits, and returns whether a test has chosen to drop it.
   bool drops_this_wait() { return counters.waits++ == wait_to_drop; }
 
   void allocated(Range range, Stream stream) override {
@@ -262,6 +271,7 @@ struct Model final : Machine {
     if (fault == Fault::kFirstTime) fault = Fault::kNone;
   }
 
+  // Records an asynchronous copy with pinned memory, and keeps the bytes that it carries.
   void start_copy(Stream stream, Range pinned, bool write) {
     access(stream, pinned, write);
     const Access copy{key_of(stream), clock_of(stream)[key_of(stream)], pinned, write};
@@ -304,7 +314,7 @@ Model& model() {
 
 }  // namespace
 
-// The controls that _controls.py and _timeline.py call.
+// Python calls the functions below, mostly from _controls.py and _timeline.py.
 
 PDS_EXPORT Machine* pds_machine() { return &model(); }
 
@@ -318,7 +328,8 @@ PDS_EXPORT void pds_pair_traffic(int from, int to, PairTraffic* out) {
   *out = model().pairs[{from, to}];
 }
 
-// `wait_to_drop` counts from now; a negative one drops none. Returns false if it is on already.
+// Starts to check accesses, or returns false if that is on already. `wait_to_drop` counts from now,
+// and a negative one drops none.
 PDS_EXPORT bool pds_start_checking(int64_t wait_to_drop) {
   Model& m = model();
   const std::lock_guard lock(m.mutex);
@@ -329,6 +340,7 @@ PDS_EXPORT bool pds_start_checking(int64_t wait_to_drop) {
   return true;
 }
 
+// Stops checking, and returns the violations that were found, one on each line.
 PDS_EXPORT const char* pds_stop_checking() {
   Model& m = model();
   const std::lock_guard lock(m.mutex);
@@ -342,7 +354,7 @@ PDS_EXPORT const char* pds_stop_checking() {
   return m.violations.c_str();
 }
 
-// Returns false if it is open already.
+// Opens the journal, or returns false if it is open already.
 PDS_EXPORT bool pds_open_journal() {
   const std::lock_guard lock(model().mutex);
   if (model().journal.is_open()) return false;
@@ -350,7 +362,8 @@ PDS_EXPORT bool pds_open_journal() {
   return true;
 }
 
-// The entries stay valid until the journal is opened again.
+// Closes the journal, and returns its entries. The entries stay valid until the journal is opened
+// again.
 PDS_EXPORT const Entry* pds_close_journal(int64_t* count) {
   const std::lock_guard lock(model().mutex);
   const std::vector<Entry>& entries = model().journal.close();
@@ -358,7 +371,7 @@ PDS_EXPORT const Entry* pds_close_journal(int64_t* count) {
   return entries.data();
 }
 
-// Returns the fault that the pair had.
+// Sets the fault of a pair of devices, and returns the one that it had.
 PDS_EXPORT int pds_set_fault(int from, int to, int fault) {
   const std::lock_guard lock(model().mutex);
   model().mapped[from][to] = false;

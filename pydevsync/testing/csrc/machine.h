@@ -1,4 +1,4 @@
-// The model of a multi-GPU machine behind the virtual devices: who owns which memory, which
+// Models the multi-GPU machine behind the virtual devices: who owns which memory, which
 // devices reach each other, and a vector clock for each stream.
 //
 // Work runs at once, so a missing wait cannot corrupt anything. Instead, while checking is on,
@@ -33,12 +33,13 @@ struct Allocation {
   int device;
 };
 
+// Receives a report of everything that the virtual devices and the emulator do.
 class Machine {
  public:
   virtual void allocated(Range range, Stream stream) = 0;
   virtual void freed(const void* data) = 0;
   virtual Allocation find(const void* address) = 0;
-  // Tensor.record_stream: the allocator will wait for `stream` before it reuses the memory.
+  // As with Tensor.record_stream, the allocator will wait for `stream` before it reuses the memory.
   virtual void record_stream(const void* address, Stream stream) = 0;
 
   // Work on `stream` reads or writes `range`.
@@ -50,13 +51,14 @@ class Machine {
   virtual void wait(const Stream* stream, const void* event) = 0;
   virtual void synchronize(Stream stream) = 0;
   virtual void synchronize_device(int device) = 0;
-  // A wait inside one of torch's copies.
+  // Makes `waiter` wait for `other`. This wait is inside one of torch's operators, so no test drops
+  // it.
   virtual void wait_for_stream(const Stream* waiter, Stream other) = 0;
 
   // Bytes have gone from one device to another. A faulty pair then spoils `written`.
   virtual void copied(Stream stream, int from, int to, Range written, size_t bytes) = 0;
-  // Asynchronous copies with pinned memory. Until the host has waited for it, a download reads as
-  // poison, and the source of an upload must not change.
+  // These two report asynchronous copies with pinned memory. Until the host has waited for it, a
+  // download reads as poison, and the source of an upload must not change.
   virtual void downloaded(Stream stream, Range pinned) = 0;
   virtual void uploading(Stream stream, Range pinned) = 0;
 

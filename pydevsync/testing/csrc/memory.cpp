@@ -1,3 +1,4 @@
+// Implements the allocators of the virtual devices, and the statistics that torch reports of them.
 #include "memory.h"
 
 #include <c10/core/DeviceGuard.h>
@@ -22,7 +23,7 @@ constexpr size_t kGranule = kIsCuda ? 512 : 1;
 
 size_t rounded_size(size_t bytes) { return (bytes + kGranule - 1) / kGranule * kGranule; }
 
-// What each device holds. Nothing is cached, so what is reserved is what is allocated.
+// Counts what each device holds. Nothing is cached, so what is reserved is what is allocated.
 struct Accounts {
   struct Account {
     DeviceStats stats;
@@ -31,6 +32,7 @@ struct Accounts {
 
     int64_t in_use() const { return stats.allocated_bytes[0].current; }
 
+    // Calls function(stat, amount) on each statistic that an allocation of this size changes.
     template <typename Function>
     void for_each_stat(size_t bytes, Function function) {
       const size_t pool = bytes <= size_t{1} << 20 ? 1 : 2;  // the small or the large one
@@ -50,6 +52,7 @@ struct Accounts {
   int64_t capacity = int64_t{16} << 30;
   Account devices[kMaxDevices];
 
+  // Counts an allocation. On a virtual GPU that lacks the room, it throws torch's OutOfMemoryError.
   void charge(int device, size_t bytes) {
     const std::lock_guard lock(mutex);
     Account& account = devices[device];
@@ -89,6 +92,7 @@ Accounts& accounts() {
   return *instance;
 }
 
+// Allocates host memory whose ends read as NaN, and tells the model of it.
 void* allocate_poisoned(size_t bytes, Stream owner) {
   char* data = static_cast<char*>(c10::alloc_cpu(bytes));
   const size_t end = std::min(bytes, kPoisonedEnd);
@@ -99,6 +103,7 @@ void* allocate_poisoned(size_t bytes, Stream owner) {
   return data;
 }
 
+// Frees device or pinned memory, except in a forked child.
 void release(void* data) {
   if (!data || is_forked()) return;
   const Allocation block = pds_machine()->find(data);

@@ -1,4 +1,5 @@
-// Every other operator: torch's CPU kernel on the same memory, after CUDA's checks on devices.
+// Runs every operator that tensors.cpp does not implement. It makes CUDA's checks on devices, and
+// then calls torch's CPU kernel on the same memory.
 #include "operators.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -17,7 +18,8 @@ bool takes_generator(const c10::Argument& parameter) {
   return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
 }
 
-// The CPU's kernel stands in only where a real GPU is known to have one too.
+// Throws if the operator cannot run on a virtual device. The CPU's kernel stands in only where a
+// real GPU is known to have one too.
 void refuse_without_kernel(const c10::OperatorHandle& op, c10::DispatchKey host_key) {
   const std::string& name = op.schema().name();
   const bool known = name.starts_with("aten::") || (kIsCuda && name.starts_with("torchvision::"));
@@ -29,7 +31,8 @@ void refuse_without_kernel(const c10::OperatorHandle& op, c10::DispatchKey host_
                               "': they use torch's CPU kernels, and it has none.");
 }
 
-// The kernel may have resized an `out` argument, or given it new memory or strides.
+// Makes a tensor match the view through which a kernel wrote it. The kernel may have resized an
+// `out` argument, or given it new memory or strides.
 void write_back(const at::Tensor& t, const at::Tensor& view) {
   const bool same_shape = t.sizes() == view.sizes() && t.strides() == view.strides();
   if (same_shape && (!t.numel() || t.const_data_ptr() == view.const_data_ptr())) return;

@@ -1,3 +1,4 @@
+// Implements CUDA's rules around an operator's kernel, with torch's own error messages.
 #include "rules.h"
 
 #include <map>
@@ -21,7 +22,8 @@ bool reads_value_on_host(const std::string& name) {
   return name == "aten::fill_" || name == "aten::masked_fill_" || name == "aten::index_fill_";
 }
 
-// torch words this error in three ways, by the kind of operator.
+// Throws the error for operands on different devices. torch words this error in three ways, by the
+// kind of operator.
 [[noreturn]] void refuse_mixed(const c10::OperatorHandle& op, const c10::Argument& parameter,
                                c10::ArrayRef<c10::IValue> args, c10::Device common,
                                c10::Device other) {
@@ -39,7 +41,7 @@ bool reads_value_on_host(const std::string& name) {
               ")");
 }
 
-// The multiply-adds behind `output`, the result of a convolution or its gradient.
+// Returns the multiply-adds behind `output`, the result of a convolution or its gradient.
 int64_t convolution_size(const at::Tensor& input, const at::Tensor& weight,
                          const at::Tensor& output, bool transposed) {
   if (weight.numel() == 0) return 0;

@@ -1,17 +1,19 @@
-// What CUDA does around an operator's kernel: which devices it accepts, and when the host waits.
+// Declares what CUDA does around an operator's kernel: which devices it accepts, and when the host
+// waits.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
 namespace pydevsync::testing {
 
-// The one device of the operands. Throws torch's error if they have several.
+// Returns the one device of the operands. Throws torch's error if they have several.
 c10::Device common_device(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args);
 
-// On CUDA the host waits for an operator whose result, or its shape, depends on the data.
+// Returns whether the host waits for the operator. On CUDA it does if the result, or its shape,
+// depends on the data.
 bool host_waits(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args);
 
-// The multiply-adds of a matrix product or convolution, and 0 for any other operator.
+// Returns the multiply-adds of a matrix product or convolution, and 0 for any other operator.
 int64_t multiply_adds(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args,
                       c10::ArrayRef<c10::IValue> results);
 

@@ -1,4 +1,4 @@
-// Sparse COO tensors on virtual GPUs, such as the gradients of nn.Embedding(sparse=True).
+// Supports sparse COO tensors on virtual GPUs, such as the gradients of nn.Embedding(sparse=True).
 #include "sparse.h"
 
 #include <ATen/SparseTensorImpl.h>
@@ -18,6 +18,7 @@ at::SparseTensorImpl& parts_of(const at::Tensor& t) {
   return *static_cast<at::SparseTensorImpl*>(t.unsafeGetTensorImpl());
 }
 
+// Returns a sparse tensor with the shape of `like`, over these indices and values.
 at::Tensor with_parts(const at::Tensor& like, const at::Tensor& indices, const at::Tensor& values) {
   const at::SparseTensorImpl& parts = parts_of(like);
   return at::_sparse_coo_tensor_with_dims_and_tensors(
@@ -25,6 +26,8 @@ at::Tensor with_parts(const at::Tensor& like, const at::Tensor& indices, const a
       values.options().layout(at::kSparse), parts.coalesced());
 }
 
+// Returns the indices or values of an output after a kernel. That is `part`, updated, if the kernel
+// wrote its copy in place, and otherwise a new tensor.
 at::Tensor updated_part(const at::Tensor& part, const at::Tensor& before, const at::Tensor& after) {
   if (!after.is_alias_of(before) || after.sizes() != part.sizes()) {
     return copy_to_device(part.device(), after);
@@ -98,7 +101,7 @@ bool only_arranges_parts(const std::string& name) {
   return kNames.contains(name);
 }
 
-// The device that the call names, or else that of its first tensor on a GPU.
+// Returns the device that the call names, or else that of its first tensor on a GPU.
 std::optional<c10::Device> device_of_call(c10::ArrayRef<c10::IValue> args) {
   for (const c10::IValue& arg : args) {
     if (arg.isDevice() && arg.toDevice().is_cuda()) return arg.toDevice();
@@ -109,6 +112,8 @@ std::optional<c10::Device> device_of_call(c10::ArrayRef<c10::IValue> args) {
   return std::nullopt;
 }
 
+// Runs the CPU's sparse kernel on the device's own tensors, for an operator that only arranges
+// parts.
 void run_on_parts(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   // A new sparse tensor is made on the current device.
   const auto args = torch::jit::last(*stack, op.schema().arguments().size());

@@ -1,16 +1,18 @@
+// Declares the sparse counterparts of the functions in tensors.h.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 namespace pydevsync::testing {
 
-// A sparse CPU tensor over the same indices and values, which the current stream reads.
+// Returns a sparse CPU tensor over the same indices and values, which the current stream reads.
 at::Tensor sparse_host_view(const at::Tensor& tensor);
 
-// As copy_to_device, for a sparse result.
+// Does what copy_to_device does, for a sparse result.
 at::Tensor sparse_copy_to_device(c10::Device device, const at::Tensor& result);
 
-// A sparse tensor that a kernel writes. The kernel gets a copy, since it may resize the parts.
+// Holds a sparse tensor that a kernel writes. The kernel gets a copy, since it may resize the
+// parts.
 class SparseOutput {
  public:
   explicit SparseOutput(const at::Tensor& tensor);

@@ -1,4 +1,5 @@
-// What torch's storage class does for CUDA only in a CUDA build. _cuda/storages.py calls these.
+// Supplies what torch's storage class does for CUDA only in a CUDA build. _cuda/storages.py calls
+// these operators.
 #ifdef PDS_CUDA
 #include <torch/library.h>
 

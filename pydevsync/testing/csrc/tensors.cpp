@@ -1,4 +1,5 @@
-// The operators that make, view and copy virtual tensors. Copies wait as torch's CUDA copies do.
+// Implements the operators that make, view and copy virtual tensors. Copies wait as torch's CUDA
+// copies do.
 #include "tensors.h"
 
 #include <ATen/EmptyTensor.h>
@@ -24,7 +25,7 @@ namespace {
 
 constexpr c10::DispatchKeySet kKeys(kDispatchKey);
 
-// From the first byte to the last, gaps included.
+// Returns a tensor's memory from its first byte to its last, gaps included.
 Range range_of(const at::Tensor& t) {
   if (t.numel() == 0) return {};
   return {static_cast<const char*>(t.const_data_ptr()),
@@ -47,6 +48,7 @@ at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
                                            c10::dtype_or_default(dtype));
 }
 
+// Implements resize_, which enlarges the storage if it must.
 const at::Tensor& resize_tensor(const at::Tensor& self, c10::IntArrayRef size,
                                 std::optional<c10::MemoryFormat> format) {
   c10::TensorImpl* impl = self.unsafeGetTensorImpl();
@@ -58,6 +60,7 @@ const at::Tensor& resize_tensor(const at::Tensor& self, c10::IntArrayRef size,
   return self;
 }
 
+// Implements set_ with a storage, an offset, sizes and strides.
 at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset,
                         c10::IntArrayRef size, c10::IntArrayRef stride) {
   TORCH_CHECK(storage.device() == self.device(),
@@ -75,7 +78,7 @@ at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset,
   return self;
 }
 
-// On the source's stream, between an entry and an exit barrier with the destination's.
+// Copies on the source's stream, between an entry and an exit barrier with the destination's.
 void copy_between_devices(const at::Tensor& from, const at::Tensor& to) {
   Machine& machine = *pds_machine();
   const Stream source = current_stream(from.device());
@@ -91,6 +94,7 @@ void copy_between_devices(const at::Tensor& from, const at::Tensor& to) {
   machine.wait_for_stream(&target, source);
 }
 
+// Copies to or from the CPU. The host waits unless the copy is non-blocking and its memory pinned.
 void copy_with_host(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   Machine& machine = *pds_machine();
   const bool upload = from.is_cpu();
@@ -126,7 +130,8 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   return to;
 }
 
-// For a custom back end torch does this much itself. For CUDA it expects a compiled-in kernel.
+// Implements copy_. For a custom back end torch does this much itself. For CUDA it expects a
+// compiled-in kernel.
 [[maybe_unused]] at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   if (to.is_meta() || from.is_meta() || to._is_zerotensor() || from._is_zerotensor()) {
     return at::native::copy_(to, from, non_blocking);

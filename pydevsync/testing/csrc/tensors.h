@@ -1,3 +1,4 @@
+// Declares the helpers with which operators reach the memory of virtual tensors.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,16 +9,17 @@
 
 namespace pydevsync::testing {
 
-// A CPU tensor over the same memory.
+// Returns a CPU tensor over the same memory.
 at::Tensor host_view(const at::Tensor& tensor);
 
-// The result of a CPU kernel, in the memory of the device that is said to have computed it.
+// Copies the result of a CPU kernel to the device that is said to have computed it.
 at::Tensor copy_to_device(c10::Device device, const at::Tensor& result);
 
 // Tells the model that the tensor's current stream reads or writes it.
 void record_access(const at::Tensor& tensor, bool write);
 
-// `value` with each tensor in it, also in lists and lists of lists, replaced by function(tensor).
+// Returns `value` with each tensor in it, also in lists and lists of lists, replaced by
+// function(tensor).
 template <typename Function>
 c10::IValue map_tensors(const c10::IValue& value, const Function& function) {
   if (value.isTensor()) return value.toTensor().defined() ? function(value.toTensor()) : value;
