@@ -25,8 +25,8 @@ Plan plan_for(const Kernels& kernels, const LossProblem& p) {
   const int64_t band = across ? 256 : 1;
   // With few rows, the threads share each row.
   const bool has_few_rows = p.rows.count < 64 * band;
-  int64_t span = int64_t{1} << 20;
-  if (has_few_rows) span = across ? 1024 : kGrain;
+  const int64_t short_span = across ? 1024 : kGrain;
+  const int64_t span = has_few_rows ? short_span : int64_t{1} << 20;
   return {across ? kernels.across : kernels.along, band, span,
           greater<int64_t>(1, ceil_div(p.classes, span))};
 }
@@ -57,8 +57,8 @@ void row_stats_in(const Plan& plan, const LossProblem& p, RowStats<A>* stats) {
   RowStats<A>* out = plan.parts > 1 ? parts.data() : stats;
   for_each_tile(p, plan,
                 [&](int64_t part, Tile tile) { plan.kernels.stats(p, tile, out + part * rows); });
-  if (plan.parts <= 1) return;
-  for (int64_t row = 0; row < rows; ++row) {
+  // With a single part, the kernels have written to `stats` already.
+  for (int64_t row = 0; plan.parts > 1 && row < rows; ++row) {
     stats[row] = merge_parts<A>(out, plan.parts, rows, row);
   }
 }

@@ -88,8 +88,8 @@ void stats_of_run(const LossProblem& p, Tile tile, Run run, RowStats<A>* out) {
       store(rest + i, total);
       store(spread + i, load(spread + i) - load(mass + i) * fall);
     }
-    if (!p.has_dense_target()) continue;
-    for (int64_t c = 0; c < group; ++c) {
+    // Only a dense target has mass on classes other than the label.
+    for (int64_t c = 0; p.has_dense_target() && c < group; ++c) {
       load_masses(p, factors, run, begin + c, q);
       for (int64_t i = 0; i < run.size; i += kLanes<A>) {
         const Vec<A> gap = max_of(load(max + i), lowest) - load(z[c] + i);

@@ -103,7 +103,7 @@ class Tensors {
       DLTensor info;
       if (!describe(tensor, info)) return py::none();
       const int64_t count = info.count();
-      if (count != 0 && !info.data) return py::minus_infinity();
+      if (count != 0 && !info.data) return py::none();
       // DLPack has one name for a byte and for torch's shorter integers.
       py::object dtype = info.bits * info.lanes <= 8
                              ? dtypes_.of(tensor)

@@ -58,13 +58,9 @@ PDS_DEVICE RowStats<A> stats_of_segment(const Elements<T, kVariant>& elements, c
       elements.add(stats, packs[u].at, c + u * stride, 1);
     }
   }
+  // Add the elements before the packs (side 0), and then those after them (side 1).
 #pragma unroll 1
-  for (int side = 0; side < 2; ++side) {
-    // The elements before the packs, and then those after them. The loop keeps one copy of the
-    // code.
-    const bool is_tail = side != 0;
-    add_singly(is_tail ? run.tail : 0, is_tail ? run.size : run.head);
-  }
+  for (int side = 0; side < 2; ++side) add_singly(side ? run.tail : 0, side ? run.size : run.head);
   return stats;
 }
 
