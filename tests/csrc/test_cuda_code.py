@@ -11,6 +11,7 @@ from support.paths import ROOT
 WIDE = r"\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize(
     "file",

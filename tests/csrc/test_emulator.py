@@ -15,6 +15,7 @@ from support.numerics import assert_near, backward_both, exact, leaf
 from support.paths import ROOT
 
 pytestmark = pytest.mark.virtual
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="preloads Linux's libasan.so")
 
 
 @pytest.mark.parametrize("order", emulator.ORDERS)
@@ -62,6 +63,7 @@ def run_sanitized(sources, *selection):
     )
 
 
+@needs_linux
 def test_the_kernels_are_clean_under_the_sanitizers(sources):
     selection = (
         "emulated and not (thread_count or overflow or confident or beyond or excl or absent)"
@@ -81,6 +83,7 @@ def test_the_kernels_are_clean_under_the_sanitizers(sources):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@needs_linux
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "report"),
     [

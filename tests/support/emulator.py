@@ -83,7 +83,8 @@ def kernel_addresses():
     table = subprocess.check_output(["nm", "--demangle", module_path()], text=True)
     table = table.replace("(anonymous namespace)::", "")
     functions = re.findall(r"^([0-9a-f]+) [tTW] (.+)$", table, re.MULTILINE)
-    anchor = next(int(offset, 16) for offset, name in functions if name == "pds_attach")
+    anchor_names = ("pds_attach", "_pds_attach")  # on macOS, C's names start with an underscore
+    anchor = next(int(offset, 16) for offset, name in functions if name in anchor_names)
     base = ctypes.cast(controls().pds_attach, ctypes.c_void_p).value - anchor
     signature = re.compile(
         rf"(?:void )?(?:\w+::)*((?:{'|'.join(kernel_names())})(?:<.*>)?)\([^()]+\)"
