@@ -130,12 +130,16 @@ def check_macos() -> None:
     folder = WORK / "macos"
     zig = (sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos")
     compiler = write_wrapper(folder / "c++", *zig)
+    # CMake links a module as a bundle, on which zig's linker crashes.
+    link_as_library = folder / "link_as_library.cmake"
+    link_as_library.write_text("set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared)\n")
     for module in ("cpu", "emulator"):
         build_with_cmake(
             folder / module,
             CMAKE_SYSTEM_NAME="Darwin",
             CMAKE_SYSTEM_PROCESSOR="arm64",
             CMAKE_CXX_COMPILER=compiler,
+            CMAKE_USER_MAKE_RULES_OVERRIDE=link_as_library,
             CMAKE_INSTALL_NAME_TOOL="true",  # a module needs none, but CMake asks for it
             Python_EXECUTABLE=sys.executable,  # it only supplies the headers
             PYDEVSYNC_BUILD=module,

@@ -42,8 +42,8 @@ enum class Op : int { kSum = 0, kMean = 1, kMax = 2, kMin = 3, kProd = 4 };
 // Applies a reduction to two numbers or vectors. A NaN on either side comes through.
 template <Op kOp, typename V>
 PDS_INLINE V combine(V a, V b) {
-  if constexpr (kOp == Op::kMax) return (b > a) | (b != b) ? b : a;
-  if constexpr (kOp == Op::kMin) return (b < a) | (b != b) ? b : a;
+  if constexpr (kOp == Op::kMax) return ((b > a) | (b != b)) ? b : a;
+  if constexpr (kOp == Op::kMin) return ((b < a) | (b != b)) ? b : a;
   return kOp == Op::kProd ? a * b : a + b;
 }
 

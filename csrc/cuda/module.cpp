@@ -17,15 +17,15 @@ using namespace pydevsync::cuda;
 
 namespace {
 
-using PlaceArgs = std::tuple<int, Address>;
+using StreamArgs = std::tuple<int, Address>;
 
-DeviceStream stream_of(const PlaceArgs& args) {
+DeviceStream stream_of(const StreamArgs& args) {
   return {std::get<0>(args), reinterpret_cast<cudaStream_t>(std::get<1>(args))};
 }
 
-std::vector<DeviceStream> streams_of(const std::vector<PlaceArgs>& args) {
+std::vector<DeviceStream> streams_of(const std::vector<StreamArgs>& args) {
   std::vector<DeviceStream> streams;
-  for (const PlaceArgs& stream : args) streams.push_back(stream_of(stream));
+  for (const StreamArgs& stream : args) streams.push_back(stream_of(stream));
   return streams;
 }
 
@@ -48,20 +48,20 @@ PYBIND11_MODULE(_cuda, m) {
         [](const LossArgs& loss) { return stats_scratch_bytes(loss_problem(loss)); });
   m.def(
       "row_stats",
-      [](const PlaceArgs& stream, const LossArgs& loss, Address stats, Address scratch) {
+      [](const StreamArgs& stream, const LossArgs& loss, Address stats, Address scratch) {
         row_stats(stream_of(stream), loss_problem(loss), pointer(stats), pointer(scratch));
       },
       no_gil);
   m.def("finish_scratch_bytes", finish_scratch_bytes);
   m.def(
       "finish_rows",
-      [](const PlaceArgs& stream, const FinishArgs& args, Address scratch) {
+      [](const StreamArgs& stream, const FinishArgs& args, Address scratch) {
         finish_rows(stream_of(stream), finish_problem(args), pointer(scratch));
       },
       no_gil);
   m.def(
       "row_gradient",
-      [](const PlaceArgs& stream, const LossArgs& loss, const GradientArgs& args) {
+      [](const StreamArgs& stream, const LossArgs& loss, const GradientArgs& args) {
         row_gradient(stream_of(stream), gradient_problem(loss, args));
       },
       no_gil);
@@ -69,13 +69,13 @@ PYBIND11_MODULE(_cuda, m) {
   m.def("reads_once", [](const LossArgs& loss) { return reads_once(loss_problem(loss)); });
   m.def(
       "stats_and_gradient",
-      [](const PlaceArgs& stream, const LossArgs& loss, const GradientArgs& args, Address stats) {
+      [](const StreamArgs& stream, const LossArgs& loss, const GradientArgs& args, Address stats) {
         stats_and_gradient(stream_of(stream), gradient_problem(loss, args), pointer(stats));
       },
       no_gil);
   m.def(
       "scale",
-      [](const PlaceArgs& stream, const ScaleArgs& args) {
+      [](const StreamArgs& stream, const ScaleArgs& args) {
         scale(stream_of(stream), scale_problem(args));
       },
       no_gil);
@@ -85,7 +85,7 @@ PYBIND11_MODULE(_cuda, m) {
   });
   m.def(
       "contiguous_loss",
-      [](const PlaceArgs& stream, const ContiguousArgs& args, Address loss, Address scratch) {
+      [](const StreamArgs& stream, const ContiguousArgs& args, Address loss, Address scratch) {
         const ContiguousLoss steps(args);
         void* stats = pointer(scratch);
         void* rest = pointer(scratch + steps.stats_bytes());
@@ -95,7 +95,7 @@ PYBIND11_MODULE(_cuda, m) {
       no_gil);
   m.def(
       "contiguous_gradient",
-      [](const PlaceArgs& stream, const ContiguousArgs& args, Address grad_output, Address out) {
+      [](const StreamArgs& stream, const ContiguousArgs& args, Address grad_output, Address out) {
         row_gradient(stream_of(stream), ContiguousLoss(args).gradient(grad_output, out));
       },
       no_gil);
@@ -104,12 +104,12 @@ PYBIND11_MODULE(_cuda, m) {
     m.def((name + "_scratch_bytes").c_str(),
           [=](const TokenArgs& args) { return scratch_bytes(token_problem(args)); });
     m.def((name + "_stats").c_str(),
-          [=](const PlaceArgs& stream, const TokenArgs& args, Address scratch) {
+          [=](const StreamArgs& stream, const TokenArgs& args, Address scratch) {
             stats(stream_of(stream), token_problem(args), pointer(scratch));
           },
           no_gil);
     m.def((name + "_gradient").c_str(),
-          [=](const PlaceArgs& stream, const TokenArgs& args) {
+          [=](const StreamArgs& stream, const TokenArgs& args) {
             gradient(stream_of(stream), token_problem(args));
           },
           no_gil);
@@ -119,7 +119,7 @@ PYBIND11_MODULE(_cuda, m) {
 
   m.def(
       "copy_many",
-      [](const PlaceArgs& args, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
+      [](const StreamArgs& args, const SideArgs& to, const SideArgs& from, const Sizes& counts) {
         const DeviceStream stream = stream_of(args);
         const DeviceGuard guard(stream.device);
         copy_many(stream.handle, copy_jobs(to, from, counts));
@@ -127,14 +127,14 @@ PYBIND11_MODULE(_cuda, m) {
       no_gil);
   m.def(
       "copy_between",
-      [](const PlaceArgs& target, const PlaceArgs& source, const SideArgs& to, const SideArgs& from,
-         const Sizes& counts) {
+      [](const StreamArgs& target, const StreamArgs& source, const SideArgs& to,
+         const SideArgs& from, const Sizes& counts) {
         copy_between(stream_of(target), stream_of(source), copy_jobs(to, from, counts));
       },
       no_gil);
   m.def(
       "fingerprint_many",
-      [](const PlaceArgs& args, const FingerprintArgs& arrays) {
+      [](const StreamArgs& args, const FingerprintArgs& arrays) {
         const DeviceStream stream = stream_of(args);
         const DeviceGuard guard(stream.device);
         fingerprint_many(stream.handle, fingerprint_jobs(arrays));
@@ -142,8 +142,8 @@ PYBIND11_MODULE(_cuda, m) {
       no_gil);
   m.def(
       "run_schedule",
-      [](const std::vector<Instruction>& instructions, const std::vector<PlaceArgs>& current,
-         const std::vector<PlaceArgs>& sending, const Addresses& addresses,
+      [](const std::vector<Instruction>& instructions, const std::vector<StreamArgs>& current,
+         const std::vector<StreamArgs>& sending, const Addresses& addresses,
          const std::vector<int>& dtypes, int op) {
         std::vector<char*> buffers;
         for (const Address address : addresses) buffers.push_back(pointer<char>(address));
@@ -155,7 +155,7 @@ PYBIND11_MODULE(_cuda, m) {
   // It runs on the first stream. The others are those of the peers whose memory it touches.
   m.def(
       "reduce_many",
-      [](const std::vector<PlaceArgs>& involved, const ReduceArgs& args) {
+      [](const std::vector<StreamArgs>& involved, const ReduceArgs& args) {
         const std::vector<DeviceStream> streams = streams_of(involved);
         between_barriers(streams, [&] { reduce_many(streams[0].handle, ReduceTable(args).jobs); });
       },

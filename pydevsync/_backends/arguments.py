@@ -57,7 +57,7 @@ FingerprintArgs = tuple[Sequence[Address], Sizes, Address]
 # csrc/cuda/module.cpp
 
 # a device's index, and the raw handle of a stream on it
-PlaceArgs = tuple[int, int]
+StreamArgs = tuple[int, int]
 
 # csrc/cuda/schedule.h, as Job, Step and Instruction. pydevsync._transport.schedules has named
 # tuples that fit these, and explains their fields.

@@ -17,7 +17,7 @@ from pydevsync._backends.arguments import (
     GradientArgs,
     InstructionArgs,
     LossArgs,
-    PlaceArgs,
+    StreamArgs,
     ReduceArgs,
     ScaleArgs,
     SideArgs,
@@ -65,7 +65,7 @@ class CudaBackend(NativeBackend):
         """Return why the kernels cannot run on a device, or "" if they can."""
         return self._module.why_unusable(device.index)
 
-    def stream_on(self, device: torch.device) -> PlaceArgs:
+    def stream_on(self, device: torch.device) -> StreamArgs:
         """Return a device's current stream, in the form that the native module takes."""
         return device.index, self._current_stream(device.index)
 
@@ -147,8 +147,8 @@ class CudaBackend(NativeBackend):
         self,
         instructions: Sequence[InstructionArgs],
         *,
-        current_streams: Sequence[PlaceArgs],
-        sending_streams: Sequence[PlaceArgs],
+        current_streams: Sequence[StreamArgs],
+        sending_streams: Sequence[StreamArgs],
         buffers: Tensors,
         dtypes: Sequence[torch.dtype],
         op: str,

@@ -50,18 +50,18 @@ def _token_gradient(softmax: Softmax, rows: Rows, factor: Tensor, options: LossO
     from_others = (
         grad_logsumexp + grad_entropy * token_formulas.weighted_depth(softmax) * top_probability
     )
-    per_share = 2 * grad_squares / (1 + squares)
+    per_exp = 2 * grad_squares / (1 + squares)
 
     # First every class but the top one, for which ``softmax.others`` is 0.
     gradient = token_formulas.clamp_depth(softmax.below).mul_(-grad_entropy * top_probability)
     gradient.add_((from_others - grad_label - 2 * grad_squares) * top_probability)
-    gradient.addcmul_(softmax.others, per_share).mul_(softmax.others)
+    gradient.addcmul_(softmax.others, per_exp).mul_(softmax.others)
     labels = token_formulas.label_indices(rows)
     gradient.scatter_(-1, labels, gradient.gather(-1, labels) + grad_label)
 
     # The top class has a formula of its own, which subtracts no two numbers near 1.
     from_label = grad_label * softmax.rest.where(labels == softmax.top, -1)
-    at_top = (from_label + from_others + per_share * (softmax.rest - squares)) * top_probability
+    at_top = (from_label + from_others + per_exp * (softmax.rest - squares)) * top_probability
     return gradient.scatter_(-1, softmax.top, at_top).add_(grad_mean / gradient.shape[-1])
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pydevsync._backends import backend_for, memory
-from pydevsync._backends.arguments import PlaceArgs
+from pydevsync._backends.arguments import StreamArgs
 from pydevsync._backends.cuda import CudaBackend
 from pydevsync._backends.interface import Tensors
 from pydevsync._transport import health
@@ -46,7 +46,7 @@ def _side_streams(device: torch.device) -> tuple[torch.Stream, torch.Stream]:
 
 
 @functools.cache
-def _native_sending_stream(backend: CudaBackend, device: torch.device) -> PlaceArgs:
+def _native_sending_stream(backend: CudaBackend, device: torch.device) -> StreamArgs:
     """Return a device's sending stream, in the form that the native module takes."""
     sending, _ = _side_streams(device)
     with on_streams([sending]):
