@@ -12,11 +12,11 @@ from pydevsync._backends.arguments import (
     GradientArgs,
     InstructionArgs,
     LossArgs,
-    StreamArgs,
     ReduceArgs,
     ScaleArgs,
     SideArgs,
     Sizes,
+    StreamArgs,
     TokenArgs,
 )
 

@@ -17,11 +17,11 @@ from pydevsync._backends.arguments import (
     GradientArgs,
     InstructionArgs,
     LossArgs,
-    StreamArgs,
     ReduceArgs,
     ScaleArgs,
     SideArgs,
     Sizes,
+    StreamArgs,
     TokenArgs,
 )
 from pydevsync._backends.interface import OPS, Tensors
