@@ -7,6 +7,7 @@ extra of this package, and download what they need into build/platforms.
 """
 
 import argparse
+import os
 import runpy
 import shlex
 import shutil
@@ -145,6 +146,7 @@ def check_macos() -> None:
             PYDEVSYNC_BUILD=module,
         )
 
+    os.environ["MACOSX_DEPLOYMENT_TARGET"] = "14.0"  # the oldest for which torch has a wheel
     install_wheels(folder / "site-packages", "aarch64-apple-darwin", "--no-deps", MACOS_TORCH)
     torch_folder = folder / "site-packages" / "torch"
     sources = sorted((ROOT / "pydevsync" / "testing" / "csrc").glob("*.cpp"))
@@ -153,6 +155,7 @@ def check_macos() -> None:
     for kind, defines in {"virt": [], "cuda": ["-DPDS_CUDA"]}.items():
         run(
             *(compiler, "-std=c++20", "-shared", *defines, all_sources),
+            "-Wno-inconsistent-missing-override",  # an older torch has less to override
             *("-isystem", torch_folder / "include", "-o", folder / f"{kind}.dylib"),
             *("-L", torch_folder / "lib", "-lc10", "-ltorch_cpu"),
         )

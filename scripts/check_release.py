@@ -26,14 +26,18 @@ NO_SPILLS = "-Xptxas -v,--warn-on-spills,--warning-as-error"
 CPU_KERNELS_BUILT = "cpu kernels: built"
 
 
+class CheckFailed(Exception):
+    """A command has failed, or an installation is not as it should be."""
+
+
 def run(*command: object, cwd: Path, **variables: str) -> str:
-    """Return the output of a command with these environment variables, or exit if it fails."""
+    """Return the output of a command with these environment variables, or raise if it fails."""
     words = [str(word) for word in command]
     done = subprocess.run(
         words, cwd=cwd, env=os.environ | variables, text=True, capture_output=True
     )
     if done.returncode != 0:
-        raise SystemExit(f"FAILED: {shlex.join(words)}\n{done.stdout}{done.stderr}")
+        raise CheckFailed(f"{shlex.join(words)}\n{done.stdout}{done.stderr}")
     return done.stdout
 
 
@@ -68,10 +72,10 @@ class Environment:
         run(*prefix, *pip_install, *arguments, cwd=self.folder, **variables)
 
     def find(self, pattern: str) -> Path:
-        """Return a file of the installed package, or exit if it has none of that name."""
+        """Return a file of the installed package, or raise if it has none of that name."""
         paths = list(self.folder.glob(f"lib/*/site-packages/pydevsync/{pattern}"))
         if not paths:
-            raise SystemExit(f"FAILED: the installed package has no {pattern}")
+            raise CheckFailed(f"the installed package has no {pattern}")
         return paths[0]
 
     def build_report(self) -> str:
@@ -118,7 +122,7 @@ class Release:
         user.find("py.typed")
         report = run(user.python.with_name("pydevsync"), "doctor", cwd=self.work)
         if expected not in report:
-            raise SystemExit(f"FAILED: expected {expected!r}, but got\n{report}")
+            raise CheckFailed(f"expected {expected!r}, but got\n{report}")
         example = self.sources / "examples" / "finetune_split.py"
         return last_line(run(user.python, example, "--steps", "2", cwd=self.work))
 
@@ -159,7 +163,7 @@ class Release:
         )
         report = user.build_report()
         if "cuda: built with nvcc 13.0" not in report:
-            raise SystemExit(f"FAILED: expected the CUDA module, but got\n{report}")
+            raise CheckFailed(f"expected the CUDA module, but got\n{report}")
         user.find("_cuda.*.so")
         return last_line(report)
 
@@ -196,9 +200,16 @@ def main() -> None:
         for name in names:
             if name not in checks:
                 parser.error(f"there is no check {name!r}. The checks are {', '.join(checks)}.")
+        failed = []
         for name in names:
             print(f"{name}: ...", file=sys.stderr, flush=True)
-            print(f"{name}: {checks[name]()}", flush=True)
+            try:
+                print(f"{name}: {checks[name]()}", flush=True)
+            except CheckFailed as error:
+                print(f"{name}: FAILED: {error}", flush=True)
+                failed.append(name)
+    if failed:
+        sys.exit(f"These checks failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
