@@ -1,6 +1,7 @@
 """A pipelined transformers model gives what it gives uncut, and keeps its devices busy."""
 
 import copy
+import gc
 import inspect
 import math
 
@@ -152,6 +153,7 @@ def test_logits_are_joined_where_the_device_map_returns_them(devices):
     @torch.no_grad()
     def peaks():
         model(ids)
+        gc.collect()  # an earlier test's tensors must not be freed during the measurement
         before = list(map(torch.accelerator.memory_allocated, range(2)))
         for index in range(2):
             torch.accelerator.reset_peak_memory_stats(index)
@@ -160,7 +162,8 @@ def test_logits_are_joined_where_the_device_map_returns_them(devices):
 
     uncut = peaks()
     pydevsync.enable_pipeline(model, micro_batches=4)
-    assert all(ours <= 1.15 * stock for ours, stock in zip(peaks(), uncut, strict=True))
+    for ours, stock in zip(peaks(), uncut, strict=True):
+        assert ours <= 1.15 * stock
 
 
 def test_a_pipelined_model_is_planned_as_it_is_uncut(devices):

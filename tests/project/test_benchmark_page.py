@@ -48,7 +48,9 @@ def suite(monkeypatch, tmp_path):
         monkeypatch.setattr(module, "FAMILIES", tuple(families))
         monkeypatch.setattr(module, "family_module", families.get)
     monkeypatch.setattr(run, "missing", lambda package: "plots are slow")
-    monkeypatch.setattr(meters, "seconds", lambda work, *_: 0.002 if work is ours else 0.006)
+    monkeypatch.setattr(
+        meters, "measure_seconds", lambda work, *_: 0.002 if work is ours else 0.006
+    )
     monkeypatch.setattr(machine, "copy_bandwidth", lambda device: 1e9)
     monkeypatch.setattr(machine, "_processor", lambda: "Alpha")
     monkeypatch.setattr(machine, "_package_versions", lambda: {"torch": "2.13.0"})
@@ -94,7 +96,7 @@ def test_the_page_has_the_figures_and_no_targets(suite, capsys):
 def test_a_run_replaces_only_the_section_of_its_own_machine(suite, monkeypatch):
     for processor, seconds in [("Alpha", 1), ("Beta", 2), ("Alpha", 3)]:
         monkeypatch.setattr(machine, "_processor", lambda processor=processor: processor)
-        monkeypatch.setattr(meters, "seconds", lambda *_, seconds=seconds: seconds)
+        monkeypatch.setattr(meters, "measure_seconds", lambda *_, seconds=seconds: seconds)
         suite.measure()
         text = suite.write_page()
 

@@ -44,9 +44,9 @@ def run_out_of_memory():
 def run_family(monkeypatch, folder, cases, *options):
     """Run run.py in this process, with ``cases`` as the loss family."""
     family = types.SimpleNamespace(cases=cases, HAS_GROUPS=True)
-    monkeypatch.setattr(run, "_module_of", lambda name: family)
+    monkeypatch.setattr(run, "family_module", lambda name: family)
     monkeypatch.setattr(run, "missing", lambda package: "plots are slow")
-    monkeypatch.setattr(report, "copy_bandwidth", lambda device: 1.0)
+    monkeypatch.setattr("machine.copy_bandwidth", lambda device: 1.0)
     common_options = ["--only=loss", "--device=cpu", "--seconds=0.001", f"--out={folder}"]
     monkeypatch.setattr(sys, "argv", ["run.py", *common_options, *options])
     run.main()

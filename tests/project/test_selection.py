@@ -48,6 +48,7 @@ def test_tf32_is_off():
     assert not torch.backends.cuda.matmul.allow_tf32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "visible"), [([], ""), (["--gpu"], "3")])
 def test_gpus_are_hidden_before_torch_is_imported(options, visible):
     done = run_python(WATCHING_THE_IMPORT, "-s", __file__, *options, CUDA_VISIBLE_DEVICES="3")
