@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 import pydevsync
 from pydevsync._pipeline import checkpoints
+from pydevsync.testing import check_streams
 from support.pipelines import (
     PIPELINE_MARKS,
     ThreeStages,
@@ -55,6 +56,27 @@ def test_an_unused_reentrant_checkpoint_leaves_no_gradient(devices):
     model = pydevsync.enable_pipeline(ThreeStages(devices, forward_fn), micro_batches=4)
     model(*random_batch())[0].sum().backward()
     assert [layer.weight.grad is None for layer in model.layers] == [False, True, False]
+
+
+@pytest.mark.virtual
+def test_an_input_that_a_reentrant_checkpoint_both_uses_and_copies_does_not_race(devices):
+    """Its gradient is the sum of one from its own device and one that is sent back."""
+
+    def two_branches(model, hidden):
+        near = hidden.tanh()
+        far = model.layers[1](hidden.to(model.second))
+        return far, near
+
+    def forward_fn(model, x, y):
+        hidden = model.layers[0](x.to(model.first))
+        far, near = checkpoint(two_branches, model, hidden, use_reentrant=True)
+        return model.layers[2](far.to(model.last) + near.to(model.last))
+
+    model = pydevsync.enable_pipeline(ThreeStages(devices, forward_fn), micro_batches=4)
+    run_step(model, *random_batch())
+    with check_streams():
+        actual = run_step(model, *random_batch())
+    assert_close(actual, run_step(ThreeStages.on_cpu(forward_fn), *random_batch()))
 
 
 @pytest.mark.parametrize("use_reentrant", [True, False])

@@ -9,7 +9,7 @@ from torch import nn
 
 import pydevsync
 from pydevsync._transport import links
-from pydevsync._transport.streams import on_streams
+from pydevsync._transport.streams import backward_on, on_streams
 from pydevsync.testing import check_streams
 from support.numerics import assert_same, leaf
 
@@ -90,6 +90,18 @@ def test_streams_are_restored_after_an_error_and_the_device_never_changes(device
         raise KeyError
     assert torch.accelerator.current_stream(devices[1].index) == before
     assert torch.accelerator.current_device_index() == device_index
+
+
+@pytest.mark.virtual
+def test_a_backward_pass_orders_all_its_streams_with_the_one_that_autograd_knows(devices):
+    """Here the first stream makes the incoming gradient, and then reads the outgoing one."""
+    first, second = torch.Stream(devices[0]), torch.Stream(devices[0])
+    with check_streams(), on_streams([first]):
+        grad_output = torch.ones(3, device=devices[0])
+        with backward_on([first, second]):
+            assert torch.accelerator.current_stream(devices[0].index) == second
+            grad_input = grad_output * 2
+        assert grad_input.tolist() == [2, 2, 2]
 
 
 COPIES = {
