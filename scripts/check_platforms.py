@@ -122,8 +122,9 @@ def check_arm(pytest_arguments: Sequence[str]) -> None:
 
     run(python, "-m", "pydevsync", "selftest", cwd=copy)
     selection = pytest_arguments or [f"tests/{path}" for path in KERNEL_TESTS]
-    without_devices = ("-m", "not device and not virtual")
-    run(python, "-m", "pytest", "-q", "-n2", *without_devices, *selection, cwd=copy)
+    # Python is slow under qemu, so the back ends that are the same on x86-64 are left out.
+    options = ("-q", "-n2", "--no-devices", "-k", "not reference and not portable")
+    run(python, "-m", "pytest", *options, *selection, cwd=copy)
 
 
 def check_macos() -> None:

@@ -30,6 +30,9 @@ def pytest_addoption(parser):
         "--catalogue", action="store_true", help="also compare install on all of torch's modules"
     )
     parser.addoption(
+        "--no-devices", action="store_true", help="leave out the tests that need an accelerator"
+    )
+    parser.addoption(
         "--like-one-gpu",
         action="store_true",
         help="run what --gpu runs on one GPU, with a virtual device in its place",
@@ -67,8 +70,15 @@ def backend_of(item):
     return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
 
+def needs_devices(item):
+    has_fixture = "devices" in item.fixturenames or "emulated" in item.fixturenames
+    return has_fixture or any(map(item.get_closest_marker, DEVICE_MARKS))
+
+
 def is_left_out(item):
     config = item.config
+    if config.getoption("--no-devices") and needs_devices(item):
+        return True
     if item.get_closest_marker("huge") and not config.getoption("--huge"):
         return True
     if item.get_closest_marker("architectures") and not config.getoption("--architectures"):
@@ -93,7 +103,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "devices" in item.fixturenames or item.get_closest_marker("gpu"):
             item.add_marker("device")
-        if "emulated" in item.fixturenames or any(map(item.get_closest_marker, DEVICE_MARKS)):
+        if needs_devices(item):
             item.add_marker("slow")
 
 
@@ -102,7 +112,9 @@ def pytest_collection_finish(session):
     from pydevsync.testing import enable_virtual_devices
 
     config = session.config
-    if not uses_cuda(config) and any(item.get_closest_marker("slow") for item in session.items):
+    if uses_cuda(config) or config.getoption("--no-devices"):
+        return
+    if any(item.get_closest_marker("slow") for item in session.items):
         enable_virtual_devices(1 if config.getoption("--like-one-gpu") else 16)
 
 
