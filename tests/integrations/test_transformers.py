@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from accelerate import cpu_offload
 
 import pydevsync
+from pydevsync._integrations.transformers.label_count import start_count
+from pydevsync.testing import check_streams
 from support.commands import run_python
 from support.fused_heads import NEAR, staying_fused, taking_our_loss
 from support.models import VOCABULARY, batch, gradients, split, tiny, train, with_lora
@@ -119,6 +121,15 @@ def test_ignored_tokens_stay_out_of_the_products(
     assert sum(rows_in_products) == ((labels != -100).sum() if skips else labels.numel())
     torch.testing.assert_close(loss.cpu(), expected, **NEAR)
     torch.testing.assert_close(gradients(model), gradients(reference), **NEAR)
+
+
+@pytest.mark.virtual
+def test_the_count_of_labels_has_reached_the_host_before_it_is_read(devices):
+    """Under the checker, a download holds no right value until the host has waited for it."""
+    labels = torch.tensor([4, -100, 0, 7, -100], device=devices[0])
+    with check_streams():
+        count = start_count(labels, skip_ignored=True)
+        assert count.upper_bound_for(labels, ignore_index=-100).item() == 3
 
 
 @pytest.mark.parametrize("in_place", [False, True])

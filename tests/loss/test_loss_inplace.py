@@ -102,13 +102,14 @@ def test_forward_acts_as_true_where_it_cannot_apply(backend, dtype, reduction):
     assert_near(logits, exact_gradient(x, reduction=reduction))
 
 
-def test_forward_on_shards_of_the_batch_divides_by_the_whole_count(backend):
+@pytest.mark.parametrize("weight", [None, torch.linspace(0.5, 4, 50)], ids=["count", "weights"])
+def test_forward_on_shards_of_the_batch_has_the_divisor_of_the_whole(backend, weight):
     x = leaf(4, 50, device=backend.device)
     shards = [x[:1] * 1, x[1:] * 1]
-    loss = pydevsync.sharded_cross_entropy(shards, TARGET, dim=0, inplace="forward")
-    assert_near(torch.cat(shards), exact_gradient(x))
+    loss = pydevsync.sharded_cross_entropy(shards, TARGET, dim=0, weight=weight, inplace="forward")
+    assert_near(torch.cat(shards), exact_gradient(x, weight=weight))
     (loss * 3).backward()
-    assert_near(x.grad, 3 * exact_gradient(x))
+    assert_near(x.grad, 3 * exact_gradient(x, weight=weight))
 
 
 @pytest.mark.parametrize("factor", [0.0, torch.inf])
