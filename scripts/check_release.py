@@ -68,7 +68,7 @@ class Environment:
 
     def install(self, *arguments: object, prefix: Sequence[str] = (), **variables: str) -> None:
         """Run ``pip install``, behind the command in ``prefix`` if there is one."""
-        pip_install = [self.python, "-m", "pip", "install", "--no-compile"]
+        pip_install = [self.python, "-m", "pip", "install"]
         run(*prefix, *pip_install, *arguments, cwd=self.folder, **variables)
 
     def find(self, pattern: str) -> Path:
