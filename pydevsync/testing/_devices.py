@@ -83,6 +83,19 @@ def _register() -> None:
     _virt_library().pds_refuse_later_forks()
     _machine.start(DEVICE_TYPE)
     _machine.drain_autograd_at_exit(DEVICE_TYPE)
+    _keep_fake_cuda_guard_alive()
+
+
+def _keep_fake_cuda_guard_alive() -> None:
+    """Make the main thread the owner of the device guard that stands in for a missing GPU.
+
+    A CUDA build makes that guard at the first use of fake tensors, as in ``torch.compile``. torch
+    2.10 frees it when that thread ends, which a replica's does, and autograd's threads for our
+    devices then crash on it. In 2.13 it is never freed.
+    """
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if torch.__version__ < "2.13" and is_main_thread:
+        torch._C._ensureCUDADeviceGuardSet()
 
 
 def _device_context(device: int | str | torch.device) -> contextlib.AbstractContextManager[None]:

@@ -123,3 +123,25 @@ def test_a_visible_gpu_is_warned_of_once():
     """)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("<string>:6: DeviceWarning: enable_virtual_devices: a real GPU") == 1
+
+
+def test_a_backward_pass_after_a_thread_that_has_used_fake_tensors():
+    """It crashed on the CUDA build of torch 2.10."""
+    program = """
+        import threading, torch
+        from torch._subclasses import FakeTensorMode
+        from pydevsync.testing import enable_virtual_devices
+
+        def use_fake_tensors():
+            with FakeTensorMode():
+                pass
+
+        (device,) = enable_virtual_devices(1)
+        thread = threading.Thread(target=use_fake_tensors)
+        thread.start()
+        thread.join()
+        reusing_freed_memory = [torch.ones(3) for _ in range(1000)]
+        torch.ones(2, device=device, requires_grad=True).sum().backward()
+    """
+    done = run_python(program)
+    assert done.returncode == 0, done.stderr
