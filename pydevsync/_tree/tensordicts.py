@@ -300,8 +300,12 @@ def _build_tensordict(
     for key, (old_entry, child) in sorted_children.non_tensors.items():
         entries[key] = _to_non_tensor_entry(old_entry, child, batch_size, key)
     in_order = {key: entries[key] for key in keys if not isinstance(key, Attribute)}
+    new = tensordict.TensorDict(in_order, batch_size=batch_size, device=device)
     names = _new_dim_names(old, len(batch_size))
-    return tensordict.TensorDict(in_order, batch_size=batch_size, device=device, names=names)
+    # The constructor of tensordict 0.14 refuses names if an entry has more batch dimensions.
+    if names is not None:
+        new.names = names
+    return new
 
 
 def _unflatten_entries(

@@ -40,7 +40,7 @@ def dense(**options):
 
 
 def nested():
-    inner = TensorDict(y=values(), note="deep", batch_size=[4, 3])
+    inner = TensorDict(y=values(), note="deep", batch_size=[4, 3], names=["row", None])
     return dense(inner=inner, empty=TensorDict(batch_size=[4]), names=["row"], device="cpu").lock_()
 
 
