@@ -6,6 +6,7 @@ import site
 from collections.abc import Sequence
 from fractions import Fraction
 
+from .._units import BYTES_PER_UNIT
 from .arguments import split_arguments
 from .run import FEATURES, PACKAGE_FOLDER, RunOptions
 
@@ -29,18 +30,6 @@ _REFUSED_PYTHON_FLAGS = {
 }
 _MAX_GPUS = 32  # MAX_DEVICES in testing/_machine.py
 _MAX_MICRO_BATCHES = 1024  # as in _pipeline/options.py
-_BYTES_PER_UNIT = {
-    "": 1,
-    "b": 1,
-    "kb": 10**3,
-    "mb": 10**6,
-    "gb": 10**9,
-    "tb": 10**12,
-    "kib": 2**10,
-    "mib": 2**20,
-    "gib": 2**30,
-    "tib": 2**40,
-}
 _SIZE = re.compile(r"(?P<number>[0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?P<unit>[a-z]*)")
 _DEFAULT_GPU_MEMORY = 16 * 2**30
 _LARGEST_SIZE = 2**50
@@ -49,8 +38,8 @@ _LARGEST_SIZE = 2**50
 def _parse_size(text: str) -> int:
     """Return the bytes of a size such as ``4096`` or ``1.5GiB``."""
     match = _SIZE.fullmatch(text.lower())
-    if match and match["unit"] in _BYTES_PER_UNIT:
-        size = int(Fraction(match["number"]) * _BYTES_PER_UNIT[match["unit"]])
+    if match and match["unit"] in BYTES_PER_UNIT:
+        size = int(Fraction(match["number"]) * BYTES_PER_UNIT[match["unit"]])
         if 0 < size <= _LARGEST_SIZE:
             return size
     raise argparse.ArgumentTypeError(

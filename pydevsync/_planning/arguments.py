@@ -12,20 +12,9 @@ from torch import Tensor, nn
 from pydevsync import _torch_private
 from pydevsync._devices import DeviceLike, accelerators, resolve_device
 from pydevsync._errors import describe
+from pydevsync._units import BYTES_PER_UNIT
 
 CALLER = "plan_device_map"
-_BYTES_PER_UNIT = {
-    "": 1,
-    "b": 1,
-    "kb": 10**3,
-    "mb": 10**6,
-    "gb": 10**9,
-    "tb": 10**12,
-    "kib": 2**10,
-    "mib": 2**20,
-    "gib": 2**30,
-    "tib": 2**40,
-}
 _SIZE = re.compile(r"\s*(?P<number>\d+\.?\d*|\.\d+)\s*(?P<unit>[a-z]*)\s*")
 
 
@@ -95,8 +84,8 @@ def _parse_size(size: object, name: str) -> int:
         return int(size)
     if isinstance(size, str):
         match = _SIZE.fullmatch(size.lower())
-        if match and match["unit"] in _BYTES_PER_UNIT:
-            return int(float(match["number"]) * _BYTES_PER_UNIT[match["unit"]])
+        if match and match["unit"] in BYTES_PER_UNIT:
+            return int(float(match["number"]) * BYTES_PER_UNIT[match["unit"]])
     raise ValueError(
         f"{CALLER}: {name} is {size!r}, but must be a number of bytes, or a string such as "
         '"24GiB" or "500MB".'
