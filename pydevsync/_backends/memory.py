@@ -179,6 +179,11 @@ def dim_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
 
 
+def has_no_gaps(tensor: Tensor) -> bool:
+    """Return whether a tensor fills one stretch of memory, with its dimensions in any order."""
+    return tensor.is_contiguous() or tensor.permute(dim_order(tensor)).is_contiguous()
+
+
 def have_same_order(first: Tensor, second: Tensor) -> bool:
     """Return whether two tensors of one shape have no gaps, and their elements in the same order.
 
@@ -186,7 +191,7 @@ def have_same_order(first: Tensor, second: Tensor) -> bool:
     """
     if first.is_contiguous() and second.is_contiguous():
         return True
-    return first.stride() == second.stride() and first.permute(dim_order(first)).is_contiguous()
+    return first.stride() == second.stride() and has_no_gaps(first)
 
 
 def with_strides_of(template: Tensor, tensor: Tensor) -> Tensor:

@@ -71,8 +71,7 @@ def _gather_by_nccl(outputs: Tensors, pieces: Tensors, dim: int) -> None:
     nccl_order = sorted(device_indices)
     slots_by_output = [output.chunk(len(pieces), dim) for output in outputs]
     first_slot = slots_by_output[0][0]
-    slots_have_no_gaps = memory.have_same_order(first_slot, first_slot)
-    if device_indices == nccl_order and slots_have_no_gaps:
+    if device_indices == nccl_order and memory.has_no_gaps(first_slot):
         nccl.all_gather(outputs, [memory.with_strides_of(first_slot, piece) for piece in pieces])
         return
     stacks = [piece.new_empty(len(pieces), *piece.shape) for piece in pieces]

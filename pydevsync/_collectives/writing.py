@@ -173,8 +173,7 @@ class Out:
         tensors = self.tensors
         if not memory.are_materialized(tensors):
             return False
-        # A tensor lies like itself just if it has no gaps.
-        return memory.are_contiguous(tensors) or all(map(memory.have_same_order, tensors, tensors))
+        return memory.are_contiguous(tensors) or all(map(memory.has_no_gaps, tensors))
 
     def _can_write_directly(self, inputs: Sequence[Tensors]) -> bool:
         return (

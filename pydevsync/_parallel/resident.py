@@ -56,7 +56,7 @@ def _has_layout_of(original: Tensor, copy: Tensor) -> bool:
         return False
     if copy.stride() == original.stride():
         return True
-    original_has_gaps = not memory.have_same_order(original, original)
+    original_has_gaps = not memory.has_no_gaps(original)
     return original_has_gaps or memory.have_same_order(original, copy)
 
 

@@ -39,7 +39,7 @@ class Shipment:
         """Add a copy without a cast, from a materialized tensor to others on other devices."""
         if not source.numel():
             return
-        has_gaps = not memory.have_same_order(source, source)
+        has_gaps = not memory.has_no_gaps(source)
         if has_gaps:
             source = source.contiguous()
         # Each device receives the bytes once, and fills its other targets from them.
