@@ -53,9 +53,10 @@ class Move:
     bytes: int
 
     def __str__(self) -> str:
+        noun = "move" if self.count == 1 else "moves"
         return (
             f"{self.file}:{self.line}: {self.operator}, {self.source} to {self.target}, "
-            f"{self.count:,} moves, {self.bytes:,} bytes"
+            f"{self.count:,} {noun}, {self.bytes:,} bytes"
         )
 
 

@@ -148,6 +148,12 @@ def test_the_chosen_device_and_the_log_of_moves(devices, monkeypatch):
     assert [(move.file, move.count) for move in alignment.moves[2:]] == [("(other lines)", 3)]
 
 
+@pytest.mark.parametrize(("count", "words"), [(1, "1 move"), (2000, "2,000 moves")])
+def test_a_move_reads_as_one_line(count, words):
+    move = moves.Move("train.py", 7, "add", "cuda:0", "cuda:1", count=count, bytes=4096)
+    assert str(move) == f"train.py:7: add, cuda:0 to cuda:1, {words}, 4,096 bytes"
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_what_torch_accepts_is_left_alone(devices, strict):
     x = torch.ones(4, 4, device=devices[0])
