@@ -8,6 +8,8 @@ hundredth of the entropy. KL and JSD are the Kullback-Leibler and Jensen-Shannon
 
 - Eager torch and `torch.compile` run the same formulas, with `log_softmax` in float32. TRL runs
   the chunked functions that its trainers call.
+- On a CPU without bf16 instructions, torch's bf16 products can take hundreds of times as long as
+  its float32 ones. There eager torch widens the heads first, as we do, and TRL is left out.
 - "Our cross-entropy" is another loss on the same logits, for scale.
 - "The four matrix products alone" are those of our loss, in chunks of up to 4,096 tokens. They are
   a bound, and no peer. The CPU has no bf16 product with a float32 result, so each of our smaller
@@ -176,6 +178,18 @@ def _make_products(student: Head, second_head: Head) -> Work:
     return multiply
 
 
+def _eager_logits(head: Head) -> Tensor:
+    dtype = products.product_dtype(head.features.dtype, head.features.device)
+    return F.linear(head.features.to(dtype), head.weight.to(dtype))
+
+
+def _if_trl_runs(work: Work, config: Config, problem: Problem) -> Work | str:
+    """Return TRL's work, or the reason to leave it out."""
+    if products.product_dtype(problem.dtype, config.device) != problem.dtype:
+        return "this CPU only emulates its 16-bit products"
+    return if_installed(work, "trl")
+
+
 def _make_head_contenders(config: Config, problem: Problem) -> Contenders:
     student = problem.make_head(config.device)
     for tensor in student:
@@ -187,10 +201,11 @@ def _make_head_contenders(config: Config, problem: Problem) -> Contenders:
     beta = problem.objective.beta
     if beta is None:
         labels = problem.make_labels(config.device)
+        trl_step = make_step(lambda: peers.trl_policy_loss(student, labels))
         return {
             OURS: make_step(lambda: _our_head_policy_loss(student, labels)),
-            EAGER: make_step(lambda: peers.eager_policy_loss(F.linear(*student), labels)),
-            TRL: if_installed(make_step(lambda: peers.trl_policy_loss(student, labels)), "trl"),
+            EAGER: make_step(lambda: peers.eager_policy_loss(_eager_logits(student), labels)),
+            TRL: _if_trl_runs(trl_step, config, problem),
             PRODUCTS: _make_products(student, student),
         }
 
@@ -200,9 +215,9 @@ def _make_head_contenders(config: Config, problem: Problem) -> Contenders:
     return {
         OURS: make_step(lambda: pydevsync.linear_divergence(*student, *teacher, beta=beta)),
         EAGER: make_step(
-            lambda: peers.eager_divergence(F.linear(*student), F.linear(*teacher), beta)
+            lambda: peers.eager_divergence(_eager_logits(student), _eager_logits(teacher), beta)
         ),
-        TRL: if_installed(trl_step, "trl"),
+        TRL: _if_trl_runs(trl_step, config, problem),
         LIGER: if_liger_runs(liger_step, config.device),
         PRODUCTS: _make_products(student, teacher),
     }

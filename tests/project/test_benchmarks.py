@@ -9,11 +9,13 @@ import resource
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
+from pydevsync import _torch_private
 from support.paths import ROOT
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
@@ -22,7 +24,7 @@ import meters
 import report
 import run
 from case import OURS, Case, Comparison, Config, LazyCase
-from families import free_bytes, fused_head, loss_cases
+from families import free_bytes, fused_head, loss_cases, post_training
 from harness import measure
 from records import Records
 
@@ -180,6 +182,20 @@ def test_a_head_whose_logits_do_not_fit_still_has_peers(monkeypatch):
     assert "GB are free" in rows[fused_head.EAGER]["skipped"]
     assert rows[fused_head.EAGER_IN_CHUNKS]["seconds"] > 0
     assert rows[fused_head.PRODUCTS]["seconds"] > 0
+
+
+@pytest.mark.parametrize("objective", [post_training.STATISTICS, post_training.JSD])
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_no_peer_runs_bf16_products_that_the_cpu_emulates(monkeypatch, objective, has_instructions):
+    monkeypatch.setattr(_torch_private, "cpu_multiplies_bfloat16", lambda: has_instructions)
+    monkeypatch.setattr(post_training, "if_installed", lambda work, package: work)
+    problem = post_training.Problem(objective, 4, 10, torch.bfloat16, features=8)
+    contenders = post_training._make_head_contenders(QUICK, problem)
+    with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
+        contenders[post_training.EAGER]()
+    dtypes = {operand.dtype for call in linear.call_args_list for operand in call.args}
+    assert dtypes == {torch.bfloat16 if has_instructions else torch.float32}
+    assert callable(contenders[post_training.TRL]) == has_instructions
 
 
 def test_only_the_inplace_rows_overwrite_the_logits():
