@@ -93,6 +93,25 @@ def test_the_page_has_the_figures_and_no_targets(suite, capsys):
     )
 
 
+def test_a_family_that_was_run_again_adds_its_bandwidth(suite, monkeypatch):
+    suite.measure()
+    assert "| copy bandwidth, GB/s | 1.0 |" in suite.write_page()
+    monkeypatch.setattr(machine, "copy_bandwidth", lambda device: 2e9)
+    suite.measure("--only=second")
+    assert "| copy bandwidth, GB/s | 1.0 to 2.0 |" in suite.write_page()
+
+
+def test_the_chart_has_only_the_peers_of_its_cases(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(page.report, "plot", lambda title, cases, path: drawn.extend(cases))
+    monkeypatch.setattr(page, "CHART_CASES", ["shown"])
+    contenders = {"peer": {"ratio": 2.0}, page.COPY: {"ratio": 0.5}}
+    cases = [{"case": name, "contenders": contenders} for name in ("hidden", "shown")]
+    description = {"device": "cuda:0", "gpus": ["Alpha"]}
+    page.draw_chart({"machine": description, "cases": cases})
+    assert drawn == [{"case": "shown", "contenders": {"peer": {"ratio": 2.0}}}]
+
+
 def test_a_run_replaces_only_the_section_of_its_own_machine(suite, monkeypatch):
     for processor, seconds in [("Alpha", 1), ("Beta", 2), ("Alpha", 3)]:
         monkeypatch.setattr(machine, "_processor", lambda processor=processor: processor)
