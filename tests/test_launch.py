@@ -92,7 +92,7 @@ def test_no_descendant_outlives_the_parent(pids, ending):
         def fork(*_):
             if os.fork() == 0:
                 time.sleep(200)  # it holds open the sentinel that the ranks have of this process
-            print(flush=True)
+            print("forked", flush=True)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGUSR1, fork)
@@ -101,7 +101,8 @@ def test_no_descendant_outlives_the_parent(pids, ending):
     with started([sys.executable, "-c", textwrap.dedent(program), pids], cwd=TESTS) as parent:
         wait_until(pids.with_name("failing").exists, seconds=200)
         parent.send_signal(signal.SIGUSR1)
-        parent.stdout.readline()
+        # gloo may print first, and Python ignores a KeyboardInterrupt inside the hooks of a fork.
+        assert any(line.endswith("forked\n") for line in parent.stdout)
         assert len(living(pids)) == 10  # each rank, and four that it has started
         parent.send_signal(ending)
         wait_until(lambda: not living(pids))
