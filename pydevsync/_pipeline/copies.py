@@ -70,15 +70,18 @@ def send_back(gradient: Tensor, consumer: torch.Stream) -> Tensor:
 
     It is complete on this node's stream, and autograd makes the consumer wait for that when it
     runs the next node. A wait from here could land in the middle of another micro-batch's work.
+    Only a gradient from the host is waited for here, since its node has no stream.
     """
     device = consumer.device
     # Grad mode is on here for a second derivative, which needs a differentiable copy.
     if torch.is_grad_enabled() or not memory.is_materialized(gradient) or gradient.is_conj():
         return links.move(gradient, device)
     copy = _queue_copy(gradient, device, consumer)
-    if not health.is_direct(gradient.device, device):
+    incoming = _side_stream(device, "from", gradient.device)
+    if gradient.is_cpu:
+        consumer.wait_stream(incoming)
+    elif not health.is_direct(gradient.device, device):
         # A copy through the host ends on the receiver's side stream alone.
-        incoming = _side_stream(device, "from", gradient.device)
         current_stream(gradient.device).wait_stream(incoming)
     return copy
 
@@ -113,6 +116,11 @@ def attach_gradient(source: Tensor, copy: Tensor) -> Tensor:
     if not (source.requires_grad and torch.is_grad_enabled()):
         return copy
     return _Copy.apply(source, [copy])
+
+
+def download(source: Tensor) -> Tensor:
+    """Copy a tensor to the host. Its gradient returns without waiting for the device's work."""
+    return attach_gradient(source, source.detach().cpu())
 
 
 def upload(source: Tensor, device: torch.device) -> Tensor:

@@ -107,12 +107,25 @@ class CopyMode(TorchFunctionMode):
         if device is None or source.device == device or source.device not in self._devices_by_name:
             return args
         if device == CPU:
-            return self._before_copy(source, device), *options
+            is_non_blocking = kwargs.get("non_blocking") or any(item is True for item in options)
+            if is_non_blocking:
+                return self._before_copy(source, device), *options
+            return self._copy_to_host(source), *options
         if not source.is_cpu:
             return self._copy_between_accelerators(source, device), *options
         if _torch_private.is_traced() or not memory.are_materialized([source]):
             return args
         return copies.upload(self._before_copy(source, device), device), *options
+
+    def _copy_to_host(self, source: Tensor) -> Tensor:
+        """Return a copy on the host if it gets a gradient, or else the tensor for torch to copy."""
+        source = self._before_copy(source, CPU)
+        gets_gradient = source.requires_grad and torch.is_grad_enabled()
+        if not gets_gradient or source.device not in self.devices:
+            return source
+        if _torch_private.is_traced() or not memory.are_materialized([source]):
+            return source
+        return copies.download(source)
 
     def _copy_between_accelerators(self, source: Tensor, device: torch.device) -> Tensor:
         if _torch_private.is_traced() or not memory.are_materialized([source]):

@@ -163,7 +163,7 @@ class MicroBatch(CopyMode):
             return self._new_tensor(args, kwargs)
         elif func is Tensor.cpu:
             tensor, *options = args
-            args = self._before_copy(tensor, CPU), *options
+            args = self._copy_to_host(tensor), *options
         elif func == _GET_DATA:
             self.copier.note_unversioned_access(args[0])
         elif func is Tensor.register_hook:

@@ -1,13 +1,16 @@
 """The pipeline's copies keep the devices busy, never race, and behave as torch's do."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 
 import pydevsync
 from pydevsync._transport.streams import on_streams
-from pydevsync.testing import check_streams, traffic
+from pydevsync.testing import check_streams, timeline, traffic
 from support.pipelines import (
     PIPELINE_MARKS,
     ThreeStages,
@@ -60,6 +63,51 @@ def test_what_makes_the_host_wait_does_not_hold_up_the_others(devices, ending):
     pydevsync.enable_pipeline(model, micro_batches=8, check=False)
     x = random_input(16).to(devices[0]).requires_grad_()
     assert busy_devices(lambda: model(x).sum().backward()) > 2.35
+
+
+TO_THE_HOST = {
+    "to": lambda out: out.to("cpu"),
+    "cpu": lambda out: out.cpu(),
+    "with a cast": lambda out: out.to("cpu", torch.float64),
+}
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("ending", TO_THE_HOST.values(), ids=TO_THE_HOST)
+def test_a_gradient_from_the_host_does_not_wait_for_the_devices_earlier_work(devices, ending):
+    model = ThreeStages(devices, lambda model, x, y: ending(model.body(x)))
+    pydevsync.enable_pipeline(model, micro_batches=4, check=False)
+    loss = model(random_input(16).to(devices[0])).sum()
+    on_last_stage, on_idle_device = (torch.ones(200, 200).to(device) for device in devices[2:4])
+    with timeline(peer_bandwidth=math.inf, host_bandwidth=math.inf) as recorded:
+        torch.mm(on_last_stage, on_last_stage)
+        loss.backward()
+        torch.mm(on_idle_device, on_idle_device)
+    assert recorded.overlap > 1.9
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("ending", TO_THE_HOST.values(), ids=TO_THE_HOST)
+@pytest.mark.parametrize("is_second_order", [False, True])
+def test_gradients_from_the_host_are_right(devices, ending, is_second_order):
+    def compute_gradients(model, x):
+        loss = model(x.requires_grad_()).square().sum()
+        if is_second_order:
+            (grad_x,) = torch.autograd.grad(loss, x, create_graph=True)
+            loss = grad_x.square().sum()
+        return torch.autograd.grad(loss, [x, model.layers[2].weight])
+
+    def forward_fn(model, x, y):
+        return ending(model.body(x))
+
+    reference = ThreeStages.on_cpu(forward_fn).double()
+    expected = compute_gradients(reference, random_input(16).double())
+    model = ThreeStages(devices, forward_fn)
+    pydevsync.enable_pipeline(model, micro_batches=4, check=False)
+    with check_streams():
+        gradients = compute_gradients(model, random_input(16).to(devices[0]))
+        for gradient, reference_gradient in zip(gradients, expected, strict=True):
+            torch.testing.assert_close(gradient.cpu(), reference_gradient.float())
 
 
 @pytest.mark.virtual
@@ -153,3 +201,31 @@ def test_a_second_derivative(devices):
     model = pydevsync.enable_pipeline(ThreeStages(devices), micro_batches=4)
     x = random_input()
     assert_close(penalty(model, x), penalty(ThreeStages.on_cpu().double(), x.double()))
+
+
+@pytest.mark.virtual
+def test_a_copy_to_the_host_that_does_not_block_is_left_to_torch(devices):
+    nodes = []
+
+    def forward_fn(model, x, y):
+        out = model.body(x)
+        nodes.append(out.to("cpu", non_blocking=True).grad_fn.name())
+        nodes.append(out.to("cpu", out.dtype, True).grad_fn.name())
+        return out
+
+    model = ThreeStages(devices, forward_fn)
+    pydevsync.enable_pipeline(model, micro_batches=2, check=False)
+    model(random_input().to(devices[0]))
+    assert nodes == ["ToCopyBackward0"] * 4
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_may_work_on_the_host(devices, use_reentrant):
+    def forward_fn(model, x, y):
+        def block(hidden):
+            return hidden.to("cpu").sin().to(model.last).cpu().cos_().to(model.last)
+
+        out = torch.utils.checkpoint.checkpoint(block, model.body(x), use_reentrant=use_reentrant)
+        return F.mse_loss(out, y.to(model.last))
+
+    assert_pipelined_and_right(devices, forward_fn, [random_batch()])
