@@ -73,6 +73,9 @@ class _Rank:
         )
         if ranks.subgroup is not None:
             self._subgroup = dist.new_group(ranks.subgroup)
+        # No rank may fail and leave while another still connects. torch counts a group that it
+        # could not make, so that one would look for the next group under another name.
+        dist.barrier()
         self._store = store
 
     def run(self, check, ranks, store, keywords):
