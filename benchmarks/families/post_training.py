@@ -179,6 +179,7 @@ def _make_products(student: Head, second_head: Head) -> Work:
 
 
 def _eager_logits(head: Head) -> Tensor:
+    """Return a head's logits, in float32 where the CPU only emulates 16-bit products."""
     dtype = products.product_dtype(head.features.dtype, head.features.device)
     return F.linear(head.features.to(dtype), head.weight.to(dtype))
 

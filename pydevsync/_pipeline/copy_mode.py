@@ -62,6 +62,21 @@ def _devices_by_name(devices: tuple[torch.device, ...]) -> dict[object, torch.de
     return by_name
 
 
+def _needs_torchs_copy(source: Tensor) -> bool:
+    """Return whether a tensor is being traced, or its memory does not hold its values."""
+    return _torch_private.is_traced() or not memory.are_materialized([source])
+
+
+def _may_be_non_blocking(options: Sequence[object], kwargs: Kwargs) -> bool:
+    """Return whether the arguments of ``Tensor.to`` may ask for a copy that does not block.
+
+    A positional ``True`` is ``non_blocking`` or ``copy``, and counts as the first.
+    """
+    if kwargs.get("non_blocking"):
+        return True
+    return any(option is True for option in options)
+
+
 class CopyMode(TorchFunctionMode):
     """Turns ``.to()`` between the model's devices into a one-way copy.
 
@@ -107,13 +122,12 @@ class CopyMode(TorchFunctionMode):
         if device is None or source.device == device or source.device not in self._devices_by_name:
             return args
         if device == CPU:
-            is_non_blocking = kwargs.get("non_blocking") or any(item is True for item in options)
-            if is_non_blocking:
+            if _may_be_non_blocking(options, kwargs):
                 return self._before_copy(source, device), *options
             return self._copy_to_host(source), *options
         if not source.is_cpu:
             return self._copy_between_accelerators(source, device), *options
-        if _torch_private.is_traced() or not memory.are_materialized([source]):
+        if _needs_torchs_copy(source):
             return args
         return copies.upload(self._before_copy(source, device), device), *options
 
@@ -123,12 +137,12 @@ class CopyMode(TorchFunctionMode):
         gets_gradient = source.requires_grad and torch.is_grad_enabled()
         if not gets_gradient or source.device not in self.devices:
             return source
-        if _torch_private.is_traced() or not memory.are_materialized([source]):
+        if _needs_torchs_copy(source):
             return source
         return copies.download(source)
 
     def _copy_between_accelerators(self, source: Tensor, device: torch.device) -> Tensor:
-        if _torch_private.is_traced() or not memory.are_materialized([source]):
+        if _needs_torchs_copy(source):
             return links.move(source, device)
         memory.addresses([source])  # raises if its memory was freed, which a copy would read
         return self._attach_gradient(source, self.copier.copy_to(source, device))
